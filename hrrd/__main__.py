@@ -1,0 +1,5 @@
+import sys
+
+from hrrd.cli import main
+
+sys.exit(main())

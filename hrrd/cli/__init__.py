@@ -1,0 +1,63 @@
+"""The `hrrd` command. Each command is a module with `add_arguments(parser)` and `run(args) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hrrd import __version__
+from hrrd.cli.terminal import printable
+from hrrd.errors import HrrdError, UsageError
+
+COMMANDS = {
+    "record": "capture a command or a running process into an archive",
+    "serve": "capture chosen processes all the time, and serve Prometheus metrics",
+    "report": "summarise an archive by process, thread and function",
+    "archive": "list, verify, repair, prune, pin or pack archives",
+    "engines": "show the GPUs' engines and the processes that use them",
+    "doctor": "say which sources of data work on this host, and how to fix the others",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="hrrd", description="An always-on CPU and GPU flight recorder.")
+    parser.add_argument("--version", action="version", version=f"hrrd {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in argv[:1]:  # import only the command that runs, which keeps start-up short
+            module = importlib.import_module(f"hrrd.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv or ["--help"])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        exit_code: int = args.run(args)
+        if sys.stdout:
+            sys.stdout.flush()
+    except HrrdError as error:
+        print(f"hrrd: {printable(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        print(f"hrrd: {printable(place)}{error.strerror or error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return exit_code

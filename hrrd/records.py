@@ -1,0 +1,182 @@
+"""The typed records that the parts of hrrd exchange. Every time is CLOCK_MONOTONIC in nanoseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+
+class ProcessId(NamedTuple):
+    """What tells a process from every other; a pid alone does not."""
+
+    boot_id: str
+    pid: int
+    start_ticks: int
+
+
+@dataclass(frozen=True)
+class CounterInfo:
+    """One counter of a capture."""
+
+    name: str
+    is_time: bool = False
+    user_only: bool = False
+    multiplexable: bool = False
+
+
+@dataclass(frozen=True)
+class CaptureInfo:
+    """How a process was measured. The first counter triggers the samples."""
+
+    strategy: str
+    counters: tuple[CounterInfo, ...]
+    stacks: str
+    frequency_hz: int | None = None
+    period: int | None = None
+    absent_counters: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ProcessInfo:
+    """Whose archive this is. Processes with one `workload` share one fair share of the disk budget."""
+
+    id: ProcessId
+    parent_pid: int
+    comm: str
+    uid: int | None
+    workload: str
+    labels: dict[str, str]
+
+
+@dataclass(eq=False, slots=True)
+class Module:
+    """A file, or a pseudo-file such as `[vdso]`, that holds code. `problem` says why it has no names."""
+
+    path: str
+    build_id: str | None = None
+    problem: str | None = None
+
+
+class Function(NamedTuple):
+    """A function at a file offset of its module. `name` is mangled, and None where no symbol covers it."""
+
+    offset: int
+    name: str | None
+
+
+@dataclass(eq=False, slots=True)
+class Frame:
+    """A place in a module. `function` stays None until the names worker has answered."""
+
+    module: Module
+    offset: int
+    function: Function | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Stack:
+    """Frames, innermost first. Compared by identity, so that interning one costs the same at any depth."""
+
+    frames: tuple[Frame, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Thread:
+    """A thread or, with `tid` 0, all the short-lived children of one name rolled up."""
+
+    tid: int
+    name: str
+
+
+class Sample(NamedTuple):
+    """One sample. `weight` is how much of the first counter it stands for.
+
+    `deltas` is each counter's rise since the thread's last sample on that CPU, or empty without group reads.
+    """
+
+    time_ns: int
+    thread: Thread
+    stack: Stack
+    weight: int
+    deltas: Sequence[int]
+
+
+class Counts(NamedTuple):
+    """What a thread added to each counter in the `span_ns` that end at `time_ns`.
+
+    Multiplexable counters wanted the PMU for `enabled_ns` of that and had it for `running_ns`.
+    """
+
+    time_ns: int
+    span_ns: int
+    thread: Thread
+    enabled_ns: int
+    running_ns: int
+    deltas: Sequence[int]
+
+
+class Series(NamedTuple):
+    """A quantity that is read again and again, such as one GPU engine's busy time."""
+
+    name: str
+    kind: Literal["counter", "gauge"]
+    unit: str
+    labels: tuple[tuple[str, str], ...] = ()
+
+
+class Reading(NamedTuple):
+    """A counter's rise, or a gauge's level, over the `span_ns` that end at `time_ns`. Never negative.
+
+    A stretch of time that no reading covers is unknown, not zero.
+    """
+
+    time_ns: int
+    span_ns: int
+    series: Series
+    value: int
+
+
+class SourceStatus(NamedTuple):
+    """Whether a source of data works and, if not, why."""
+
+    source: str
+    state: Literal["working", "absent", "failed"]
+    reason: str = ""
+
+
+class Note(NamedTuple):
+    """Something that happened once: a gap, an exec, a source's change of state. See docs/format.md."""
+
+    time_ns: int
+    kind: str
+    details: dict[str, Any]
+
+
+def gap(start_ns: int, end_ns: int, reason: str, lost_samples: int = 0) -> Note:
+    """Note that data is missing between two times."""
+    return Note(end_ns, "gap", {"start_ns": start_ns, "reason": reason, "lost": lost_samples})
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one process did since its last batch."""
+
+    samples: list[Sample] = field(default_factory=list)
+    counts: list[Counts] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.samples) + len(self.counts) + len(self.readings) + len(self.notes)
+
+    def extend(self, other: Batch) -> None:
+        self.samples += other.samples
+        self.counts += other.counts
+        self.readings += other.readings
+        self.notes += other.notes
+
+    def time_range(self) -> tuple[int, int]:
+        """The earliest and the latest time of a batch that is not empty."""
+        times = [row[0] for rows in (self.samples, self.counts, self.readings, self.notes) for row in rows]
+        return min(times), max(times)

@@ -1,0 +1,67 @@
+"""What many tests need: requirements, waiting, and running hrrd."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+HRRD = [sys.executable, "-m", "hrrd"]
+NOBODY = 65534
+OTHER_USER = 65533
+
+
+def require(condition, reason):
+    """Skip on a laptop; fail in CI, where everything must run."""
+    if condition:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(f"cannot run in CI: {reason}")
+    pytest.skip(reason)
+
+
+def require_program(name):
+    path = shutil.which(name)
+    require(path, f"{name} is not installed")
+    return path
+
+
+def require_root():
+    require(os.geteuid() == 0, "needs root")
+
+
+def wait_for(condition, what, timeout=60):
+    """Poll until `condition` gives something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def as_user(uid, *capabilities):
+    """The prefix that runs a command as `uid` with exactly these capabilities, such as "perfmon"."""
+    require_root()
+    granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
+    return [
+        require_program("setpriv"),
+        *(f"--reuid={uid}", f"--regid={uid}", "--clear-groups"),
+        *(f"--inh-caps={granted}", f"--ambient-caps={granted}", f"--bounding-set={granted}"),
+    ]
+
+
+def hrrd(*args, check=True, prefix=(), **options):
+    command = [*prefix, *HRRD, *map(str, args)]
+    done = subprocess.run(command, capture_output=True, timeout=240, **{"text": True, **options})
+    assert "Traceback" not in str(done.stderr), done.stderr
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def report(*args, **options):
+    return json.loads(hrrd("report", *args, "--json", **options).stdout)
