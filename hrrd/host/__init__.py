@@ -1,0 +1,1 @@
+"""Reading procfs, sysfs and capabilities, under roots that are parameters."""

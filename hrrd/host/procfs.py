@@ -1,0 +1,182 @@
+"""Processes and threads, as procfs shows them. A task may vanish at any moment: that gives None."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from hrrd.host.files import PROC_ROOT, read_bytes, read_text, to_text
+
+TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+_PF_KTHREAD = 0x00200000
+
+
+class Stat(NamedTuple):
+    pid: int
+    comm: str
+    state: str
+    parent_pid: int
+    is_kernel_thread: bool
+    faults: int
+    thread_count: int
+    start_ticks: int
+
+    @property
+    def has_ended(self) -> bool:
+        """A main thread that exits first shows as a zombie while the other threads run on."""
+        return self.state in "ZX" and self.thread_count <= 1
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    file_offset: int
+    device: int
+    inode: int
+    path: bytes
+
+
+class ThreadUsage(NamedTuple):
+    """What a thread has used since it was born. `cpu_ns` is None on kernels without scheduler statistics."""
+
+    cpu_ns: int | None
+    faults: int
+    context_switches: int
+
+
+def parse_stat(raw: bytes) -> Stat:
+    # The name may hold anything, spaces and ")" included, so the fields start after the last ")".
+    opening, closing = raw.index(b"("), raw.rindex(b")")
+    fields = raw[closing + 2 :].split(b" ", 20)
+    return Stat(
+        pid=int(raw[:opening]),
+        comm=to_text(raw[opening + 1 : closing]),
+        state=fields[0].decode(),
+        parent_pid=int(fields[1]),
+        is_kernel_thread=bool(int(fields[6]) & _PF_KTHREAD),
+        faults=int(fields[7]) + int(fields[9]),
+        thread_count=int(fields[17]),
+        start_ticks=int(fields[19]),
+    )
+
+
+def parse_status(text: str) -> dict[str, str]:
+    pairs = (line.partition(":") for line in text.split("\n"))
+    return {key: value.strip() for key, _, value in pairs}
+
+
+def parse_executable_mappings(raw: bytes) -> list[Mapping]:
+    mappings = []
+    for line in raw.split(b"\n"):
+        fields = line.split(None, 5)
+        if len(fields) < 5 or b"x" not in fields[1]:
+            continue
+        start, end = fields[0].split(b"-")
+        major, minor = fields[3].split(b":")
+        device = os.makedev(int(major, 16), int(minor, 16))
+        path = fields[5].replace(b"\\012", b"\n") if len(fields) > 5 else b""
+        mappings.append(Mapping(int(start, 16), int(end, 16), int(fields[2], 16), device, int(fields[4]), path))
+    return mappings
+
+
+def process_cpu_ns(pid: int) -> int | None:
+    """A whole process's CPU time, for one system call and no privilege: the cheapest sign of activity."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) would give
+    except OSError:
+        return None
+
+
+def ticks_at(monotonic_ns: int) -> int:
+    """A recent moment on the clock of start times, which unlike CLOCK_MONOTONIC runs during suspend."""
+    suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - time.monotonic_ns()
+    return (monotonic_ns + suspended_ns) // TICK_NS
+
+
+class Procfs:
+    def __init__(self, root: Path = PROC_ROOT) -> None:
+        self.root = root
+
+    def boot_id(self) -> str:
+        return read_text(self.root / "sys/kernel/random/boot_id") or ""
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in os.listdir(self.root) if name.isdigit()]
+
+    def tids(self, pid: int) -> list[int]:
+        try:
+            return [int(name) for name in os.listdir(f"{self.root}/{pid}/task")]
+        except OSError:
+            return []
+
+    def stat(self, pid: int, tid: int | None = None) -> Stat | None:
+        path = f"{self.root}/{pid}/stat" if tid is None else f"{self.root}/{pid}/task/{tid}/stat"
+        try:
+            return parse_stat(read_bytes(path))
+        except (OSError, ValueError, IndexError):
+            return None
+
+    def status(self, pid: int) -> dict[str, str]:
+        return parse_status(read_text(f"{self.root}/{pid}/status") or "")
+
+    def effective_ids(self, pid: int) -> tuple[int, int] | None:
+        """The effective uid and gid."""
+        status = self.status(pid)
+        if "Uid" not in status:
+            return None
+        return int(status["Uid"].split()[1]), int(status["Gid"].split()[1])
+
+    def inner_pid(self, pid: int) -> int:
+        """The pid as the process itself sees it."""
+        return int(self.status(pid).get("NSpid", str(pid)).split()[-1])
+
+    def cgroup(self, pid: int) -> str | None:
+        """The path in the unified hierarchy or, on a host without one, in systemd's."""
+        paths = {}
+        for line in (read_text(f"{self.root}/{pid}/cgroup") or "").split("\n"):
+            _, _, rest = line.partition(":")
+            controllers, _, path = rest.partition(":")
+            paths[controllers] = path
+        if paths.get("", "/") in ("/", "") and "name=systemd" in paths:
+            return paths["name=systemd"]
+        return paths.get("") or None
+
+    def command_line(self, pid: int) -> bytes | None:
+        try:
+            return read_bytes(f"{self.root}/{pid}/cmdline") or None
+        except OSError:
+            return None
+
+    def environment(self, pid: int) -> dict[bytes, bytes]:
+        """The environment that the process was started with; empty if we may not read it."""
+        try:
+            entries = read_bytes(f"{self.root}/{pid}/environ").split(b"\0")
+        except OSError:
+            return {}
+        return {key: value for key, equals, value in (e.partition(b"=") for e in entries) if key and equals}
+
+    def executable_mappings(self, pid: int) -> list[Mapping]:
+        """Raises PermissionError where the kernel hides them, because that deserves an explanation."""
+        # Once the main thread has exited, only the other threads still show the mappings.
+        for tid in self.tids(pid):
+            try:
+                if raw := read_bytes(f"{self.root}/{pid}/task/{tid}/maps"):
+                    return parse_executable_mappings(raw)
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+        return []
+
+    def thread_usage(self, pid: int, tid: int) -> ThreadUsage | None:
+        task = f"{self.root}/{pid}/task/{tid}"
+        stat = self.stat(pid, tid)
+        status = parse_status(read_text(f"{task}/status") or "")
+        if stat is None or "voluntary_ctxt_switches" not in status:
+            return None
+        schedstat = read_text(f"{task}/schedstat")
+        return ThreadUsage(
+            cpu_ns=int(schedstat.split()[0]) if schedstat else None,
+            faults=stat.faults,
+            context_switches=int(status["voluntary_ctxt_switches"]) + int(status["nonvoluntary_ctxt_switches"]),
+        )
