@@ -1,0 +1,106 @@
+"""Turns an errno from perf_event_open into its cause and its cure."""
+
+from __future__ import annotations
+
+import errno
+import os
+import resource
+from pathlib import Path
+
+from hrrd.host.files import PROC_ROOT, read_int
+from hrrd.host.privileges import Capability, Privileges
+from hrrd.perf.abi import Attr, EventType, ReadFormat, SampleType
+
+_CPU_EVENT_TYPES = (EventType.HARDWARE, EventType.HW_CACHE, EventType.RAW)
+_GRANT = "grant CAP_PERFMON (systemd: AmbientCapabilities=CAP_PERFMON; containers: --cap-add PERFMON)"
+_FIXED = {
+    errno.ENFILE: "the system's table of open files is full; raise the sysctl fs.file-max",
+    errno.ENOMEM: "the kernel is out of memory; open fewer events, or raise the cgroup's memory limit",
+    errno.EBUSY: "another program has exclusive use of the PMU; stop it and try again",
+    errno.E2BIG: "the attributes use a field newer than this kernel, or the group is too large to read; "
+    "leave the field out, or use fewer events",
+    errno.EBADF: "the group's leader or the cgroup's descriptor is closed; keep it open while adding members",
+    errno.EFAULT: "an address in the attributes is not valid; check bp_addr and the probe fields",
+    errno.EINTR: "the call was interrupted by a signal; try again",
+    errno.ENOSPC: "all hardware breakpoint slots are taken; close another breakpoint or debugger",
+    errno.EOVERFLOW: "sample_max_stack is above the sysctl kernel.perf_event_max_stack; lower one or raise the other",
+    errno.EOPNOTSUPP: "this PMU cannot sample the event in that way; count it instead, or drop precise_ip, "
+    "branch stacks and exclude_* bits",
+    errno.ENODEV: "the CPU is offline, or the device lacks the event or was removed; check both in sysfs",
+    errno.ENOSYS: "the kernel was built without perf events, or a seccomp profile or sandbox hides them; "
+    "allow the perf_event_open system call",
+}
+
+
+def sample_rate_problem(frequency_hz: int, proc_root: Path = PROC_ROOT) -> str | None:
+    """Why the kernel would refuse or throttle this rate, if it would."""
+    limit = read_int(proc_root / "sys/kernel/perf_event_max_sample_rate")
+    if limit is None or frequency_hz <= limit:
+        return None
+    return (
+        f"{frequency_hz} Hz is above the kernel's limit of {limit} Hz; "
+        "choose a lower rate, or raise the sysctl kernel.perf_event_max_sample_rate"
+    )
+
+
+def explain_open(code: int, attr: Attr, pid: int, cpu: int, proc_root: Path = PROC_ROOT) -> str:
+    if code in (errno.EACCES, errno.EPERM):
+        return _explain_refusal(code, attr, pid, Privileges.read(proc_root))
+    if code == errno.EINVAL:
+        return _explain_invalid(attr, cpu, proc_root)
+    if code == errno.ESRCH:
+        return f"task {pid} does not exist in this pid namespace, or has exited; check the pid"
+    if code == errno.EMFILE:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return f"the limit of {limit} open files is reached; raise it (ulimit -n; systemd: LimitNOFILE=)"
+    if code == errno.ENOENT:
+        if attr.type in _CPU_EVENT_TYPES:
+            return (
+                "this CPU does not count it, or has no PMU, as in most virtual machines; "
+                "use a software event such as task-clock"
+            )
+        return "the driver does not offer it; choose from the PMU's events folder in sysfs"
+    return _FIXED.get(code, f"the kernel answered: {os.strerror(code)}; its log may say more")
+
+
+def _explain_refusal(code: int, attr: Attr, pid: int, privileges: Privileges) -> str:
+    paranoid = privileges.paranoid
+    if code == errno.EPERM and privileges.seccomp_filtered:
+        return (
+            "a seccomp filter blocks perf_event_open; allow that system call "
+            "(Docker: --cap-add PERFMON; Podman: a custom profile; systemd: SystemCallFilter=perf_event_open)"
+        )
+    if paranoid is not None and paranoid >= 3 and not privileges.has(Capability.SYS_ADMIN):
+        return (
+            f"kernel.perf_event_paranoid is {paranoid}, a Debian and Ubuntu setting that refuses ordinary users "
+            "and even CAP_PERFMON; run: sudo sysctl kernel.perf_event_paranoid=2"
+        )
+    if privileges.in_user_namespace:
+        return (
+            "capabilities held inside a user namespace do not count for perf events; run outside it "
+            "(a rootful container; systemd: no PrivateUsers=)"
+        )
+    if privileges.may_monitor:
+        return "CAP_PERFMON is held, so a security module such as SELinux or lockdown refused; see its audit log"
+    if pid == -1:
+        return f"device-wide and CPU-wide events need a capability (perf_event_paranoid is {paranoid}); {_GRANT}"
+    if not attr.exclude_kernel and (paranoid is None or paranoid >= 2):
+        return f"counting in kernel mode needs a capability (perf_event_paranoid is {paranoid}); {_GRANT}"
+    return f"task {pid} belongs to another user or is not dumpable; run as that user, or {_GRANT}"
+
+
+def _explain_invalid(attr: Attr, cpu: int, proc_root: Path) -> str:
+    if attr.freq and (problem := sample_rate_problem(attr.sample_freq, proc_root)):
+        return problem
+    if attr.inherit and attr.sample_type & SampleType.READ:
+        if not attr.sample_type & SampleType.TID:
+            return "inherited samples can carry values only together with SampleType.TID; add it"
+        return "the attributes are not valid here; before Linux 6.12 inherited samples cannot carry values"
+    if attr.inherit_thread and not attr.inherit:
+        return "inherit_thread needs inherit; set both"
+    if attr.read_format & ReadFormat.LOST:
+        return "the attributes are not valid here; before Linux 6.0, leave out ReadFormat.LOST"
+    return (
+        f"the attributes are not valid for this PMU or kernel; check that CPU {cpu} suits the PMU, that "
+        "members match their leader in task, CPU, clock and inherit, and that the group fits the PMU"
+    )
