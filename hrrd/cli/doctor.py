@@ -1,0 +1,44 @@
+"""`hrrd doctor`: which sources of data work on this host, and how to fix the others."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hrrd.cli.terminal import printable, table
+from hrrd.errors import UsageError
+from hrrd.host.files import PROC_ROOT, SYS_ROOT
+from hrrd.service.diagnosis import diagnose
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print everything, as a bug report should have it")
+    parser.add_argument("--sys-root", type=Path, default=SYS_ROOT, metavar="DIR", help="where sysfs is")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Succeeds whatever it finds: a diagnosis of a broken host is still a diagnosis."""
+    if not args.sys_root.is_dir():
+        raise UsageError(f"--sys-root {args.sys_root} is not a folder")
+    diagnosis = diagnose(PROC_ROOT, args.sys_root)
+    print(json.dumps(diagnosis, indent=1) if args.json else "\n".join(_render(diagnosis)))
+    return 0
+
+
+def _render(diagnosis: dict[str, Any]) -> Iterator[str]:
+    host = diagnosis["host"]
+    yield printable(f"hrrd {diagnosis['hrrd']}, Python {host['python']}, Linux {host['kernel']} on {host['machine']}")
+    yield f"perf_event_paranoid: {host['perf_event_paranoid']}"
+    yield f"capabilities that matter: {', '.join(host['capabilities']) or 'none'}"
+    for gpu in diagnosis["gpus"]:
+        read = [engine["name"] for engine in gpu["engines"] if engine["busy_ns"] is not None]
+        yield printable(f"GPU {gpu['pci_bdf']} ({gpu['driver']}), engines read: {' '.join(read) or 'none'}")
+    yield ""
+    rows = ([source["source"], source["state"], source["reason"]] for source in diagnosis["sources"])
+    yield from table(("SOURCE", "STATE", "WHY"), rows, "<<<")
+    if diagnosis["gpus"]:
+        yield ""
+        yield "When you report how hrrd does on this GPU, attach the output of: hrrd doctor --json"

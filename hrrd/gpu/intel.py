@@ -1,0 +1,87 @@
+"""What i915 and Xe share: a PMU of engine events, and the ways to count energy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from hrrd.errors import HrrdError, PerfError
+from hrrd.gpu.devices import Device
+from hrrd.gpu.driver import WORKING, Driver, Health, Settings, part_name
+from hrrd.gpu.engines import Engine
+from hrrd.gpu.events import EngineEvents
+from hrrd.gpu.power import PowerGate
+from hrrd.gpu.sensors import EventSensor, Sensor, hwmon_energy
+from hrrd.gpu.series import ENERGY
+from hrrd.perf import Pmu
+from hrrd.records import Reading, Series
+
+INTEGRATED_ADDRESS = "0000:00:02.0"
+
+
+def pmu_name(device: Device) -> str:
+    """The name is all that ties a PMU to its card."""
+    if device.driver == "i915" and device.pci_bdf == INTEGRATED_ADDRESS:
+        return "i915"
+    return f"{device.driver}_{device.pci_bdf.replace(':', '_')}"
+
+
+class IntelDriver(Driver):
+    def __init__(self, device: Device, settings: Settings) -> None:
+        super().__init__(device, settings)
+        self._groups: list[EngineEvents] = []
+
+    def find_pmu(self, advice: str) -> Pmu | None:
+        pmu = Pmu.find(pmu_name(self.device), self.settings.sys_root)
+        if pmu is None and (parent := self.device.physical_function):
+            self.health = Health("absent", f"an SR-IOV virtual function has no PMU; its card is {parent}")
+        elif pmu is None:
+            self.health = Health("absent", f"sysfs has no PMU named {pmu_name(self.device)}; {advice}")
+        return pmu
+
+    def adopt(self, group: EngineEvents, engines: list[Engine], failures: dict[str, str]) -> None:
+        """Take over the outcome of opening the engines."""
+        for engine in self.engines:
+            self.problems.pop(engine.name, None)
+        self.engines = engines
+        self.problems |= failures
+        if group:
+            self._groups.append(group)
+            self.health = WORKING
+        elif failures:
+            self.health = Health("failed", next(iter(failures.values())))
+        else:
+            self.health = Health("absent", f"the PMU {pmu_name(self.device)} offers no engine")
+
+    def read_engines(self, now_ns: int, gate: PowerGate) -> list[Reading]:
+        try:
+            return [reading for group in self._groups for reading in group.read()]
+        except PerfError as error:
+            self.close_engines()
+            self.health = Health("failed", str(error))
+            return []
+
+    def open_sensor(self, series: Series, create: Callable[[], Sensor]) -> Iterator[Sensor]:
+        """A sensor that holds an event, unless its series has one already or the event is refused."""
+        if series not in self._sensors:
+            try:
+                yield create()
+            except (HrrdError, ValueError) as error:
+                if self.health == WORKING:  # otherwise the engines already tell of the same refusal
+                    self.problems[part_name(series)] = str(error)
+
+    def find_sensors(self) -> Iterator[Sensor]:
+        yield from hwmon_energy(self.device)
+        rapl = Pmu.find("power", self.settings.sys_root) if self.device.pci_bdf == INTEGRATED_ADDRESS else None
+        if rapl and "energy-gpu" in rapl.events():
+            series = ENERGY.series(self.device.pci_bdf, domain="gpu")
+            yield from self.open_sensor(
+                series, lambda: EventSensor(series, rapl, "energy-gpu", rapl.scale("energy-gpu") * 1e6)
+            )
+
+    def close_engines(self) -> None:
+        while self._groups:
+            self._groups.pop().close()
+
+    def close(self) -> None:
+        self.close_engines()
+        super().close()

@@ -1,0 +1,184 @@
+"""All the GPUs of a host, as they come and go."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from hrrd.errors import UsageError
+from hrrd.gpu.devices import Device, find_devices
+from hrrd.gpu.driver import Settings
+from hrrd.gpu.hotplug import Hotplug
+from hrrd.gpu.routing import GpuUpdate, Router
+from hrrd.gpu.sampler import REMOVED, Sampler, source_name
+from hrrd.gpu.scanner import Holder, Scanner, Watch
+from hrrd.gpu.snapshot import Gpu
+from hrrd.gpu.threads import start_thread
+from hrrd.host.files import PROC_ROOT, SYS_ROOT
+from hrrd.records import SourceStatus
+
+__all__ = ["GpuMonitor", "GpuUpdate"]
+
+MIN_INTERVAL_S = 0.01
+MAX_INTERVAL_S = 1.0
+_FIRST_SCAN_NS = 20_000_000  # most processes are gone by then, and are never looked at
+_MAX_ENDED = 65536
+_PATIENCE_S = 0.5
+
+
+def _wait_for_all(events: Iterable[threading.Event], deadline: float) -> None:
+    for event in list(events):
+        event.wait(max(deadline - time.monotonic(), 0))
+
+
+class GpuMonitor:
+    """Reads every GPU on a thread of its own, so no method here waits for a device.
+
+    `hold_xe` keeps Xe's events open even while the device is unused, at a cost in power. `watch`, `unwatch` and
+    `take` belong to one thread; `snapshot` and `statuses` may be called from any.
+    """
+
+    def __init__(
+        self,
+        *,
+        interval_s: float = 0.1,
+        proc_root: Path = PROC_ROOT,
+        sys_root: Path = SYS_ROOT,
+        hold_xe: bool = False,
+    ) -> None:
+        if not MIN_INTERVAL_S <= interval_s <= MAX_INTERVAL_S:
+            raise UsageError(f"the GPU interval must be from {MIN_INTERVAL_S} to {MAX_INTERVAL_S} s, not {interval_s}")
+        self._settings = Settings(interval_s, proc_root, sys_root, hold_xe)
+        self._router = Router(interval_s)
+        self._watches: dict[int, Watch] = {}
+        self._ended: deque[Watch] = deque(maxlen=_MAX_ENDED)
+        self._release = False
+        self._lock = threading.Lock()
+        self._closed = False
+        self._hotplug: Hotplug | None = None
+        # Discovery replaces these as a whole, so other threads read them without the lock.
+        self._scanner: Scanner | None = None
+        self._samplers: Sequence[Sampler] = ()
+        self._devices: Sequence[Device] = ()
+        self._removed: frozenset[str] = frozenset()
+
+    def start(self) -> None:
+        """Find the GPUs, and take a first reading of those that answer promptly."""
+        self._hotplug, found = Hotplug(), threading.Event()
+        start_thread("hrrd-gpu-discovery", lambda: self._follow_devices(found))
+        found.wait(4 * _PATIENCE_S)
+        _wait_for_all((sampler.request() for sampler in self._samplers), time.monotonic() + _PATIENCE_S)
+
+    def close(self) -> None:
+        """Stop. A thread that is blocked in a read is left to end by itself."""
+        with self._lock:
+            self._closed = True
+            if self._hotplug:
+                self._hotplug.interrupt()
+        workers = [*self._samplers, *filter(None, [self._scanner])]
+        for worker in workers:
+            worker.stop()
+        deadline = time.monotonic() + _PATIENCE_S
+        for worker in workers:
+            worker.join(deadline - time.monotonic())
+
+    def __enter__(self) -> GpuMonitor:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def watch(self, pid: int) -> None:
+        """Follow a process's own use of the GPUs. No other process is ever looked at."""
+        if pid not in self._watches:
+            now_ns = time.monotonic_ns()
+            self._watches[pid] = Watch(pid, now_ns, due_ns=now_ns + _FIRST_SCAN_NS)
+
+    def unwatch(self, pid: int) -> None:
+        """The next `take` still holds the process's last readings, unless its pid is watched again first."""
+        if watch := self._watches.pop(pid, None):
+            watch.until_ns = time.monotonic_ns()
+            if self._devices:
+                self._ended.append(watch)
+
+    def flush(self, timeout_s: float = 0.2) -> None:
+        """Read every GPU now, and let the next `take` include the unfinished second."""
+        deadline = time.monotonic() + timeout_s
+        if scanner := self._scanner:
+            scanner.request().wait(timeout_s / 2)
+        _wait_for_all((sampler.request() for sampler in self._samplers), deadline)
+        self._release = True
+
+    def take(self) -> GpuUpdate:
+        """What belongs in each watched process's archive, since the last call."""
+        if not self._devices and self._router.is_empty():
+            self._ended.clear()
+            return GpuUpdate()
+        watches = {watch.pid: watch for watch in self._ended} | self._watches
+        self._ended.clear()
+        release, self._release = self._release, False
+        return self._router.take(time.monotonic_ns(), watches.values(), self._devices, release=release)
+
+    def snapshot(self) -> list[Gpu]:
+        """The running totals of each GPU that is present."""
+        return [sampler.snapshot() for sampler in self._samplers]
+
+    def statuses(self) -> list[SourceStatus]:
+        samplers, scanner = self._samplers, self._scanner
+        if samplers:
+            statuses = [SourceStatus("gpu", "working")]
+        else:
+            statuses = [SourceStatus("gpu", "absent", f"{self._settings.sys_root} shows no GPU with a driver bound")]
+        for sampler in samplers:
+            statuses += sampler.statuses()
+        gone = self._removed - {sampler.device.pci_bdf for sampler in samplers}
+        statuses += [SourceStatus(source_name(pci_bdf), *REMOVED) for pci_bdf in sorted(gone)]
+        if scanner:
+            refusal = scanner.refusal
+            statuses.append(SourceStatus("gpu:fdinfo", "failed" if refusal else "working", refusal or ""))
+        return statuses
+
+    def _follow_devices(self, found: threading.Event) -> None:
+        hotplug = self._hotplug
+        assert hotplug is not None
+        while True:
+            devices = find_devices(self._settings.sys_root)
+            with self._lock:
+                if self._closed:
+                    hotplug.close()
+                    self._hotplug = None
+                    return
+                if devices != list(self._devices) or any(sampler.has_stopped for sampler in self._samplers):
+                    self._adopt(devices)
+            found.set()
+            hotplug.wait()
+
+    def _adopt(self, devices: list[Device]) -> None:
+        kept = {sampler.device: sampler for sampler in self._samplers if not sampler.has_stopped}
+        for device in kept.keys() - devices:
+            kept[device].stop()
+        self._removed |= {device.pci_bdf for device in self._devices if device not in devices}
+        with_fdinfo = [device for device in devices if device.driver != "nvidia"]
+        if self._scanner and not with_fdinfo:
+            self._scanner.stop()
+            self._scanner = None
+        elif self._scanner:
+            self._scanner.devices = with_fdinfo
+        elif with_fdinfo:
+            self._scanner = Scanner(self._watches, self._settings.proc_root, with_fdinfo)
+            self._scanner.start()
+        self._samplers = [kept.get(device) or self._start_sampler(device) for device in devices]
+        self._devices = devices
+
+    def _start_sampler(self, device: Device) -> Sampler:
+        def holders() -> Sequence[Holder]:
+            scanner = self._scanner
+            return scanner.holders.get(device.pci_bdf, ()) if scanner else ()
+
+        sampler = Sampler(device, self._settings, self._watches, holders, self._router.put)
+        sampler.start()
+        return sampler

@@ -1,0 +1,73 @@
+"""The threads on which GPUs are read."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    """A daemon thread, since a read can block for ever. It takes no signals: those are the program's."""
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        thread.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return thread
+
+
+class Worker:
+    """A thread that does one step at a steady rate, and at once when asked."""
+
+    def __init__(self, name: str, interval_s: float) -> None:
+        self._name = name
+        self._interval_s = interval_s
+        self._wake = threading.Event()
+        self._request: threading.Event | None = None
+        self._request_lock = threading.Lock()
+        self.has_stopped = False
+        self._thread: threading.Thread | None = None
+
+    def step(self, forced: bool) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Runs on the thread, last of all."""
+
+    def start(self) -> None:
+        self._thread = start_thread(self._name, self._run)
+
+    def request(self) -> threading.Event:
+        """Ask for a step now. The event is set when one that began after this call has ended."""
+        with self._request_lock:
+            done = self._request = self._request or threading.Event()
+        self._wake.set()
+        return done
+
+    def stop(self) -> None:
+        self.has_stopped = True
+        self._wake.set()
+
+    def join(self, timeout_s: float) -> None:
+        if self._thread:
+            self._thread.join(max(timeout_s, 0))
+
+    def _run(self) -> None:
+        due = time.monotonic()
+        try:
+            while not self.has_stopped:
+                with self._request_lock:
+                    request, self._request = self._request, None
+                self.step(request is not None)
+                if request:
+                    request.set()
+                now = time.monotonic()
+                if due <= now:  # missed steps are not made up
+                    due += self._interval_s * (1 + (now - due) // self._interval_s)
+                self._wake.wait(due - now)
+                self._wake.clear()
+        finally:
+            self.finish()

@@ -1,0 +1,159 @@
+"""Intel's Xe driver. Its engines must be probed, and its open events keep the GPU out of every sleep state."""
+
+from __future__ import annotations
+
+import errno
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hrrd.errors import HrrdError, PerfError
+from hrrd.gpu.devices import Device, list_folder, numbered, virtual_functions
+from hrrd.gpu.driver import ASLEEP, WORKING, Health, Settings
+from hrrd.gpu.engines import INTEL_CLASSES, Engine
+from hrrd.gpu.events import EngineEvents
+from hrrd.gpu.intel import IntelDriver
+from hrrd.gpu.power import PowerGate
+from hrrd.gpu.sensors import Sensor, ThrottleSensor, file_sensor
+from hrrd.gpu.series import FREQUENCY, FUNCTION_BUSY, SLEEP
+from hrrd.perf import Pmu
+from hrrd.records import Reading, Series
+
+MAX_INSTANCES = 16
+MAX_FUNCTIONS = 32
+_TICKS = ("engine-active-ticks", "engine-total-ticks")
+_RESTING = "the device is unused, so its counters are closed to let it sleep"
+
+
+class _EngineClass(NamedTuple):
+    """The engines of one class on one GT. `suffix` tells them from those of the same class on another."""
+
+    prefix: str
+    gt: int
+    tile: int | None
+    suffix: str
+
+    def engine(self, instance: int) -> Engine:
+        return Engine(f"{self.prefix}{instance}{self.suffix}", INTEL_CLASSES[self.prefix], self.gt, self.tile)
+
+    def terms(self, instance: int) -> str:
+        return f"gt={self.gt},engine_class={list(INTEL_CLASSES).index(self.prefix)},engine_instance={instance}"
+
+
+def _add(group: EngineEvents, series: Series, terms: str) -> None:
+    group.add(series, *(f"{event},{terms}" for event in _TICKS))
+
+
+class Xe(IntelDriver):
+    fdinfo_wakes_device = True
+
+    def __init__(self, device: Device, settings: Settings) -> None:
+        super().__init__(device, settings)
+        self.health = ASLEEP
+        self._functions: dict[int, str] = {}
+
+    def refresh(self, gate: PowerGate) -> None:
+        if self._groups and virtual_functions(self.device) != self._functions:
+            self.close_engines()
+        if self.health != WORKING:
+            self._open_engines(gate)
+        super().refresh(gate)
+
+    def read_engines(self, now_ns: int, gate: PowerGate) -> list[Reading]:
+        if not (gate.in_use or (self.settings.hold_xe and not gate.suspended)):
+            self.close_engines()
+        elif not self._groups and self.health in (WORKING, ASLEEP):
+            self._open_engines(gate)
+        self.pause = None if self._groups or self.health != WORKING else ASLEEP.reason if gate.suspended else _RESTING
+        return super().read_engines(now_ns, gate)
+
+    def _gts(self) -> dict[int, tuple[int | None, Path]]:
+        tiles = numbered(self.device.path, "tile")
+        return {
+            gt: (tile if len(tiles) > 1 else None, folder)
+            for tile, tile_folder in tiles.items()
+            for gt, folder in numbered(tile_folder, "gt").items()
+        }
+
+    def _classes(self) -> list[_EngineClass]:
+        """sysfs names each GT's classes, but not how many engines a class has."""
+        found = [
+            (prefix, gt, tile)
+            for gt, (tile, folder) in self._gts().items()
+            for prefix in INTEL_CLASSES
+            if prefix in list_folder(folder / "engines")
+        ]
+        gts_with = Counter(prefix for prefix, _, _ in found)
+        return [_EngineClass(prefix, gt, tile, f"-gt{gt}" * (gts_with[prefix] > 1)) for prefix, gt, tile in found]
+
+    def _open_engines(self, gate: PowerGate) -> None:
+        classes = self._classes()
+        self.engines = self.engines or [engine_class.engine(0) for engine_class in classes]
+        pmu = self.find_pmu("Xe has one since Linux 6.15")
+        if pmu is None:
+            return
+        if not set(_TICKS) <= set(pmu.events()):
+            self.health = Health("absent", f"the PMU {pmu.name} has no engine events; they need newer GuC firmware")
+        elif gate.suspended:
+            self.health = ASLEEP
+        elif gate.may_touch or self.settings.hold_xe:
+            self._open_functions(pmu, self._probe(pmu, classes))
+
+    def _probe(self, pmu: Pmu, classes: list[_EngineClass]) -> dict[Engine, str]:
+        """Open every engine that exists, and give the terms of each. Fused-off engines leave gaps."""
+        group = EngineEvents(pmu, self.corrections)
+        engines: list[Engine] = []
+        opened: dict[Engine, str] = {}
+        failures: dict[str, str] = {}
+        for engine_class in classes:
+            found: dict[Engine, str] = {}
+            errors: dict[Engine, HrrdError] = {}
+            for instance in range(MAX_INSTANCES):
+                engine, terms = engine_class.engine(instance), engine_class.terms(instance)
+                try:
+                    _add(group, self.busy_series(engine), terms)
+                    found[engine] = terms
+                except HrrdError as error:
+                    errors[engine] = error
+            if found:  # ENOENT then only says that there is no such instance
+                errors = {e: why for e, why in errors.items() if getattr(why, "errno", None) != errno.ENOENT}
+            else:  # sysfs lists the class, so it has at least one engine
+                errors = dict([next(iter(errors.items()))])
+            engines += [e for e in map(engine_class.engine, range(MAX_INSTANCES)) if e in found or e in errors]
+            opened |= found
+            failures |= {engine.name: str(error) for engine, error in errors.items()}
+        self.adopt(group, engines, failures)
+        return opened
+
+    def _open_functions(self, pmu: Pmu, engines: dict[Engine, str]) -> None:
+        self._functions = virtual_functions(self.device)
+        self.problems = {part: why for part, why in self.problems.items() if not part.startswith("function")}
+        if not (engines and self._functions):
+            return
+        if "function" not in pmu.formats():
+            self.problems["functions"] = "this kernel's PMU cannot count SR-IOV functions; Linux 6.16 can"
+            return
+        if len(self._functions) > MAX_FUNCTIONS:
+            self.problems["functions"] = f"only the first {MAX_FUNCTIONS} SR-IOV functions are read"
+        for number, address in list(self._functions.items())[:MAX_FUNCTIONS]:
+            group = EngineEvents(pmu, self.corrections)
+            for engine, terms in engines.items():
+                series = FUNCTION_BUSY.series(self.device.pci_bdf, engine=engine.name, function_bdf=address)
+                try:
+                    _add(group, series, f"{terms},function={number}")
+                except PerfError as error:
+                    self.problems[f"function{number}"] = str(error)
+            if group:
+                self._groups.append(group)
+
+    def find_sensors(self) -> Iterator[Sensor]:
+        """All from sysfs: the PMU's frequency and C6 events would keep the device awake."""
+        pci_bdf = self.device.pci_bdf
+        for gt, (_, folder) in self._gts().items():
+            yield from file_sensor(FREQUENCY.series(pci_bdf, gt=gt, kind="actual"), folder / "freq0/act_freq")
+            yield from file_sensor(FREQUENCY.series(pci_bdf, gt=gt, kind="requested"), folder / "freq0/cur_freq")
+            yield from file_sensor(SLEEP.series(pci_bdf, gt=gt), folder / "gtidle/idle_residency_ms", scale=1_000_000)
+            if (folder / "freq0/throttle/status").exists():
+                yield ThrottleSensor(self.device, gt, folder / "freq0/throttle/status", "reason_")
+        yield from super().find_sensors()
