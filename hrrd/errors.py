@@ -1,5 +1,7 @@
 """The exceptions that hrrd raises. Each message is one line: what failed, why, and what to do."""
 
+from __future__ import annotations
+
 
 class HrrdError(Exception):
     """A failure that a user can act on."""
@@ -20,6 +22,12 @@ class PerfError(HrrdError):
         super().__init__(message)
         self.errno = errno
 
+    @property
+    def reason(self) -> str:
+        """The cause and the cure, without what was being attempted."""
+        message = str(self)
+        return message.partition(": ")[2] if message.startswith("cannot ") else message
+
 
 class ArchiveError(HrrdError):
     """An archive cannot be read or changed."""
@@ -27,3 +35,7 @@ class ArchiveError(HrrdError):
 
 class NewerFormatError(ArchiveError):
     """The archive was written in a format version that this hrrd does not know."""
+
+    @classmethod
+    def for_version(cls, found: int, known: int) -> NewerFormatError:
+        return cls(f"written in format version {found}, newer than this hrrd reads (up to {known}); upgrade hrrd")

@@ -15,6 +15,14 @@ class ProcessId(NamedTuple):
     start_ticks: int
 
 
+class SourceStatus(NamedTuple):
+    """Whether a source of data works and, if not, why."""
+
+    source: str
+    state: Literal["working", "absent", "failed"]
+    reason: str = ""
+
+
 @dataclass(frozen=True)
 class CounterInfo:
     """One counter of a capture."""
@@ -39,7 +47,12 @@ class CaptureInfo:
 
 @dataclass(frozen=True)
 class ProcessInfo:
-    """Whose archive this is. Processes with one `workload` share one fair share of the disk budget."""
+    """Whose archive this is.
+
+    Processes with one `workload` share one fair share of the disk budget. `hrr_path` is the folder of
+    the HRR capture that the writer joined, and `command_line` the name of a blob. `sources` are those
+    that do not work.
+    """
 
     id: ProcessId
     parent_pid: int
@@ -47,6 +60,9 @@ class ProcessInfo:
     uid: int | None
     workload: str
     labels: dict[str, str]
+    hrr_path: str | None = None
+    command_line: str | None = None
+    sources: tuple[SourceStatus, ...] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -115,6 +131,14 @@ class Counts(NamedTuple):
     running_ns: int
     deltas: Sequence[int]
 
+    def merged(self, other: Counts) -> Counts:
+        """One row that spans both."""
+        end_ns = max(self.time_ns, other.time_ns)
+        start_ns = min(self.time_ns - self.span_ns, other.time_ns - other.span_ns)
+        deltas = [a + b for a, b in zip(self.deltas, other.deltas, strict=True)]
+        times = (self.enabled_ns + other.enabled_ns, self.running_ns + other.running_ns)
+        return Counts(end_ns, end_ns - start_ns, self.thread, *times, deltas)
+
 
 class Series(NamedTuple):
     """A quantity that is read again and again, such as one GPU engine's busy time."""
@@ -135,14 +159,6 @@ class Reading(NamedTuple):
     span_ns: int
     series: Series
     value: int
-
-
-class SourceStatus(NamedTuple):
-    """Whether a source of data works and, if not, why."""
-
-    source: str
-    state: Literal["working", "absent", "failed"]
-    reason: str = ""
 
 
 class Note(NamedTuple):
@@ -179,4 +195,5 @@ class Batch:
     def time_range(self) -> tuple[int, int]:
         """The earliest and the latest time of a batch that is not empty."""
         times = [row[0] for rows in (self.samples, self.counts, self.readings, self.notes) for row in rows]
-        return min(times), max(times)
+        starts = [row[0] - row[1] for rows in (self.counts, self.readings) for row in rows]
+        return max(0, min(times + starts)), max(times)

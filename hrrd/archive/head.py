@@ -1,0 +1,97 @@
+"""The record that opens every segment: whose data follows, how it was measured, and on which clock."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hrrd import __version__
+from hrrd.archive.body import MAX_COLUMNS, Load, MalformedError, checked, checked_rows, unpack
+from hrrd.archive.framing import Kind, Scan
+from hrrd.records import CaptureInfo, CounterInfo, ProcessId, ProcessInfo, SourceStatus
+
+_MAX_HEADS_TRIED = 4
+
+
+def wall_offset_ns() -> int:
+    """What to add to CLOCK_MONOTONIC, at present, to get the time since the epoch."""
+    return time.time_ns() - time.monotonic_ns()
+
+
+def process_to_json(process: ProcessInfo) -> dict[str, Any]:
+    """Without the pids, and with labels as pairs: HRR's manifest reader is misled by a nested "pid" key."""
+    return {
+        "boot_id": process.id.boot_id,
+        "start_ticks": process.id.start_ticks,
+        "comm": process.comm,
+        "uid": process.uid,
+        "workload": process.workload,
+        "labels": sorted(process.labels.items()),
+        "hrr_path": process.hrr_path,
+        "command_line": process.command_line,
+        "sources": process.sources,
+    }
+
+
+def process_from_json(pids: dict[str, Any], rest: dict[str, Any]) -> ProcessInfo:
+    return ProcessInfo(
+        id=ProcessId(
+            checked(rest.get("boot_id"), str), checked(pids.get("pid"), int), checked(rest.get("start_ticks"), int)
+        ),
+        parent_pid=checked(pids.get("parent_pid"), int),
+        comm=checked(rest.get("comm"), str),
+        uid=checked(rest.get("uid"), int, None),
+        workload=checked(rest.get("workload"), str),
+        labels=dict(checked_rows(rest.get("labels"), str, str)),
+        hrr_path=checked(rest.get("hrr_path"), str, None),
+        command_line=checked(rest.get("command_line"), str, None),
+        sources=tuple(SourceStatus(*row) for row in checked_rows(rest.get("sources"), str, str, str)),
+    )
+
+
+@dataclass(frozen=True)
+class Head:
+    process: ProcessInfo
+    capture: CaptureInfo
+    wall_offset_ns: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "writer": f"hrrd {__version__}",
+            "pid": self.process.id.pid,
+            "parent_pid": self.process.parent_pid,
+            **process_to_json(self.process),
+            "wall_offset_ns": self.wall_offset_ns,
+            **asdict(self.capture),
+        }
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Head:
+        counters = [checked(counter, dict) for counter in checked(document.get("counters"), list)]
+        if not 0 < len(counters) <= MAX_COLUMNS:
+            raise MalformedError("a segment has no counters, or too many")
+        absent = checked(document.get("absent_counters"), dict)
+        flags = ("is_time", "user_only", "multiplexable")
+        capture = CaptureInfo(
+            strategy=checked(document.get("strategy"), str),
+            counters=tuple(
+                CounterInfo(checked(c.get("name"), str), *(checked(c.get(flag), bool) for flag in flags))
+                for c in counters
+            ),
+            stacks=checked(document.get("stacks"), str),
+            frequency_hz=checked(document.get("frequency_hz"), int, None),
+            period=checked(document.get("period"), int, None),
+            absent_counters={checked(name, str): checked(reason, str) for name, reason in absent.items()},
+        )
+        return cls(process_from_json(document, document), capture, checked(document.get("wall_offset_ns"), int))
+
+    @classmethod
+    def find(cls, scan: Scan) -> Head | None:
+        """A segment's last good head. It is written again when the process changes its name."""
+        for packet in [packet for packet in reversed(scan.packets) if packet.kind == Kind.HEAD][:_MAX_HEADS_TRIED]:
+            try:
+                return cls.from_json(unpack(packet, Load())[0])
+            except MalformedError as error:
+                scan.damage.append(str(error))
+        return None

@@ -1,0 +1,184 @@
+"""One process's way into the archive: what waits to be written, and what happens when it cannot be."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from dataclasses import dataclass, field, replace
+
+from hrrd.archive import blobs, layout
+from hrrd.archive.folder import NO_SPACE, Folder, describe
+from hrrd.archive.sidecar import HrrSearch, Sidecar
+from hrrd.archive.syncer import Syncer
+from hrrd.archive.writer import ProcessWriter, WriterOptions
+from hrrd.records import Batch, CaptureInfo, Counts, Note, ProcessInfo, Thread, gap
+
+log = logging.getLogger(__name__)
+
+_NAMES_PATIENCE_S = 20.0
+_MAX_SPARED = 1024
+_ROWS_FOR_ITSELF = 50
+
+
+@dataclass
+class _Dropped:
+    """What is left of the batches that there was no room for: their extent, their counter totals, their notes."""
+
+    first_ns: int
+    last_ns: int = 0
+    samples: int = 0
+    counts: dict[Thread, Counts] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+    def add(self, batch: Batch) -> None:
+        self.last_ns = batch.time_range()[1]
+        self.samples += len(batch.samples)
+        self.notes += batch.notes[: _MAX_SPARED - len(self.notes)]
+        for row in batch.counts:
+            if old := self.counts.get(row.thread):
+                self.counts[row.thread] = old.merged(row)
+            elif len(self.counts) < _MAX_SPARED:
+                self.counts[row.thread] = row
+
+    def as_batch(self) -> Batch:
+        missing = gap(self.first_ns, self.last_ns, "the disk was full or too slow", self.samples)
+        return Batch(counts=list(self.counts.values()), notes=[*self.notes, missing])
+
+
+class Outlet:
+    """The first group of methods is for the capture, and never waits. `service` is for the store's thread."""
+
+    def __init__(self, process: ProcessInfo, capture: CaptureInfo, hrr: HrrSearch | None) -> None:
+        self.process, self.capture, self.hrr = process, capture, hrr
+        self.bytes_written = 0
+        self.is_done = False
+        self.problem: str | None = None
+        self._lock = threading.Lock()
+        self._batches: list[Batch] = []
+        self._command_line: bytes | None = None
+        self._command_line_blob: str | None = None
+        self._hrr_path: str | None = None
+        self._dropped: _Dropped | None = None
+        self._end: Note | None = None
+        self._end_deadline = 0.0
+        self._writer: ProcessWriter | None = None
+        self._sidecar: Sidecar | None = None
+        self._hrr_is_over = False
+
+    @property
+    def is_closed(self) -> bool:
+        return self._end is not None
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether to come back soon: for a late name, to finish, or to catch HRR's marker."""
+        searching = self.hrr is not None and self._sidecar is None and not self._hrr_is_over
+        return searching or self.is_closed or bool(self._writer and self._writer.awaits_names)
+
+    @property
+    def waiting_rows(self) -> int:
+        return _ROWS_FOR_ITSELF * self.is_closed + sum(map(len, self._batches))
+
+    def put(self, batch: Batch, *, has_room: bool) -> None:
+        with self._lock:
+            if self.is_done:
+                return
+            if has_room:
+                self._queue_dropped()
+                self._batches.append(batch)
+            else:
+                self._dropped = self._dropped or _Dropped(batch.time_range()[0])
+                self._dropped.add(batch)
+
+    def put_command_line(self, command_line: bytes) -> None:
+        with self._lock:
+            self._command_line = command_line[: blobs.MAX_BLOB_BYTES]
+
+    def close(self, end: Note) -> None:
+        with self._lock:
+            self._queue_dropped()
+            self._end, self._end_deadline = end, time.monotonic() + _NAMES_PATIENCE_S
+
+    def _queue_dropped(self) -> None:
+        if self._dropped:
+            self._batches.append(self._dropped.as_batch())
+            self._dropped = None
+
+    def service(self, base: Folder, options: WriterOptions, syncer: Syncer) -> None:
+        """Write what waits. Lack of space leaves `problem` set and is tried again; other failures are final."""
+        try:
+            if self._writer is None:
+                name = layout.process_folder(self.process.id.pid)
+                self._writer = ProcessWriter(base, name, self.process, self.capture, options, syncer)
+            self._write(self._writer, options, syncer)
+            self.problem = None
+        except OSError as error:
+            self.problem = describe(error, base.path)
+            if error.errno not in NO_SPACE:
+                self.give_up()
+
+    def give_up(self) -> None:
+        log.warning("Capture %s: %s", "stopped" if self._writer else "disabled", self.problem)
+        with self._lock:
+            self.is_done, self._batches, self._dropped = True, [], None
+        for writer in (self._writer, self._sidecar):
+            if writer:
+                writer.abort()
+
+    def _write(self, writer: ProcessWriter, options: WriterOptions, syncer: Syncer) -> None:
+        if self.problem:
+            writer.flush()  # while this fails, the batches stay where they count against the limit
+        with self._lock:
+            batches, self._batches = self._batches, []
+            command_line, self._command_line = self._command_line, None
+            end = self._end
+        for batch in batches:
+            writer.add(batch)
+        if command_line:
+            self._command_line_blob = writer.add_blob(command_line)
+        if note := self._mirror(batches, options, syncer):
+            writer.add(Batch(notes=[note]))
+        writer.describe(replace(self.process, hrr_path=self._hrr_path, command_line=self._command_line_blob))
+        try:
+            writer.flush()
+            if end and (not writer.awaits_names or time.monotonic() > self._end_deadline):
+                self._leave_hrr([], end)
+                writer.finish(end)
+                self.is_done = True
+        finally:
+            self.bytes_written = writer.bytes_written
+
+    def _mirror(self, batches: list[Batch], options: WriterOptions, syncer: Syncer) -> Note | None:
+        """Copy the batches into HRR's capture. Gives a note if that has just failed."""
+        if self.hrr is None or self._hrr_is_over:
+            return None
+        try:
+            if self._sidecar is None:
+                self._sidecar = Sidecar.join(self.hrr, self.process, self.capture, options, syncer)
+                if self._sidecar is None:
+                    return None
+                log.info("Joined HRR's capture in %s", self._sidecar.path)
+                self._hrr_path = self._sidecar.path
+            if self._sidecar.is_active():
+                self._sidecar.write(batches, self.process)
+            else:
+                self._leave_hrr(batches, self._end or Note(time.monotonic_ns(), "end", {"reason": "detached"}))
+        except OSError as error:
+            return self._fail_hrr(error)
+        return None
+
+    def _leave_hrr(self, batches: list[Batch], end: Note) -> None:
+        if self._sidecar:
+            try:
+                self._sidecar.finish(batches, end)
+            except OSError as error:
+                self._fail_hrr(error)
+            self._sidecar, self._hrr_is_over = None, True
+
+    def _fail_hrr(self, error: OSError) -> Note:
+        log.warning("Not writing into HRR's capture, only into hrrd's own archive: %s", describe(error))
+        if self._sidecar:
+            self._sidecar.abort()
+        self._sidecar, self._hrr_is_over = None, True
+        return Note(time.monotonic_ns(), "source", {"source": "hrr", "state": "failed", "reason": describe(error)})

@@ -1,0 +1,159 @@
+"""Packs chosen processes and a range of time into one file.
+
+The rows are decoded and encoded again, so that the file holds nothing from outside the range, not
+even a name.
+"""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import IO
+
+from hrrd.archive import framing, layout
+from hrrd.archive.blobs import blob_path
+from hrrd.archive.body import MAX_STACK_DEPTH
+from hrrd.archive.encoder import SegmentEncoder, split
+from hrrd.archive.framing import Packet
+from hrrd.archive.head import Head
+from hrrd.archive.hip_calls import HrrFile
+from hrrd.archive.layout import SegmentName
+from hrrd.archive.segment import Ints, Segment
+from hrrd.archive.source import Source
+from hrrd.archive.summary import Summary
+from hrrd.archive.window import Window
+from hrrd.errors import ArchiveError
+from hrrd.records import Batch, Counts, Frame, Reading, Sample, Stack, gap
+
+_SLICE_ROWS = 8192
+
+
+def write_pack(sources: list[Source], window: Window, output: IO[bytes]) -> None:
+    """`output` need not be seekable."""
+    seen: Counter[int] = Counter()
+    with zipfile.ZipFile(output, "w") as packed:
+        for source in reversed(sources):  # the newest owner of a pid gets the plain name
+            folder = layout.process_folder(source.entry.pid) + (f".prev-{n}" if (n := seen[source.entry.pid]) else "")
+            seen[source.entry.pid] += 1
+            with source.hrr_file() as hrr:
+                if hrr and hrr.version:
+                    _pack_hip_calls(packed, f"{folder}/{layout.EVENTS}", hrr, source.bounds(window))
+                    folder = f"{folder}/{layout.SIDECAR}"
+            if source.entry.summary:
+                _pack_process(packed, folder, source, source.entry.summary, window)
+
+
+def write_pack_file(sources: list[Source], window: Window, path: str) -> None:
+    """Into a new private file, which is removed again if that fails."""
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
+    except FileExistsError:
+        raise ArchiveError(f"{path} already exists; remove it, or choose another name") from None
+    try:
+        with open(fd, "wb") as output:
+            os.fchmod(fd, 0o600)
+            write_pack(sources, window, output)
+    except BaseException:
+        os.unlink(path)
+        raise
+
+
+def _member(name: str) -> zipfile.ZipInfo:
+    info = zipfile.ZipInfo(name)
+    info.external_attr = 0o100600 << 16
+    return info
+
+
+def _pack_hip_calls(packed: zipfile.ZipFile, name: str, hrr: HrrFile, bounds: tuple[int, int]) -> None:
+    """Enough to list the calls. Arguments and buffers stay behind, so this cannot be replayed."""
+    with packed.open(_member(name), "w", force_zip64=True) as file:
+        file.write(hrr.header)
+        count = 0
+        for api_id, time_ns, tid, body in hrr.raw_calls(*bounds):
+            file.write(
+                framing.EVENT_HEADER.pack(api_id, count, time_ns, tid, framing.EVENT_HEADER.size + len(body)) + body
+            )
+            count += 1
+        file.write(framing.eof_record(count, 0))
+
+
+def _pack_process(packed: zipfile.ZipFile, folder: str, source: Source, summary: Summary, window: Window) -> None:
+    process = replace(summary.process, hrr_path=None)
+    last: tuple[SegmentEncoder, list[Packet]] | None = None
+    first_ns = None
+    for number, encoded in enumerate(_encode(source, window)):
+        if last:
+            name = SegmentName(number, last[0].first_ns, last[0].last_ns, last[0].head.wall_offset_ns)
+            packed.writestr(_member(f"{folder}/{layout.SEGMENTS}/{name}"), framing.whole_file(last[1]))
+        last, first_ns = encoded, first_ns or encoded[0].first_ns
+    if last is None:
+        return
+    encoder, packets = last
+    if source.problems:
+        missing = gap(first_ns or 0, encoder.last_ns, "damaged records were left out when this was packed")
+        packets += encoder.encode(Batch(notes=[missing]))
+    events = framing.whole_file(packets, closed=source.complete)
+    packed.writestr(_member(f"{folder}/{layout.EVENTS}"), events)
+    command_line = process.command_line and source.blob(process.command_line)
+    if command_line and process.command_line:
+        packed.writestr(_member(f"{folder}/{blob_path(process.command_line)}"), command_line)
+    times = (first_ns or 0, encoder.last_ns, encoder.head.wall_offset_ns)
+    sizes = (len(packets), int(bool(command_line)), len(events))
+    manifest = Summary(process, *times, source.complete, *sizes, summary.end).manifest()
+    packed.writestr(_member(f"{folder}/{layout.MANIFEST}"), manifest)
+
+
+def _encode(source: Source, window: Window) -> Iterator[tuple[SegmentEncoder, list[Packet]]]:
+    for segment in source.segments(window):
+        head = Head(replace(segment.head.process, hrr_path=None), segment.head.capture, segment.head.wall_offset_ns)
+        encoder: SegmentEncoder | None = None
+        packets: list[Packet] = []
+        for part in (part for batch in _batches(segment) for part in split(batch)):
+            if encoder is None:
+                encoder = SegmentEncoder(head)
+                packets = encoder.start(part.time_range()[0])
+            packets += encoder.encode(part)
+            if encoder.fullness >= 2:
+                yield encoder, packets + encoder.finish()
+                encoder = None
+        if encoder:
+            yield encoder, packets + encoder.finish()
+
+
+def _batches(segment: Segment) -> Iterator[Batch]:
+    known = segment.definitions
+    frames: dict[int, Frame] = {}
+    stacks: dict[int, Stack] = {}
+
+    def stack_of(node: int) -> Stack:
+        if node not in stacks:
+            chain = known.frames_of(node, MAX_STACK_DEPTH)
+            frames.update({frame: Frame(*known.place(frame)) for frame in chain if frame not in frames})
+            stacks[node] = Stack(tuple(frames[frame] for frame in chain))
+        return stacks[node]
+
+    samples, counts, readings = segment.samples, segment.counts, segment.readings
+    for start in range(0, max(len(samples[0]), len(counts[0]), len(readings[0])), _SLICE_ROWS):
+
+        def rows(*columns: Ints, start: int = start) -> Iterator[tuple[int, ...]]:
+            return zip(*(column[start : start + _SLICE_ROWS].tolist() for column in columns), strict=True)
+
+        yield Batch(
+            [
+                Sample(time_ns, known.thread(thread), stack_of(node), weight, deltas)
+                for time_ns, thread, node, weight, *deltas in rows(*samples[:4], *samples.deltas)
+            ],
+            [
+                Counts(time_ns, span_ns, known.thread(thread), enabled, running, deltas)
+                for time_ns, span_ns, thread, enabled, running, *deltas in rows(*counts[:5], *counts.deltas)
+            ],
+            [
+                Reading(time_ns, span_ns, known.series[series], value)
+                for time_ns, span_ns, series, value in rows(*readings)
+                if series in known.series
+            ],
+        )
+    yield Batch(notes=segment.notes)

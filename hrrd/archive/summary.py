@@ -1,0 +1,90 @@
+"""A process's `manifest.json` and `writer_state.json`, and the summary that both carry for listings."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from hrrd.archive.body import checked
+from hrrd.archive.framing import FORMAT_VERSION
+from hrrd.archive.head import process_from_json, process_to_json
+from hrrd.errors import NewerFormatError
+from hrrd.records import ProcessInfo
+
+MAX_MANIFEST_BYTES = 256 << 10
+
+
+def end_from_json(end: Any) -> dict[str, Any] | None:
+    """The details of an `end` note."""
+    if checked(end, dict, None) is None:
+        return None
+    details = {checked(key, str): checked(value, str, int, bool) for key, value in end.items()}
+    checked(details.get("reason"), str)
+    return details
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What can be said of a process without reading its data. It can always be worked out again from that."""
+
+    process: ProcessInfo
+    first_ns: int
+    last_ns: int
+    wall_offset_ns: int
+    complete: bool = False
+    event_count: int = 0
+    blob_count: int = 0
+    events_size: int = 0
+    end: dict[str, Any] | None = None
+
+    def manifest(self) -> bytes:
+        return self._render(
+            pid=self.process.id.pid,
+            parent_pid=self.process.parent_pid,
+            complete=self.complete,
+            event_count=self.event_count,
+            blob_count=self.blob_count,
+        )
+
+    def writer_state(self) -> bytes:
+        return self._render(
+            next_seq=self.event_count,
+            event_count=self.event_count,
+            blob_count=self.blob_count,
+            events_file_size=self.events_size,
+        )
+
+    def _render(self, **upstream: int) -> bytes:
+        # HRR reads these files line by line: its keys get a line each, and all of ours share one.
+        own = {
+            "format": FORMAT_VERSION,
+            "pids": [self.process.id.pid, self.process.parent_pid],
+            **process_to_json(self.process),
+            "first_ns": self.first_ns,
+            "last_ns": self.last_ns,
+            "wall_offset_ns": self.wall_offset_ns,
+            "events_size": self.events_size,
+            "end": self.end,
+        }
+        lines = [f'  "{key}": {json.dumps(value)}' for key, value in {**upstream, "hrrd": own}.items()]
+        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Summary:
+        """From either file."""
+        own = checked(document.get("hrrd"), dict)
+        if checked(own.get("format"), int) > FORMAT_VERSION:
+            raise NewerFormatError.for_version(own["format"], FORMAT_VERSION)
+        pids = dict(zip(("pid", "parent_pid"), checked(own.get("pids"), list), strict=False))
+        return cls(
+            process=process_from_json(pids, own),
+            first_ns=checked(own.get("first_ns"), int),
+            last_ns=checked(own.get("last_ns"), int),
+            wall_offset_ns=checked(own.get("wall_offset_ns"), int),
+            complete=checked(document.get("complete", False), bool),
+            event_count=checked(document.get("event_count"), int),
+            blob_count=checked(document.get("blob_count"), int),
+            events_size=checked(own.get("events_size"), int),
+            end=end_from_json(own.get("end")),
+        )
