@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hrrd.host.files import PROC_ROOT, read_bytes, read_text, to_text
 
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
-_PF_KTHREAD = 0x00200000
+_PF_EXITING, _PF_KTHREAD = 0x4, 0x00200000
 
 
 class Stat(NamedTuple):
@@ -22,6 +22,7 @@ class Stat(NamedTuple):
     faults: int
     thread_count: int
     start_ticks: int
+    is_exiting: bool = False
 
     @property
     def has_ended(self) -> bool:
@@ -59,6 +60,7 @@ def parse_stat(raw: bytes) -> Stat:
         faults=int(fields[7]) + int(fields[9]),
         thread_count=int(fields[17]),
         start_ticks=int(fields[19]),
+        is_exiting=bool(int(fields[6]) & _PF_EXITING),
     )
 
 
@@ -67,11 +69,12 @@ def parse_status(text: str) -> dict[str, str]:
     return {key: value.strip() for key, _, value in pairs}
 
 
-def parse_executable_mappings(raw: bytes) -> list[Mapping]:
+def parse_mappings(raw: bytes, permission: bytes) -> list[Mapping]:
+    """The mappings that have a permission, such as `x`."""
     mappings = []
     for line in raw.split(b"\n"):
         fields = line.split(None, 5)
-        if len(fields) < 5 or b"x" not in fields[1]:
+        if len(fields) < 5 or permission not in fields[1]:
             continue
         start, end = fields[0].split(b"-")
         major, minor = fields[3].split(b":")
@@ -118,6 +121,10 @@ class Procfs:
         except (OSError, ValueError, IndexError):
             return None
 
+    def living_tids(self, pid: int) -> list[int]:
+        """The threads that have not begun to exit."""
+        return [tid for tid in self.tids(pid) if (stat := self.stat(pid, tid)) and not stat.is_exiting]
+
     def status(self, pid: int) -> dict[str, str]:
         return parse_status(read_text(f"{self.root}/{pid}/status") or "")
 
@@ -163,7 +170,7 @@ class Procfs:
         for tid in self.tids(pid):
             try:
                 if raw := read_bytes(f"{self.root}/{pid}/task/{tid}/maps"):
-                    return parse_executable_mappings(raw)
+                    return parse_mappings(raw, b"x")
             except (FileNotFoundError, ProcessLookupError):
                 continue
         return []

@@ -1,0 +1,1 @@
+"""From addresses to frames, and from frames to function names."""
