@@ -1,0 +1,1 @@
+"""The life of captured processes: attach, drain, account, write, detach."""

@@ -129,10 +129,18 @@ class Group:
     """Events that are scheduled and read together; the first leads. All open, or none.
 
     A member is an `Attr`, used as it is, or a name or `EventSpec`. Those get `fields`, and by
-    default a read format with every member's value and both times.
+    default a read format with every member's value and both times. `name` stands for an `Attr` in errors.
     """
 
-    def __init__(self, members: Iterable[Attr | EventSpec | str], pid: int = 0, cpu: int = -1, **fields: int) -> None:
+    def __init__(
+        self,
+        members: Iterable[Attr | EventSpec | str],
+        pid: int = 0,
+        cpu: int = -1,
+        *,
+        name: str | None = None,
+        **fields: int,
+    ) -> None:
         times = ReadFormat.TOTAL_TIME_ENABLED | ReadFormat.TOTAL_TIME_RUNNING
         fields.setdefault("read_format", ReadFormat.GROUP | times)
         self.events: list[Event] = []
@@ -140,12 +148,12 @@ class Group:
         try:
             for member in members:
                 spec = parse_event(member, cpu=cpu) if isinstance(member, str) else member
-                attr, name = (spec, None) if isinstance(spec, Attr) else (spec.attr(**fields), spec.name)
+                attr, label = (spec, name) if isinstance(spec, Attr) else (spec.attr(**fields), spec.name)
                 if not self.events:
                     # A member that joins a running leader may count nothing until the thread is next
                     # scheduled in, so the leader waits until the group is whole.
                     start, attr = not attr.disabled, attr.replace(disabled=1)
-                self.events.append(Event(attr, pid, cpu, leader=self.leader if self.events else None, name=name))
+                self.events.append(Event(attr, pid, cpu, leader=self.leader if self.events else None, name=label))
             if start:
                 self.leader.enable()
         except BaseException:

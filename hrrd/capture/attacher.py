@@ -1,0 +1,135 @@
+"""Attaches to running processes without missing a thread or counting one twice.
+
+An event covers one thread and whatever it creates later, so attaching races with thread creation.
+Threads are therefore listed again until none is left that was neither attached nor seen to be born
+to a covered thread. A few then hold two groups; the tracker takes samples from only one.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import time
+from collections.abc import Callable
+
+from hrrd.capture.attachment import Attachment
+from hrrd.capture.descriptors import Descriptors
+from hrrd.capture.process import CapturedProcess
+from hrrd.capture.tracker import Tracker
+from hrrd.discovery.family import descendants
+from hrrd.errors import PerfError
+from hrrd.host.procfs import Procfs, Stat
+from hrrd.records import SourceStatus
+
+log = logging.getLogger(__name__)
+
+_MAX_ROUNDS = 8
+_SETTLE_NS = 500_000_000
+_DRAIN_EVERY_NS = 20_000_000
+
+
+class Attacher:
+    def __init__(self, tracker: Tracker, procfs: Procfs, descriptors: Descriptors, drain: Callable[[], object]) -> None:
+        self.skipped_threads = 0
+        self._tracker, self._procfs, self._descriptors, self._drain = tracker, procfs, descriptors, drain
+        self._settling: dict[Attachment, int] = {}
+        self._drained_ns = 0
+
+    def attach(self, stat: Stat, attachment: Attachment) -> CapturedProcess:
+        """Cover a process and its descendants. Raises PerfError if the process itself is refused."""
+        root = self._adopt(stat, attachment)
+        for _ in range(2):  # a child may be forked while its parent is being attached
+            self._drain()
+            for child in descendants(self._procfs, stat):
+                if child.pid not in self._tracker.processes and child.parent_pid in self._tracker.processes:
+                    try:
+                        self._adopt(child, attachment).parent = self._tracker.processes.get(child.parent_pid)
+                    except PerfError as error:
+                        log.log(logging.DEBUG if error.errno == errno.ESRCH else logging.WARNING, "%s", error)
+            if sum(process.attachment is attachment for process in self._tracker.processes.values()) == 1:
+                break
+        self._settle(attachment)
+        self._settling[attachment] = time.monotonic_ns() + _SETTLE_NS
+        return root
+
+    def attach_before_exec(self, stat: Stat, attachment: Attachment) -> CapturedProcess:
+        """Cover a child of ours, which has one thread and is waiting, from its exec on."""
+        attachment.cover(stat.pid, on_exec=True)
+        process = self._tracker.adopt(stat, attachment, time.monotonic_ns())
+        process.add_thread(stat.pid, stat.comm, process.start_ns, 0).open_meter(self._descriptors, on_exec=True)
+        return process
+
+    def reattach(self, process: CapturedProcess) -> None:
+        """For a process that lives on without events, as after the exec of a set-uid program."""
+        self._cover_new_threads(process, strict=True)
+        self._tracker.read_maps(process, time.monotonic_ns())
+
+    def settle(self) -> None:
+        """Look once more for threads that were being born while their family was attached."""
+        for attachment, until_ns in list(self._settling.items()):
+            self._settle(attachment)
+            if time.monotonic_ns() > until_ns:
+                del self._settling[attachment]
+
+    def _adopt(self, stat: Stat, attachment: Attachment) -> CapturedProcess:
+        process = self._tracker.adopt(stat, attachment, time.monotonic_ns())
+        try:
+            self._tracker.read_maps(process, process.start_ns)  # for the samples that are drained on the way
+            self.reattach(process)
+        except PerfError as error:
+            self._tracker.forget(process)
+            raise PerfError(error.errno, f"cannot capture process {stat.pid} ({stat.comm}): {error.reason}") from None
+        return process
+
+    def _settle(self, attachment: Attachment) -> None:
+        for _ in range(_MAX_ROUNDS):
+            self._drain()
+            family = [process for process in self._tracker.processes.values() if process.attachment is attachment]
+            if not sum(self._cover_new_threads(process, strict=False) for process in family if process.threads):
+                return
+
+    def _cover_new_threads(self, process: CapturedProcess, *, strict: bool) -> int:
+        """Gives the number of threads that were attached. With `strict`, to attach none is an error."""
+        attached = 0
+        problem = PerfError(errno.ESRCH, "it has exited")
+        for tid in self._procfs.tids(process.pid):
+            known = process.threads.get(tid)
+            if known and (known.covered_ns is not None or known.exit_ns is not None):
+                continue
+            try:
+                attached += self._cover(process, tid)
+            except PerfError as error:
+                problem = problem if error.errno == errno.ESRCH else error
+            if time.monotonic_ns() - self._drained_ns > _DRAIN_EVERY_NS:
+                self._drain()
+                self._drained_ns = time.monotonic_ns()
+        if strict and not attached:
+            raise problem
+        return attached
+
+    def _cover(self, process: CapturedProcess, tid: int) -> bool:
+        stat, usage = self._procfs.stat(process.pid, tid), self._procfs.thread_usage(process.pid, tid)
+        if stat is None or usage is None or stat.is_exiting:
+            return False
+        start_ns = time.monotonic_ns()
+        try:
+            process.attachment.cover(tid)
+        except PerfError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise
+            self._skip(process, error, start_ns)
+        if (ledger := process.threads.get(tid)) is None:
+            ledger = process.add_thread(tid, stat.comm, start_ns, None)
+            ledger.start_from(usage)
+        elif not ledger.has_meter:
+            ledger.note_usage(usage)
+        ledger.open_meter(self._descriptors)
+        ledger.covered_ns = time.monotonic_ns()
+        return True
+
+    def _skip(self, process: CapturedProcess, error: PerfError, now_ns: int) -> None:
+        reason = f"some threads are counted but not sampled: {error.reason}"
+        if not self.skipped_threads:
+            log.warning("In process %d, %s", process.pid, reason)
+        self.skipped_threads += 1
+        process.set_source(now_ns, SourceStatus("threads", "failed", reason))

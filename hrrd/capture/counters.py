@@ -1,0 +1,114 @@
+"""Chooses a capture's counters by trying them, since an event can open and still never count."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hrrd.errors import PerfError, UsageError
+from hrrd.perf import Event, EventSpec, EventType, Group, parse_event
+from hrrd.perf.abi import Software
+from hrrd.perf.names import parse_event_variants
+from hrrd.records import CounterInfo
+
+MAX_COUNTERS = 16
+CPU_TIME = "task-clock"
+_DEFAULT_EVENTS = (CPU_TIME, "page-faults", "context-switches")
+_OPTIONAL_EVENTS = ("cycles", "instructions")
+_KERNEL_ONLY = (Software.CONTEXT_SWITCHES, Software.CPU_MIGRATIONS, Software.CGROUP_SWITCHES)
+_NEEDS_KERNEL = "it happens only in kernel mode, which needs CAP_PERFMON or kernel.perf_event_paranoid=1"
+_TRIAL_NS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Counter:
+    """`variants` has one event for each kind of core on a hybrid CPU, and otherwise just one."""
+
+    info: CounterInfo
+    variants: tuple[EventSpec, ...]
+
+    def on_cpu(self, cpu: int) -> EventSpec | None:
+        return next((spec for spec in self.variants if spec.cpus is None or cpu in spec.cpus), None)
+
+
+def may_count_kernel() -> bool:
+    """Raises PerfError, with the cure, if perf_event is refused altogether."""
+    clock = parse_event(CPU_TIME)
+    try:
+        Event(clock.attr(), name="perf events").close()
+    except PerfError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM):
+            raise
+        Event(clock.attr(exclude_kernel=1, exclude_hv=1), name="perf events").close()
+        return False
+    return True
+
+
+def choose_counters(names: tuple[str, ...], sys_root: Path) -> tuple[list[Counter], dict[str, str]]:
+    """The counters that work, and the reason for each default one that does not. A named one must work."""
+    kernel = may_count_kernel()
+    counters: dict[str, Counter] = {}
+    absent: dict[str, str] = {}
+    for name in [*names, CPU_TIME] if names else [*_DEFAULT_EVENTS, *_OPTIONAL_EVENTS]:
+        counter = _resolve(name, kernel, sys_root)
+        if counter.info.name in counters:
+            continue
+        if reason := _why_not(counter, list(counters.values())):
+            if names:
+                raise PerfError(errno.ENOENT, f"cannot count {name}: {reason}")
+            absent[counter.info.name] = reason
+        else:
+            counters[counter.info.name] = counter
+    if len(counters) > MAX_COUNTERS:
+        raise UsageError(f"{len(counters)} events are too many; the limit is {MAX_COUNTERS}, with {CPU_TIME}")
+    return list(counters.values()), absent
+
+
+def _resolve(name: str, kernel: bool, sys_root: Path) -> Counter:
+    variants = parse_event_variants(name, sys_root)
+    if not kernel:
+        variants = [replace(spec, fields={"exclude_kernel": 1, "exclude_hv": 1} | spec.fields) for spec in variants]
+    first = variants[0]
+    is_time = first.is_software(Software.TASK_CLOCK, Software.CPU_CLOCK)
+    info = CounterInfo(
+        name=first.name,
+        is_time=is_time,
+        user_only=bool(first.fields.get("exclude_kernel")) and not is_time,  # a clock counts all time regardless
+        multiplexable=first.type not in (EventType.SOFTWARE, EventType.TRACEPOINT),
+    )
+    return Counter(info, tuple(variants))
+
+
+def _why_not(counter: Counter, chosen: list[Counter]) -> str | None:
+    if counter.info.user_only and counter.variants[0].is_software(*_KERNEL_ONLY):
+        return _NEEDS_KERNEL
+    allowed = os.sched_getaffinity(0)
+    for spec in counter.variants:
+        cpus = allowed & set(spec.cpus or allowed)
+        cpu = min(cpus or spec.cpus or allowed)
+        group = [*(other for earlier in chosen if (other := earlier.on_cpu(cpu))), spec]
+        try:
+            with Group(group, cpu=cpu) as trial:
+                if counter.info.multiplexable and cpus and (reason := _try_counting(trial, cpu, allowed)):
+                    return reason
+        except PerfError as error:
+            return error.reason
+    return None
+
+
+def _try_counting(trial: Group, cpu: int, allowed: set[int]) -> str | None:
+    os.sched_setaffinity(0, {cpu})
+    try:
+        deadline = time.thread_time_ns() + _TRIAL_NS
+        while time.thread_time_ns() < deadline:
+            result = trial.read()
+            if result.time_running and (result.values[-1] or trial.events[-1].name not in _OPTIONAL_EVENTS):
+                return None
+    finally:
+        os.sched_setaffinity(0, allowed)
+    if result.time_running:
+        return "it opens but never counts, as with some virtual PMUs"
+    return "it never gets a slot on the PMU; ask for fewer events, or stop the other profiler"

@@ -1,0 +1,66 @@
+"""Starts a command that waits, before its exec, until its events are in place."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hrrd.errors import HrrdError
+from hrrd.host.procfs import Procfs
+
+
+class Launch:
+    """Make it before any thread is started. The command gets the descriptors, signals and environment that we got."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
+        # Not os.environ, to which Python adds LC_CTYPE in the C locale.
+        environment = Procfs().environment(os.getpid()) or dict(os.environb)
+        go_read, self._go = os.pipe()
+        self._failure, failure_write = os.pipe()
+        self._children_ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
+        self.pid = os.fork()
+        if self.pid == 0:
+            os.close(self._go)
+            self._become_command(go_read, failure_write, environment)
+        os.close(go_read)
+        os.close(failure_write)
+
+    def _become_command(self, go: int, failure: int, environment: dict[bytes, bytes]) -> NoReturn:
+        try:
+            if os.read(go, 1):  # nothing comes if the recorder could not start
+                for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
+                    signal.signal(number, signal.SIG_DFL)
+                if self._children_ignored:
+                    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+                os.execvpe(self._command[0], list(self._command), environment)
+        except (OSError, ValueError) as error:
+            os.write(failure, (getattr(error, "strerror", None) or str(error)).encode())
+        finally:
+            os._exit(127)
+
+    def release(self) -> None:
+        """Let the command run. Raises HrrdError if it cannot."""
+        os.write(self._go, b"\0")
+        os.close(self._go)
+        with open(self._failure, "rb") as failure:
+            problem = failure.read().decode()
+        if problem:
+            os.waitpid(self.pid, 0)
+            raise HrrdError(f"cannot run {self._command[0]!r}: {problem}")
+
+    def has_ended(self) -> bool:
+        """It stays a zombie until `reap`, so that its pid is not reused while we still speak of it."""
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def exit_details(self) -> dict[str, int]:
+        ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        assert ended is not None
+        return {"exit_code" if ended.si_code == os.CLD_EXITED else "signal": ended.si_status}
+
+    def reap(self) -> int:
+        """The exit code as a shell would give it."""
+        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return 128 - code if code < 0 else code
