@@ -39,7 +39,18 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"hrrd.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return parser.parse_args(argv or ["--help"])
+    return parser.parse_args(_with_times_attached(argv) or ["--help"])
+
+
+def _with_times_attached(argv: Sequence[str]) -> list[str]:
+    """argparse would take the value in `--since -10m` for an option."""
+    words: list[str] = []
+    for word in argv:
+        if words[-1:] in (["--since"], ["--until"]) and words[0] != "record" and word[1:2].isdigit():
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,33 @@
+"""Summarises the HIP calls that HRR captured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from hrrd.analysis.names import demangle
+from hrrd.archive.hip_calls import HipCall
+
+MAX_KERNELS = 10_000
+_MAX_NAME_LENGTH = 4096
+
+
+def summarise_calls(calls: Iterable[HipCall]) -> dict[str, Any]:
+    launches: Counter[str] = Counter()
+    by_kind: dict[str, Counter[str]] = {"copy": Counter(), "synchronisation": Counter(), "other": Counter()}
+    copied: Counter[str] = Counter()
+    for call in calls:
+        if call.kind == "launch":
+            kernel = (call.kernel or "[unnamed]")[:_MAX_NAME_LENGTH]
+            launches[kernel if kernel in launches or len(launches) < MAX_KERNELS else "[other kernels]"] += 1
+        else:
+            by_kind[call.kind][call.api] += 1
+            copied[call.api] += call.size or 0
+    return {
+        "calls": launches.total() + sum(counts.total() for counts in by_kind.values()),
+        "launches": [{"kernel": demangle(kernel), "count": count} for kernel, count in launches.most_common()],
+        "copies": [{"api": api, "count": count, "bytes": copied[api]} for api, count in by_kind["copy"].most_common()],
+        "synchronisations": [{"api": api, "count": count} for api, count in by_kind["synchronisation"].most_common()],
+        "other": [{"api": api, "count": count} for api, count in by_kind["other"].most_common()],
+    }

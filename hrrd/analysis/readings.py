@@ -1,0 +1,55 @@
+"""Summarises the series that are read on a timer, such as GPU engines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from hrrd.archive.arrays import join_readings
+from hrrd.archive.segment import Segment
+from hrrd.records import Series
+
+MAX_SERIES = 10_000
+
+
+@dataclass(slots=True)
+class _Row:
+    covered_ns: int = 0
+    total: int = 0
+    weighted: float = 0
+    peak: int = 0
+    last: int = 0
+
+
+class ReadingTable:
+    def __init__(self) -> None:
+        self._rows: dict[Series, _Row] = {}
+
+    def add(self, segment: Segment) -> None:
+        for series, readings in join_readings([segment]).items():
+            if series in self._rows or len(self._rows) < MAX_SERIES:
+                row = self._rows.setdefault(series, _Row())
+                row.covered_ns += int(readings.span_ns.sum())
+                row.total += int(readings.value.sum())
+                row.weighted += float(readings.value.astype(float) @ readings.span_ns.astype(float))
+                row.peak, row.last = max(row.peak, int(readings.value.max())), int(readings.value[-1])
+
+    def as_json(self, prefix: str) -> list[dict[str, Any]]:
+        """A counter has a `total`, and a time its `share` too. A gauge has `mean`, `peak` and `last`."""
+        return [
+            _describe(series, self._rows[series]) for series in sorted(self._rows) if series.name.startswith(prefix)
+        ]
+
+
+def _describe(series: Series, row: _Row) -> dict[str, Any]:
+    labels = dict(series.labels)
+    result = {"name": series.name, "labels": labels, "unit": series.unit, "covered_ns": row.covered_ns}
+    if series.kind == "gauge":
+        mean = row.weighted / row.covered_ns if row.covered_ns else row.last
+        return result | {"mean": mean, "peak": row.peak, "last": row.last}
+    result["total"] = row.total
+    if series.unit == "ns" and row.covered_ns > 0:
+        capacity = labels.get("capacity", "1")
+        engines = int(capacity) if capacity.isdecimal() and len(capacity) < 10 else 1
+        result["share"] = min(1.0, row.total / row.covered_ns / max(1, engines))
+    return result

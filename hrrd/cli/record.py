@@ -1,0 +1,88 @@
+"""hrrd record"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import logging
+import os
+import shlex
+import sys
+import time
+
+from hrrd.archive.layout import pid_of_folder
+from hrrd.cli.arguments import RECORD_FOLDER, log_to_stderr, positive, typed
+from hrrd.cli.capture_arguments import add_capture_arguments, capture_options_from
+from hrrd.cli.terminal import duration, plural, size
+from hrrd.errors import UsageError
+from hrrd.quantities import parse_duration
+from hrrd.service.recording import Outcome, RecordSettings, record_command, record_process
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (-- COMMAND... | -p PID [-d SECONDS])"
+    parser.add_argument("-o", "--output", default=RECORD_FOLDER, metavar="DIR", help="the archive (%(default)s)")
+    parser.add_argument("-p", "--pid", type=positive, help="attach to a running process and its descendants")
+    parser.add_argument(
+        "-d", "--duration", type=typed(parse_duration), metavar="SECONDS", help="detach after this long"
+    )
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
+    parser.add_argument("--no-hrr", action="store_true", help="do not join the HRR capture that the command makes")
+    add_capture_arguments(parser, frequency_hz=99)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if bool(command) == bool(args.pid):
+        raise UsageError("give either a command, as in: hrrd record -- ./train.sh, or -p PID")
+    if command and args.duration is not None:
+        raise UsageError("-d goes with -p; to limit a command, use: hrrd record -- timeout SECONDS COMMAND")
+    log_to_stderr(logging.WARNING if args.quiet else logging.INFO)
+    run_label = f"{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
+    had_earlier_runs = _holds_processes(args.output)
+    settings = RecordSettings(
+        output=args.output,
+        capture=capture_options_from(args),
+        labels={"run": run_label, **dict(args.label)},
+        hrr_bases=() if args.no_hrr else tuple(args.hrr_base),
+        join_hrr=not args.no_hrr,
+        reserve=args.reserve,
+        gpu_interval_s=args.gpu_interval,
+    )
+    outcome = record_command(command, settings) if command else record_process(args.pid, args.duration, settings)
+    if outcome.failures < outcome.processes:
+        _summarise(outcome, args.output, settings.labels["run"] if had_earlier_runs else None)
+    return outcome.exit_code
+
+
+def _holds_processes(path: str) -> bool:
+    with contextlib.suppress(OSError), os.scandir(path) as entries:
+        return any(pid_of_folder(entry.name) is not None for entry in entries)
+    return False
+
+
+def _summarise(outcome: Outcome, output: str, run_label: str | None) -> None:
+    lost = f", {outcome.lost:,} lost" if outcome.lost else ""
+    log.info(
+        "Recorded %s in %s: %s%s, %s in %s",
+        f"{duration(outcome.cpu_ns)} of CPU time",
+        plural(outcome.processes, "process"),
+        plural(outcome.samples, "sample"),
+        lost,
+        size(outcome.bytes_written),
+        output,
+    )
+    words = [_own_command(), "report"]
+    if output != RECORD_FOLDER:
+        words += [shlex.quote(output), *(["--label", shlex.quote(f"run={run_label}")] if run_label else [])]
+    log.info("Next: %s", " ".join(words))
+
+
+def _own_command() -> str:
+    """hrrd as it was started, since a virtual environment's is rarely on the PATH."""
+    if os.path.basename(sys.argv[0]) != "hrrd":
+        return f"{shlex.quote(sys.executable)} -m hrrd"
+    return "hrrd" if os.path.dirname(sys.argv[0]) in os.get_exec_path() else shlex.quote(sys.argv[0])

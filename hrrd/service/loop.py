@@ -1,0 +1,31 @@
+"""Waits for the next thing to do: a full ring, a signal, or the timer."""
+
+from __future__ import annotations
+
+import select
+import time
+
+from hrrd.capture.recorder import Recorder
+from hrrd.service.signals import Signal, Signals
+
+
+class Loop:
+    def __init__(self, recorder: Recorder, signals: Signals, interval_s: float) -> None:
+        self._recorder, self._signals, self._interval_s = recorder, signals, interval_s
+        self._next_step_s = 0.0
+
+    def turn(self, longest_s: float | None = None) -> list[Signal]:
+        """Drain until the recorder's next step is done, or until a signal comes."""
+        poller = select.poll()
+        poller.register(self._signals, select.POLLIN)
+        for ring in self._recorder.rings.by_cpu.values():
+            poller.register(ring, select.POLLIN)
+        until_s = self._next_step_s if longest_s is None else min(self._next_step_s, time.monotonic() + longest_s)
+        while (left_s := until_s - time.monotonic()) > 0:
+            if ready := poller.poll(left_s * 1000):
+                if any(fd == self._signals.fileno() for fd, _ in ready):
+                    return self._signals.take()
+                self._recorder.drain()
+        self._next_step_s = time.monotonic() + self._interval_s
+        self._recorder.step()
+        return self._signals.take()

@@ -1,0 +1,111 @@
+"""One run of `hrrd record`: a command or a process, from start to end."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hrrd.archive.space import Reserve
+from hrrd.archive.store import Store
+from hrrd.archive.writer import WriterOptions
+from hrrd.capture.describe import HRR_VARIABLE, Describer
+from hrrd.capture.descriptors import raise_limit
+from hrrd.capture.launch import Launch
+from hrrd.capture.options import CaptureOptions
+from hrrd.capture.plan import Plan
+from hrrd.capture.recorder import Recorder
+from hrrd.gpu.monitor import GpuMonitor
+from hrrd.host.procfs import Procfs
+from hrrd.service.loop import Loop
+from hrrd.service.signals import Signals
+from hrrd.service.targets import check_apart_from_hrr, find_process
+
+_STEP_S = 0.1
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+@dataclass(frozen=True)
+class RecordSettings:
+    output: str
+    capture: CaptureOptions
+    labels: dict[str, str]
+    hrr_bases: tuple[str, ...]
+    join_hrr: bool
+    reserve: Reserve
+    gpu_interval_s: float
+
+
+@dataclass
+class Outcome:
+    """`failures` counts the processes whose archives could not be written."""
+
+    exit_code: int = 0
+    processes: int = 0
+    samples: int = 0
+    lost: int = 0
+    cpu_ns: int = 0
+    bytes_written: int = 0
+    failures: int = 0
+
+
+@contextlib.contextmanager
+def _recording(settings: RecordSettings, outcome: Outcome) -> Iterator[tuple[Recorder, Loop]]:
+    signals = Signals([*_STOP_SIGNALS, signal.SIGCHLD])
+    raise_limit()
+    store = Store(settings.output, WriterOptions(reserve=settings.reserve))
+    gpu = GpuMonitor(interval_s=settings.gpu_interval_s)
+    gpu.start()
+    describer = Describer(Procfs(), settings.labels, settings.hrr_bases, trust_environment=settings.join_hrr)
+    recorder = Recorder(store, gpu, describer, roll_up=False)
+    try:
+        yield recorder, Loop(recorder, signals, _STEP_S)
+    finally:
+        recorder.close()
+        gpu.close()
+    tally = recorder.tally
+    outcome.processes, outcome.samples, outcome.cpu_ns = tally.processes, tally.samples, tally.cpu_ns
+    outcome.lost = tally.lost + store.dropped_samples
+    outcome.bytes_written, outcome.failures = store.bytes_written, store.failures
+
+
+def record_command(command: Sequence[str], settings: RecordSettings) -> Outcome:
+    check_apart_from_hrr(settings.output, [*settings.hrr_bases, os.environ.get(HRR_VARIABLE, "")])
+    plan = Plan.make(settings.capture)
+    launch = Launch(command)
+    outcome = Outcome()
+    with _recording(settings, outcome) as (recorder, loop):
+        process = recorder.attach(find_process(Procfs(), launch.pid), plan, before_exec=True)
+        try:
+            launch.release()
+        except BaseException:
+            recorder.discard(process)
+            raise
+        recorder.open_folder(process)
+        while not launch.has_ended():
+            for number, from_terminal in loop.turn():
+                if number != signal.SIGCHLD and not from_terminal:  # a terminal signals the command itself
+                    os.kill(launch.pid, number)
+        process.exit_details = launch.exit_details()
+    outcome.exit_code = launch.reap()
+    return outcome
+
+
+def record_process(pid: int, seconds: float | None, settings: RecordSettings) -> Outcome:
+    check_apart_from_hrr(settings.output, settings.hrr_bases)
+    plan = Plan.make(settings.capture)
+    stat = find_process(Procfs(), pid)
+    outcome = Outcome()
+    with _recording(settings, outcome) as (recorder, loop):
+        process = recorder.attach(stat, plan)
+        deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+        while process.end is None and (left_s := deadline - time.monotonic()) > 0:
+            if any(received.number != signal.SIGCHLD for received in loop.turn(left_s)):
+                break
+            if recorder.has_exited(process):
+                break
+    outcome.exit_code = int(outcome.failures > 0)
+    return outcome

@@ -1,0 +1,15 @@
+"""C programs with known behaviour. `python -m tests.programs DIR` builds them ahead, for slow guests."""
+
+import os
+import subprocess
+from pathlib import Path
+
+SOURCE = Path(__file__).parent / "workload.c"
+FLAGS = ["-O1", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread", "-Wall", "-Werror"]
+
+
+def build(folder, *flags, name="workload"):
+    path = Path(folder) / name
+    subprocess.run([os.environ.get("CC", "cc"), *FLAGS, SOURCE, "-o", path, *flags], check=True)
+    path.chmod(0o755)
+    return path
