@@ -66,6 +66,7 @@ def _updates(monitor: GpuMonitor, procfs: Procfs, interval_s: float) -> Iterator
             monitor.watch(pid)
         watched = pids
         monitor.flush(_READ_TIMEOUT_S)
+        monitor.take()  # no archive wants them
         gpus, now_ns = monitor.snapshot(), time.monotonic_ns()
         if earlier is None:
             started = time.monotonic()

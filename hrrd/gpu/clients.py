@@ -11,8 +11,7 @@ from hrrd.gpu.counters import BusyCounter, Usage
 from hrrd.gpu.devices import Device
 from hrrd.gpu.engines import INTEL_CLASSES
 from hrrd.gpu.fdinfo import EngineTime, Fdinfo, parse_fdinfo
-from hrrd.gpu.scanner import Holder, links_to_gpu
-from hrrd.host.files import read_text
+from hrrd.gpu.scanner import Holder, links_to_gpu, read_fdinfo
 
 
 class ClientEngine(NamedTuple):
@@ -83,8 +82,8 @@ class Ledger:
         return list(clients.values())
 
     def _read_fdinfo(self, holder: Holder) -> Fdinfo | None:
-        text = read_text(holder.fdinfo_path)
-        info = parse_fdinfo(text or "")
+        text = read_fdinfo(holder.fdinfo_path)
+        info = parse_fdinfo(text)
         if info and info.pci_bdf in (None, self._device.pci_bdf):
             # amdgpu leaves out the engines that a client has not used yet.
             if info.engines or info.driver != "amdgpu":

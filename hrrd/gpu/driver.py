@@ -66,7 +66,8 @@ class Driver:
     def refresh(self, gate: PowerGate) -> None:
         """Look again for what was missing: a driver registers its parts one by one, and a sysctl can change."""
         for sensor in self.find_sensors():
-            self._sensors.setdefault(sensor.series, sensor)
+            if sensor.series not in self._sensors or not sensor.wakes_device:
+                self._sensors[sensor.series] = sensor
 
     def find_sensors(self) -> Iterator[Sensor]:
         return iter(())

@@ -54,7 +54,7 @@ class I915(IntelDriver):
         self.adopt(group, engines, failures)
 
     def find_sensors(self) -> Iterator[Sensor]:
-        """The PMU's come first and so win: they are means, not moments, and never wake the device."""
+        """The PMU's are preferred: they are means, not moments, and never wake the device."""
         pci_bdf, card = self.device.pci_bdf, self.device.node
         if pmu := Pmu.find(pmu_name(self.device), self.settings.sys_root):
             for match in filter(None, map(_GT_EVENT.fullmatch, pmu.events())):

@@ -62,11 +62,12 @@ class IntelDriver(Driver):
 
     def open_sensor(self, series: Series, create: Callable[[], Sensor]) -> Iterator[Sensor]:
         """A sensor that holds an event, unless its series has one already or the event is refused."""
-        if series not in self._sensors:
+        if not isinstance(self._sensors.get(series), EventSensor):
             try:
                 yield create()
             except (HrrdError, ValueError) as error:
-                if self.health == WORKING:  # otherwise the engines already tell of the same refusal
+                # If the engines were refused too, they tell of it; if sysfs stands in, nothing is missing.
+                if self.health == WORKING and series not in self._sensors:
                     self.problems[part_name(series)] = str(error)
 
     def find_sensors(self) -> Iterator[Sensor]:

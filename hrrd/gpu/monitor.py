@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from hrrd.errors import UsageError
+from hrrd.gpu.board import REMOVED, source_name
 from hrrd.gpu.devices import Device, find_devices
 from hrrd.gpu.driver import Settings
 from hrrd.gpu.hotplug import Hotplug
 from hrrd.gpu.routing import GpuUpdate, Router
-from hrrd.gpu.sampler import REMOVED, Sampler, source_name
+from hrrd.gpu.sampler import Sampler
 from hrrd.gpu.scanner import Holder, Scanner, Watch
 from hrrd.gpu.snapshot import Gpu
 from hrrd.gpu.threads import start_thread
@@ -27,11 +28,6 @@ MAX_INTERVAL_S = 1.0
 _FIRST_SCAN_NS = 20_000_000  # most processes are gone by then, and are never looked at
 _MAX_ENDED = 65536
 _PATIENCE_S = 0.5
-
-
-def _wait_for_all(events: Iterable[threading.Event], deadline: float) -> None:
-    for event in list(events):
-        event.wait(max(deadline - time.monotonic(), 0))
 
 
 class GpuMonitor:
@@ -70,7 +66,7 @@ class GpuMonitor:
         self._hotplug, found = Hotplug(), threading.Event()
         start_thread("hrrd-gpu-discovery", lambda: self._follow_devices(found))
         found.wait(4 * _PATIENCE_S)
-        _wait_for_all((sampler.request() for sampler in self._samplers), time.monotonic() + _PATIENCE_S)
+        self._read_now(time.monotonic() + _PATIENCE_S)
 
     def close(self) -> None:
         """Stop. A thread that is blocked in a read is left to end by itself."""
@@ -110,8 +106,13 @@ class GpuMonitor:
         deadline = time.monotonic() + timeout_s
         if scanner := self._scanner:
             scanner.request().wait(timeout_s / 2)
-        _wait_for_all((sampler.request() for sampler in self._samplers), deadline)
+        self._read_now(deadline)
         self._release = True
+
+    def _read_now(self, deadline: float) -> None:
+        answering = [sampler for sampler in self._samplers if not (sampler.has_stopped or sampler.board.is_blocked)]
+        for done in [sampler.request() for sampler in answering]:
+            done.wait(max(deadline - time.monotonic(), 0))
 
     def take(self) -> GpuUpdate:
         """What belongs in each watched process's archive, since the last call."""
@@ -125,7 +126,7 @@ class GpuMonitor:
 
     def snapshot(self) -> list[Gpu]:
         """The running totals of each GPU that is present."""
-        return [sampler.snapshot() for sampler in self._samplers]
+        return [sampler.board.snapshot() for sampler in self._samplers]
 
     def statuses(self) -> list[SourceStatus]:
         samplers, scanner = self._samplers, self._scanner
@@ -134,7 +135,7 @@ class GpuMonitor:
         else:
             statuses = [SourceStatus("gpu", "absent", f"{self._settings.sys_root} shows no GPU with a driver bound")]
         for sampler in samplers:
-            statuses += sampler.statuses()
+            statuses += sampler.board.statuses()
         gone = self._removed - {sampler.device.pci_bdf for sampler in samplers}
         statuses += [SourceStatus(source_name(pci_bdf), *REMOVED) for pci_bdf in sorted(gone)]
         if scanner:

@@ -15,12 +15,13 @@ from hrrd.gpu.devices import Device
 from hrrd.gpu.fdinfo import parse_fdinfo
 from hrrd.gpu.series import SECOND_NS
 from hrrd.gpu.threads import Worker, start_thread
-from hrrd.host.files import read_text
+from hrrd.host.files import to_text
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import Procfs
 
 MAX_DESCRIPTORS = 16384  # looked at in one process, lowest first
 MAX_CLIENTS = 256  # DRM descriptors followed in one process
+_MAX_FDINFO_BYTES = 16384
 _MAX_BLOCKED_READS = 16
 _PATIENCE_S = 0.25
 _LONGEST_PERIOD_NS = 2 * SECOND_NS
@@ -54,6 +55,15 @@ class Holder(NamedTuple):
 def _link_path(fdinfo_path: str) -> str:
     folder, _, fd = fdinfo_path.rpartition("info/")
     return f"{folder}/{fd}"
+
+
+def read_fdinfo(path: str) -> str:
+    """Empty if the descriptor is closed. Only the start is read, since an epoll's can run to megabytes."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return to_text(file.read(_MAX_FDINFO_BYTES))
+    except OSError:
+        return ""
 
 
 def links_to_gpu(fdinfo_path: str) -> bool | None:
@@ -147,7 +157,7 @@ class Scanner(Worker):
 
     def _identify(self, watch: Watch, paths: list[str]) -> None:
         for path in paths:
-            info = parse_fdinfo(read_text(path) or "")
+            info = parse_fdinfo(read_fdinfo(path))
             if info is None or len(watch.descriptors) >= MAX_CLIENTS:
                 continue
             # A GPU that is not on PCI prints no address, and is known by its driver if it is the only one.

@@ -13,6 +13,9 @@ from hrrd.host.files import read_bytes, read_text
 from hrrd.perf import Pmu
 from hrrd.records import Reading, Series
 
+# These counters move in steps of a few milliseconds, so over a shorter time they give mostly rounding.
+_MIN_SPAN_NS = SECOND_NS // 10
+
 
 class Sensor:
     """One gauge or counter. A read may raise OSError, ValueError or HrrdError; that costs only this sensor."""
@@ -27,10 +30,17 @@ class Sensor:
 
     def read(self, now_ns: int, span_ns: int) -> list[Reading]:
         """A gauge's level stands for the last `span_ns`. A counter's rise covers the time since its last read."""
+        if self.series.kind == "counter":
+            return self._rise(now_ns)
         value = round(self._source() * self._scale)
-        if self.series.kind == "gauge":
-            return [Reading(now_ns, span_ns, self.series, value)] if value >= 0 else []
-        last, self._last = self._last, (now_ns, value)
+        return [Reading(now_ns, span_ns, self.series, value)] if value >= 0 else []
+
+    def _rise(self, now_ns: int) -> list[Reading]:
+        last = self._last
+        if last and now_ns - last[0] < _MIN_SPAN_NS:
+            return []
+        value = round(self._source() * self._scale)
+        self._last = (now_ns, value)
         if last is None or value < last[1]:  # it wrapped or was reset, at a value that we do not know
             return []
         span_ns, rise = now_ns - last[0], value - last[1]
@@ -66,17 +76,8 @@ class EventSensor(Sensor):
 class MeanEventSensor(EventSensor):
     """A gauge that the PMU gives as its integral over seconds, as i915 does with frequencies."""
 
-    _MIN_SPAN_NS = SECOND_NS // 10  # the driver adds to it every 5 ms, so a shorter mean is mostly rounding
-
     def read(self, now_ns: int, span_ns: int) -> list[Reading]:
-        last, value = self._last, self._source()
-        if last and now_ns - last[0] < self._MIN_SPAN_NS:
-            return []
-        self._last = (now_ns, value)
-        if last is None or value < last[1]:
-            return []
-        span_ns = now_ns - last[0]
-        return [Reading(now_ns, span_ns, self.series, round((value - last[1]) * SECOND_NS / span_ns))]
+        return [rise._replace(value=round(rise.value * SECOND_NS / rise.span_ns)) for rise in self._rise(now_ns)]
 
 
 class ThrottleSensor(Sensor):

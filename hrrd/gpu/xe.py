@@ -45,6 +45,10 @@ def _add(group: EngineEvents, series: Series, terms: str) -> None:
     group.add(series, *(f"{event},{terms}" for event in _TICKS))
 
 
+def _errno(error: HrrdError) -> int | None:
+    return error.errno if isinstance(error, PerfError) else None
+
+
 class Xe(IntelDriver):
     fdinfo_wakes_device = True
 
@@ -61,7 +65,9 @@ class Xe(IntelDriver):
         super().refresh(gate)
 
     def read_engines(self, now_ns: int, gate: PowerGate) -> list[Reading]:
-        if not (gate.in_use or (self.settings.hold_xe and not gate.suspended)):
+        if self.settings.hold_xe and not gate.suspended:
+            gate.note_use(now_ns)
+        if not gate.in_use:
             self.close_engines()
         elif not self._groups and self.health in (WORKING, ASLEEP):
             self._open_engines(gate)
@@ -95,10 +101,10 @@ class Xe(IntelDriver):
             return
         if not set(_TICKS) <= set(pmu.events()):
             self.health = Health("absent", f"the PMU {pmu.name} has no engine events; they need newer GuC firmware")
-        elif gate.suspended:
-            self.health = ASLEEP
-        elif gate.may_touch or self.settings.hold_xe:
+        elif gate.may_touch:
             self._open_functions(pmu, self._probe(pmu, classes))
+        elif self.health.state == "absent":
+            self.health = ASLEEP
 
     def _probe(self, pmu: Pmu, classes: list[_EngineClass]) -> dict[Engine, str]:
         """Open every engine that exists, and give the terms of each. Fused-off engines leave gaps."""
@@ -116,8 +122,10 @@ class Xe(IntelDriver):
                     found[engine] = terms
                 except HrrdError as error:
                     errors[engine] = error
+                    if _errno(error) in (errno.EACCES, errno.EPERM, errno.EMFILE):
+                        break
             if found:  # ENOENT then only says that there is no such instance
-                errors = {e: why for e, why in errors.items() if getattr(why, "errno", None) != errno.ENOENT}
+                errors = {e: why for e, why in errors.items() if _errno(why) != errno.ENOENT}
             else:  # sysfs lists the class, so it has at least one engine
                 errors = dict([next(iter(errors.items()))])
             engines += [e for e in map(engine_class.engine, range(MAX_INSTANCES)) if e in found or e in errors]

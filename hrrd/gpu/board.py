@@ -1,0 +1,129 @@
+"""What one GPU's thread has published, for other threads to read without waiting for the device."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterable, Mapping
+
+from hrrd.gpu.clients import Client
+from hrrd.gpu.counters import Usage
+from hrrd.gpu.derived import Layout
+from hrrd.gpu.devices import Device
+from hrrd.gpu.driver import WORKING, Driver, Health, part_name
+from hrrd.gpu.scanner import Watch
+from hrrd.gpu.series import SECOND_NS
+from hrrd.gpu.snapshot import EngineStats, Gpu, GroupStats, Total
+from hrrd.records import Reading, Series, SourceStatus
+
+BLOCKED_AFTER_NS = 3 * SECOND_NS
+REMOVED = Health("failed", "the device was removed, or its driver was unbound")
+_BLOCKED = Health("failed", "a read of the device has blocked, so its figures are unknown; see the kernel's log")
+_STARTING = Health("absent", "the first reading has not finished")
+
+
+def source_name(pci_bdf: str, *part: str) -> str:
+    return ":".join(["gpu", pci_bdf, *part])
+
+
+def _accumulate(totals: dict[Series, Total], readings: Iterable[Reading]) -> None:
+    for _, span_ns, series, value in readings:
+        before, observed_ns = totals.get(series, (0, 0))
+        totals[series] = Total(value + before * (series.kind == "counter"), observed_ns + span_ns)
+
+
+def _counters(totals: Mapping[Series, Total]) -> dict[Series, Total]:
+    return {series: total for series, total in totals.items() if series.kind == "counter"}
+
+
+class Board:
+    """`trouble` stands for the whole device, in place of all its figures."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.reading_since_ns: int | None = None
+        self.trouble: Health | None = _STARTING
+        self._lock = threading.Lock()
+        self._layout = Layout(device.pci_bdf, [])
+        self._health = self._process_health = _STARTING
+        self._problems: dict[str, str] = {}
+        self._pause: str | None = None
+        self._clients: list[Client] = []
+        self._totals: dict[Series, Total] = {}
+        self._process_totals: dict[Watch, dict[Series, Total]] = {}
+
+    def post_state(self, driver: Driver, process_health: Health, layout: Layout, clients: list[Client]) -> None:
+        with self._lock:
+            self._health, self._problems, self._pause = driver.health, dict(driver.problems), driver.pause
+            self._process_health, self._layout, self._clients = process_health, layout, clients
+            self.trouble = None
+
+    def post_readings(
+        self, readings: list[Reading], own: Mapping[Watch, list[Reading]], *, slow: bool, suspended: bool
+    ) -> None:
+        """A `slow` step brings every gauge that still holds, so the others go."""
+        with self._lock:
+            if slow:
+                self._totals = _counters(self._totals) if suspended else self._totals
+                watched = (item for item in self._process_totals.items() if item[0].until_ns is None)
+                self._process_totals = {watch: _counters(totals) for watch, totals in watched}
+            _accumulate(self._totals, readings)
+            for watch, mine in own.items():
+                _accumulate(self._process_totals.setdefault(watch, {}), mine)
+
+    @property
+    def is_blocked(self) -> bool:
+        since_ns = self.reading_since_ns
+        return since_ns is not None and time.monotonic_ns() - since_ns > BLOCKED_AFTER_NS
+
+    def _present_trouble(self) -> Health | None:
+        return _BLOCKED if self.is_blocked else self.trouble
+
+    def statuses(self) -> list[SourceStatus]:
+        pci_bdf = self._device.pci_bdf
+        with self._lock:
+            if trouble := self._present_trouble():
+                return [SourceStatus(source_name(pci_bdf), *trouble)]
+            # When all engines fail, the device's own status has the reason.
+            covered = () if self._health == WORKING else self._layout.busy
+            return [
+                SourceStatus(source_name(pci_bdf), *self._health),
+                SourceStatus(source_name(pci_bdf, "processes"), *self._process_health),
+                *(
+                    SourceStatus(source_name(pci_bdf, part), "failed", reason)
+                    for part, reason in self._problems.items()
+                    if part not in covered
+                ),
+            ]
+
+    def snapshot(self) -> Gpu:
+        name = source_name(self._device.pci_bdf)
+        with self._lock:
+            layout = self._layout
+            if trouble := self._present_trouble():
+                engines = [EngineStats(engine, None, trouble.reason) for engine in layout.engines]
+                return Gpu(self._device, SourceStatus(name, *trouble), engines)
+            failures = {engine: self._problems.get(engine) or self._health.reason for engine in layout.busy}
+            # A counter that can no longer be read must vanish: left standing, it would say idle.
+            hidden = {layout.busy[engine] for engine, failure in failures.items() if failure}
+            hidden |= {series for handle, series in layout.groups.items() if all(map(failures.get, handle.engines))}
+            totals = {
+                series: total
+                for series, total in self._totals.items()
+                if series not in hidden
+                and part_name(series) not in self._problems
+                and (self._health == WORKING or not series.name.endswith("_busy"))
+            }
+
+            def usage(series: Series) -> Usage | None:
+                return Usage(*totals[series]) if series in totals else None
+
+            return Gpu(
+                self._device,
+                SourceStatus(name, *self._health),
+                [EngineStats(e, usage(layout.busy[e.name]), failures[e.name] or self._pause) for e in layout.engines],
+                [GroupStats(handle, usage(series)) for handle, series in layout.groups.items()],
+                self._clients,
+                totals,
+                {watch.pid: dict(mine) for watch, mine in self._process_totals.items() if watch.until_ns is None},
+            )
