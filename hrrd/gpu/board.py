@@ -47,6 +47,7 @@ class Board:
         self._layout = Layout(device.pci_bdf, [])
         self._health = self._process_health = _STARTING
         self._problems: dict[str, str] = {}
+        self._ever_failed: dict[str, None] = {}
         self._pause: str | None = None
         self._clients: list[Client] = []
         self._totals: dict[Series, Total] = {}
@@ -56,6 +57,8 @@ class Board:
         with self._lock:
             self._health, self._problems, self._pause = driver.health, dict(driver.problems), driver.pause
             self._process_health, self._layout, self._clients = process_health, layout, clients
+            # When all engines fail, the device's own status has the reason.
+            self._ever_failed |= {p: None for p in self._problems if self._health == WORKING or p not in layout.busy}
             self.trouble = None
 
     def post_readings(
@@ -84,16 +87,12 @@ class Board:
         with self._lock:
             if trouble := self._present_trouble():
                 return [SourceStatus(source_name(pci_bdf), *trouble)]
-            # When all engines fail, the device's own status has the reason.
-            covered = () if self._health == WORKING else self._layout.busy
+            parts = {"processes": self._process_health}
+            for part in self._ever_failed:  # one that recovers stays listed, so that its recovery is seen
+                parts[part] = Health("failed", self._problems[part]) if part in self._problems else WORKING
             return [
                 SourceStatus(source_name(pci_bdf), *self._health),
-                SourceStatus(source_name(pci_bdf, "processes"), *self._process_health),
-                *(
-                    SourceStatus(source_name(pci_bdf, part), "failed", reason)
-                    for part, reason in self._problems.items()
-                    if part not in covered
-                ),
+                *(SourceStatus(source_name(pci_bdf, part), *health) for part, health in parts.items()),
             ]
 
     def snapshot(self) -> Gpu:

@@ -89,6 +89,9 @@ def test_a_sensor_that_fails_vanishes_with_its_reason_and_costs_nothing_else(hos
     monitor.flush(10)
     assert values(monitor.snapshot()[0], "gpu_frequency") == {("0", "requested"): 400}
     assert "N/A" in status(monitor, f"gpu:{A}:frequency-0-actual").reason
+    write(card / "gt_act_freq_mhz", 300)
+    monitor.flush(10)
+    assert status(monitor, f"gpu:{A}:frequency-0-actual").state == "working"
 
 
 def test_xe_lists_a_class_by_its_gt_and_says_why_it_is_not_read(host, start_monitor):
