@@ -1,0 +1,55 @@
+"""Boots the lab's guests, and runs tests in them."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from tests import programs
+from tests.lab.kernels import FLAVOURS, missing_requirement, prepare
+from tests.lab.machine import PYTEST, boot
+from tests.support import ROOT, require, require_program
+
+pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
+GUEST_TIMEOUT_S = 720
+
+
+@pytest.fixture(autouse=True)
+def lab(monkeypatch):
+    problem = missing_requirement()
+    require(not problem, problem)
+    if not (os.environ.get("CI") or os.environ.get("HRRD_LAB")):
+        pytest.skip("the lab takes several minutes; set HRRD_LAB=1 to run it")
+    monkeypatch.chdir(ROOT)
+
+
+def run_tests(version, *arguments, **environment):
+    """The guest's output goes to this test's. CI is set there, so that a test which would skip fails."""
+    options = {"environment": {"CI": "1", **environment}, "timeout_s": GUEST_TIMEOUT_S, "stdin": subprocess.DEVNULL}
+    return boot(prepare(version), [*PYTEST, *arguments], **options)
+
+
+@pytest.mark.parametrize("version", FLAVOURS)
+def test_gpus(version):
+    for program in ("intel_gpu_top", "perf", "promtool"):
+        require_program(program)
+    assert run_tests(version, "tests/lab/guest") == 0
+
+
+def test_capture_falls_back_on_a_kernel_without_inherited_group_reads():
+    with tempfile.TemporaryDirectory() as folder:  # not tmp_path, which other users cannot enter
+        os.chmod(folder, 0o755)
+        programs.build(folder)
+        assert run_tests("6.1", "-m", "guest", "tests/capture", HRRD_TEST_PROGRAMS=folder) == 0
+
+
+def test_a_command_runs_on_the_chosen_kernel_and_cannot_change_this_machines_files(tmp_path):
+    (tmp_path / "file").write_text("host")
+    script = f"uname -r; cat {tmp_path}/file; echo guest > {tmp_path}/file && exit 7"
+    command = [sys.executable, "-m", "tests.lab", "--kernel", "6.1", "--", "sh", "-c", script]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 7, done.stderr
+    assert done.stdout.startswith("6.1.") and done.stdout.endswith("host")
+    assert (tmp_path / "file").read_text() == "host"
