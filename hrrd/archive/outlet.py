@@ -49,8 +49,9 @@ class _Dropped:
 class Outlet:
     """The first group of methods is for the capture, and never waits. `service` is for the store's thread."""
 
-    def __init__(self, process: ProcessInfo, capture: CaptureInfo, hrr: HrrSearch | None) -> None:
-        self.process, self.capture, self.hrr = process, capture, hrr
+    def __init__(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> None:
+        self.process, self.capture, self._start_ns = process, capture, start_ns
+        self.hrr: HrrSearch | None = None
         self.bytes_written = 0
         self.is_done = False
         self.problem: str | None = None
@@ -110,7 +111,7 @@ class Outlet:
         try:
             if self._writer is None:
                 name = layout.process_folder(self.process.id.pid)
-                self._writer = ProcessWriter(base, name, self.process, self.capture, options, syncer)
+                self._writer = ProcessWriter(base, name, self.process, self.capture, self._start_ns, options, syncer)
             self._write(self._writer, options, syncer)
             self.problem = None
         except OSError as error:

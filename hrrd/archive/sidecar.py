@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import time
 from dataclasses import dataclass, replace
 
 from hrrd.archive import framing, layout
@@ -69,8 +70,9 @@ class Sidecar:
         self._folder, self._search, self._process = folder, search, process
         try:
             with self._as_target():
+                start_ns = time.monotonic_ns()
                 options = replace(options, reserve=BESIDE_HRR, hrr_version=self._upstream_version())
-                self._writer = ProcessWriter(folder, layout.SIDECAR, process, capture, options, syncer)
+                self._writer = ProcessWriter(folder, layout.SIDECAR, process, capture, start_ns, options, syncer)
         except OSError:
             folder.close()
             raise

@@ -11,7 +11,6 @@ from hrrd.archive.folder import NO_SPACE, Folder, describe
 from hrrd.archive.housekeeper import Housekeeper
 from hrrd.archive.outlet import Outlet
 from hrrd.archive.retention import Budget
-from hrrd.archive.sidecar import HrrSearch
 from hrrd.archive.syncer import Syncer
 from hrrd.archive.writer import WriterOptions
 from hrrd.errors import ArchiveError
@@ -66,8 +65,8 @@ class Store:
             SourceStatus("archive", "failed", self._no_space) if self._no_space else SourceStatus("archive", "working")
         )
 
-    def open(self, process: ProcessInfo, capture: CaptureInfo, hrr: HrrSearch | None = None) -> Outlet:
-        outlet = Outlet(process, capture, hrr)
+    def open(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> Outlet:
+        outlet = Outlet(process, capture, start_ns)
         self._outlets[outlet] = None
         return outlet
 

@@ -42,6 +42,7 @@ class ProcessWriter:
         name: str,
         process: ProcessInfo,
         capture: CaptureInfo,
+        start_ns: int,
         options: WriterOptions,
         syncer: Syncer,
     ) -> None:
@@ -59,9 +60,9 @@ class ProcessWriter:
         options.reserve.check(parent, _FOLDER_BYTES)
         claim = claim_folder(parent, name, process.id)
         self.folder = claim.folder
-        self._first_ns = claim.earlier.first_ns if claim.earlier else self._started_ns
+        self._first_ns = claim.earlier.first_ns if claim.earlier else start_ns
         try:
-            self._start_segment()
+            self._start_segment(start_ns)
             self._create_marker()
         except OSError:
             if self._fd >= 0:
@@ -70,7 +71,9 @@ class ProcessWriter:
             abandon(parent, name, self.folder, claim.is_new)
             raise
         self._checkpoint()
-        self._resumed_after: Summary | None = claim.earlier
+        if earlier := claim.earlier:
+            reason = "the recorder was stopped" if earlier.complete else "the recorder died"
+            self.add(Batch(notes=[gap(earlier.last_ns, max(earlier.last_ns, start_ns), reason)]))
 
     @property
     def awaits_names(self) -> bool:
@@ -78,11 +81,6 @@ class ProcessWriter:
 
     def add(self, batch: Batch) -> None:
         """Queue a batch for `flush`."""
-        if self._resumed_after and batch:
-            earlier, self._resumed_after = self._resumed_after, None
-            reason = "the recorder was stopped" if earlier.complete else "the recorder died"
-            resumed_ns = max(earlier.last_ns, batch.time_range()[0])
-            self._waiting.append(Batch(notes=[gap(earlier.last_ns, resumed_ns, reason)]))
         self._waiting.extend(split(batch))
 
     def add_blob(self, data: bytes) -> str:
@@ -170,13 +168,13 @@ class ProcessWriter:
         finally:
             os.close(fd)
 
-    def _start_segment(self) -> None:
+    def _start_segment(self, start_ns: int) -> None:
         self._fd = self.folder.create(layout.EVENTS)
         self._size = self._sequence = 0
         self._started_ns = time.monotonic_ns()
         self._sealing, self._folder_dirty = False, True
         self._encoder = SegmentEncoder(Head(self._process, self._capture, wall_offset_ns()))
-        self._write(self._encoder.start(self._waiting[0].time_range()[0] if self._waiting else self._started_ns))
+        self._write(self._encoder.start(start_ns))
 
     def _seal_if_due(self) -> None:
         encoder = self._encoder
@@ -198,7 +196,7 @@ class ProcessWriter:
         if self.folder.stat(layout.EVENTS):
             seal(self.folder, encoder.first_ns, encoder.last_ns, encoder.head.wall_offset_ns)
             self._syncer.sync_and_close(self.folder.child(layout.SEGMENTS).fd, self._on_sync_error)
-        self._start_segment()
+        self._start_segment(encoder.last_ns)
         self._checkpoint()
 
     def _write(self, packets: list[Packet]) -> None:

@@ -69,7 +69,7 @@ class Filing:
         hrr = self._describer.refresh(process)
         info = self._describer.info(process, self.host_sources)
         if process.outlet is None:
-            process.outlet = self.store.open(info, process.plan.info)
+            process.outlet = self.store.open(info, process.plan.info, process.start_ns)
             self.tally.processes += 1
             self._descriptors.used += _DESCRIPTORS_FOR_A_FOLDER
         process.outlet.process, process.outlet.hrr = info, hrr or process.outlet.hrr

@@ -51,16 +51,11 @@ class Launch:
             os.waitpid(self.pid, 0)
             raise HrrdError(f"cannot run {self._command[0]!r}: {problem}")
 
-    def has_ended(self) -> bool:
-        """It stays a zombie until `reap`, so that its pid is not reused while we still speak of it."""
-        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-
-    def exit_details(self) -> dict[str, int]:
-        ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-        assert ended is not None
-        return {"exit_code" if ended.si_code == os.CLD_EXITED else "signal": ended.si_status}
-
-    def reap(self) -> int:
-        """The exit code as a shell would give it."""
-        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        return 128 - code if code < 0 else code
+    def poll(self) -> dict[str, int] | None:
+        """How the command ended, once it has: the details of its `end` note."""
+        pid, status, usage = os.wait4(self.pid, os.WNOHANG)
+        if not pid:
+            return None
+        code = os.waitstatus_to_exitcode(status)
+        ending = {"signal": -code} if code < 0 else {"exit_code": code}
+        return ending | {"rusage_cpu_ns": round((usage.ru_utime + usage.ru_stime) * 1e9)}

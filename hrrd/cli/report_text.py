@@ -130,6 +130,8 @@ def _facts(process: Json) -> Iterator[str]:
         )
     if totals:
         yield ", ".join(totals)
+    if isinstance(rusage_ns := (process.get("end") or {}).get("rusage_cpu_ns"), int):
+        yield f"getrusage, with its children and with start-up and exit, which no event sees: {duration(rusage_ns)}"
     if capture := process.get("capture"):
         rate = f"at {capture['frequency_hz']} Hz" if "frequency_hz" in capture else f"every {capture['period']}"
         line = f"{plural(process['samples'], 'sample')} of {capture['trigger']} {rate}, {process['lost']:,} lost"

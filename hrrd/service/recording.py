@@ -85,12 +85,12 @@ def record_command(command: Sequence[str], settings: RecordSettings) -> Outcome:
             recorder.discard(process)
             raise
         recorder.open_folder(process)
-        while not launch.has_ended():
+        while (ending := launch.poll()) is None:
             for number, from_terminal in loop.turn():
                 if number != signal.SIGCHLD and not from_terminal:  # a terminal signals the command itself
                     os.kill(launch.pid, number)
-        process.exit_details = launch.exit_details()
-    outcome.exit_code = launch.reap()
+        process.exit_details = ending
+    outcome.exit_code = 128 + ending["signal"] if "signal" in ending else ending["exit_code"]
     return outcome
 
 
