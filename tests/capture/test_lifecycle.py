@@ -1,0 +1,157 @@
+"""Attaching, forking, exec and exit."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from hrrd.archive import open_archive
+from tests.running import archived_samples, ask, attach, function, record
+from tests.support import NOBODY, as_user, hrrd, report, require, wait_for
+
+STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
+
+
+@pytest.mark.guest
+@STRATEGIES
+def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_path, workload, spawn, strategy):
+    target = spawn(workload, "breed", 1500, 200, ready=True)
+    # Sampling every 50th fault makes the number of samples exact, too.
+    recorder = attach(spawn, tmp_path / "out", target.pid, "--strategy", strategy, "-e", "page-faults:u", "-c", 50)
+    tids = {int(name) for name in os.listdir(f"/proc/{target.pid}/task")}
+    target.communicate("\n")
+    assert recorder.wait(120) == 0
+    [process] = report(tmp_path / "out")["processes"]
+    workers = [
+        thread
+        for thread in process["threads"]
+        if thread["counters"]["page-faults:u"] >= 200 and thread["tid"] != target.pid
+    ]
+    assert len(tids) > 50
+    assert len(tids - {thread["tid"] for thread in workers}) <= 4  # the main thread and the three that breed
+    for thread in workers:
+        if thread["counters"]["page-faults:u"] > 230:
+            continue
+        assert 3 <= thread["samples"] <= 4, thread  # a move to another CPU starts a new period
+    assert sum(thread["counters"]["page-faults:u"] > 230 for thread in workers) <= 2  # breeders touch new stacks
+    assert process["lost"] == 0
+
+
+@pytest.mark.guest
+@STRATEGIES
+def test_only_the_time_attached_is_counted(tmp_path, workload, spawn, strategy):
+    target = spawn(workload, "obey", ready=True)
+    before = json.loads(ask(target, 300))
+    recorder = attach(spawn, tmp_path / "out", target.pid, "--strategy", strategy)
+    after = json.loads(ask(target, 600))
+    recorder.send_signal(signal.SIGINT)
+    assert recorder.wait(60) == 0
+    [process] = report(tmp_path / "out")["processes"]
+    assert process["counters"]["task-clock"] == pytest.approx(after["task-clock"] - before["task-clock"], rel=0.05)
+    assert process["complete"] and process["end"] == {"reason": "detached"}
+    assert process["functions"][0]["name"] == "hot"
+    assert json.loads(ask(target, 1))  # it runs on
+
+
+@pytest.mark.guest
+@STRATEGIES
+def test_forked_children_get_archives_and_names_of_their_own(tmp_path, workload, strategy):
+    (parent, *children), _ = record(tmp_path, "--strategy", strategy, "--", workload, "forks", 3, 150, input="\n\n")
+    assert len(children) == 3 and function(parent, "cool")["total_samples"] == 0
+    for child in children:
+        assert (tmp_path / f"out/pid-{child['pid']}/events.bin").exists()
+        assert child["parent_pid"] == parent["pid"] and child["complete"]
+        assert child["functions"][0]["name"] == "cool"
+        assert 150e6 <= child["counters"]["task-clock"] < 250e6
+
+
+@pytest.mark.guest
+def test_no_sample_resolves_against_the_image_before_an_exec(tmp_path, workload):
+    script = f"i=0; while [ $i -lt 50000 ]; do i=$((i+1)); done; exec {workload} spin 300"
+    [process], _ = record(tmp_path, "-F", 499, "--", "sh", "-c", script)
+    assert process["comm"] == "workload"
+    with open_archive(tmp_path / "out") as archive:
+        [captured] = archive.processes()
+        exec_ns = [note.time_ns for note in captured.notes() if note.kind == "exec"][-1]
+        before, after = (
+            {frame.module for stack in s.stacks for frame in stack}
+            for s in (captured.samples(until=exec_ns), captured.samples(since=exec_ns))
+        )
+    shell = os.path.realpath(shutil.which("sh"))
+    assert shell in before and str(workload) not in before
+    assert str(workload) in after and shell not in after
+
+
+@STRATEGIES
+def test_exec_from_a_thread_other_than_the_main_one(tmp_path, workload, strategy):
+    [process], _ = record(tmp_path, "--strategy", strategy, "--", workload, "exec-from-thread")
+    # The second half runs until the thread's own clock has advanced another 300 ms.
+    assert process["counters"]["task-clock"] == pytest.approx(600e6, rel=0.06)
+    assert min(function(process, name)["total_samples"] for name in ("warm", "hot")) > 20
+
+
+@pytest.mark.guest
+def test_a_process_whose_main_thread_has_exited(tmp_path, workload, spawn):
+    target = spawn(workload, "leaderless", 400, ready=True)
+    wait_for(lambda: ") Z " in open(f"/proc/{target.pid}/stat").read(), "the main thread to exit")  # noqa: SIM115
+    recorder = attach(spawn, tmp_path / "out", target.pid)
+    target.communicate("\n")
+    assert recorder.wait(60) == 0
+    [process] = report(tmp_path / "out")["processes"]
+    assert function(process, "hot")["self_samples"] > 25
+    assert process["end"]["reason"] == "exited"
+
+
+def test_attaching_takes_in_the_children_that_exist(tmp_path, workload, spawn):
+    shell = spawn("sh", "-c", f"{workload} forever; true", ready=True)
+    hrrd("record", "-o", tmp_path / "out", "-p", shell.pid, "-d", "0.5")
+    parent, child = report(tmp_path / "out")["processes"]
+    assert (parent["pid"], child["parent_pid"]) == (shell.pid, shell.pid)
+    assert child["functions"][0]["name"] == "hot"
+
+
+def test_a_set_uid_program_is_attached_again(shared_path, workload):
+    prefix = as_user(NOBODY, "perfmon")
+    require(not os.statvfs(shared_path).f_flag & os.ST_NOSUID, "the temporary folder is mounted nosuid")
+    program = shutil.copy(workload, shared_path / "raised")
+    os.chown(program, NOBODY - 1, NOBODY - 1)
+    os.chmod(program, 0o4755)
+    [process], _ = record(shared_path, "--", "sh", "-c", f"exec {program} spin 2000", prefix=prefix)
+    assert process["comm"] == "raised" and process["samples"] > 30
+    assert ["set-uid" in gap["reason"] for gap in process["gaps"]] == [True]
+
+
+def test_lost_records_are_counted(tmp_path, workload, spawn):
+    target = spawn(workload, "obey", ready=True)
+    recorder = attach(spawn, tmp_path / "out", target.pid, "-F", 10000)
+    recorder.send_signal(signal.SIGSTOP)
+    ask(target, 1200)
+    recorder.send_signal(signal.SIGCONT)
+    ask(target, 20)
+    target.communicate()
+    assert recorder.wait(60) == 0
+    [process] = report(tmp_path / "out")["processes"]
+    assert process["lost"] > 3000 and process["gaps"]
+    assert process["lost"] + process["samples"] == pytest.approx(process["counters"]["task-clock"] / 1e5, rel=0.1)
+
+
+def test_an_ordinary_user_gets_names_and_no_false_zero(shared_path, workload):
+    prefix = as_user(NOBODY)
+    with open("/proc/sys/kernel/perf_event_paranoid") as setting:
+        require(setting.read().strip() == "2", "kernel.perf_event_paranoid is not 2")
+    [process], _ = record(shared_path, "--", workload, "threads", 50, prefix=prefix)
+    assert process["functions"][0]["name"] == "hot"
+    assert "context-switches" not in process["counters"]
+    assert "CAP_PERFMON" in process["absent_counters"]["context-switches"]
+    assert "page-faults" in process["user_only_counters"]
+
+
+def test_a_live_archive_can_be_read(tmp_path, workload, spawn):
+    target = spawn(workload, "forever", ready=True)
+    attach(spawn, tmp_path / "out", target.pid)
+    wait_for(lambda: archived_samples(tmp_path / "out", target.pid) > 20, "samples")
+    [process] = report(tmp_path / "out")["processes"]
+    assert process["running"] and not process["complete"] and not process["problems"]
+    assert process["counters"]["task-clock"] > 0

@@ -1,0 +1,83 @@
+"""Running hrrd beside a workload."""
+
+import os
+import re
+import signal
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from hrrd.archive import open_archive
+from tests.support import HRRD, hrrd, report, wait_for
+
+
+def record(folder, *args, **options):
+    """The processes that `hrrd record ARGS` captured, and what the command printed."""
+    done = hrrd("record", "-o", folder / "out", *args, **options)
+    return report(folder / "out")["processes"], done.stdout
+
+
+def attach(spawn, out, pid, *args, prefix=(), **options):
+    recorder = spawn(*prefix, *HRRD, "record", "-q", "-o", out, "-p", pid, *args, **options)
+    wait_for(lambda: (out / f"pid-{pid}/active").exists() or recorder.poll() is not None, "the attach")
+    assert recorder.poll() is None
+    return recorder
+
+
+def ask(process, line=""):
+    process.stdin.write(f"{line}\n")
+    return process.stdout.readline()
+
+
+def function(process, name):
+    return next((f for f in process["functions"] if f["name"] == name), {"self_samples": 0, "total_samples": 0})
+
+
+def archived_samples(out, pid):
+    if not Path(out).exists():
+        return 0
+    with open_archive(out) as archive:
+        return sum(len(process.samples().time_ns) for process in archive.processes(pid=pid))
+
+
+def unique_name():
+    """A process name that nothing else on the host has."""
+    return f"t-{os.urandom(5).hex()}"
+
+
+class Daemon:
+    def __init__(self, spawn, folder, *args, prefix=(), **options):
+        self.out = folder / "out"
+        self._log = folder / f"log-{os.urandom(3).hex()}"
+        with self._log.open("w") as log:
+            command = [*prefix, *HRRD, "serve", "-o", self.out, "--listen", "127.0.0.1:0", *args]
+            self.process = spawn(*command, stderr=log, **options)
+        wait_for(lambda: "Serving" in self.log or self.process.poll() is not None, "the daemon to start")
+        assert self.process.poll() is None, self.log
+        self.url = re.search(r"Serving (\S+)/metrics", self.log)[1]
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def get(self, path="/metrics", **handlers):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *handlers.values())
+        with opener.open(self.url + path, timeout=30) as response:
+            return response.read().decode()
+
+    def series(self, name, **labels):
+        samples = [sample for family in text_string_to_metric_families(self.get()) for sample in family.samples]
+        return [s for s in samples if s.name == name and all(s.labels.get(k) == str(v) for k, v in labels.items())]
+
+    def value(self, name, **labels):
+        found = self.series(name, **labels)
+        return sum(sample.value for sample in found) if found else None
+
+    def wait_for_capture(self, pid):
+        wait_for(lambda: self.series("hrrd_process_cpu_seconds_total", pid=pid), f"the capture of {pid}")
+
+    def stop(self):
+        self.process.send_signal(signal.SIGTERM)
+        assert self.process.wait(120) == 0, self.log
+        assert "Traceback" not in self.log and "internal error" not in self.log, self.log
