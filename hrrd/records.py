@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 
@@ -90,11 +91,22 @@ class Frame:
     function: Function | None = None
 
 
+class StackEnd(IntEnum):
+    """How the walk up a stack ended."""
+
+    NOT_UNWOUND = 0  # frame pointers, or no stack at all
+    COMPLETE = 1
+    GUESSED = 2  # it reached the outermost frame, but across code without rules
+    CUT_SHORT = 3
+    UNREADABLE = 4  # a binary on the way could not be read
+
+
 @dataclass(eq=False, slots=True)
 class Stack:
     """Frames, innermost first. Compared by identity, so that interning one costs the same at any depth."""
 
     frames: tuple[Frame, ...]
+    end: StackEnd = StackEnd.NOT_UNWOUND
 
 
 @dataclass(eq=False, slots=True)
@@ -116,6 +128,21 @@ class Sample(NamedTuple):
     stack: Stack
     weight: int
     deltas: Sequence[int]
+
+
+class Wait(NamedTuple):
+    """A thread was off the CPU for the `span_ns` that end at `time_ns`; a long wait comes in several rows.
+
+    `weight_ns` is the time that the row stands for: its span or, where waits are sampled, more.
+    A stack without frames is unknown.
+    """
+
+    time_ns: int
+    span_ns: int
+    thread: Thread
+    stack: Stack
+    weight_ns: int
+    preempted: bool
 
 
 class Counts(NamedTuple):
@@ -176,24 +203,27 @@ def gap(start_ns: int, end_ns: int, reason: str, lost_samples: int = 0) -> Note:
 
 @dataclass(slots=True)
 class Batch:
-    """What one process did since its last batch."""
+    """What one process did since its last batch.
+
+    `python_samples` were taken apart from the native ones; they are weighed in nanoseconds and have no deltas.
+    `capture`, if set, says how this batch and the later ones were measured.
+    """
 
     samples: list[Sample] = field(default_factory=list)
     counts: list[Counts] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    python_samples: list[Sample] = field(default_factory=list)
+    capture: CaptureInfo | None = None
 
     def __len__(self) -> int:
-        return len(self.samples) + len(self.counts) + len(self.readings) + len(self.notes)
-
-    def extend(self, other: Batch) -> None:
-        self.samples += other.samples
-        self.counts += other.counts
-        self.readings += other.readings
-        self.notes += other.notes
+        samples = len(self.samples) + len(self.waits) + len(self.python_samples)
+        return samples + len(self.counts) + len(self.readings) + len(self.notes)
 
     def time_range(self) -> tuple[int, int]:
         """The earliest and the latest time of a batch that is not empty."""
-        times = [row[0] for rows in (self.samples, self.counts, self.readings, self.notes) for row in rows]
-        starts = [row[0] - row[1] for rows in (self.counts, self.readings) for row in rows]
+        spans = (self.counts, self.readings, self.waits)
+        times = [row[0] for rows in (self.samples, self.python_samples, self.notes, *spans) for row in rows]
+        starts = [row[0] - row[1] for rows in spans for row in rows]
         return max(0, min(times + starts)), max(times)

@@ -18,9 +18,14 @@ COMMANDS = {
     "record": "capture a command or a running process into an archive",
     "serve": "capture chosen processes all the time, and serve Prometheus metrics",
     "report": "summarise an archive by process, thread and function",
+    "export": "write an archive as a web page, or for pprof, Perfetto, flame graph tools or SQL",
+    "diff": "compare two archives, time ranges or ranks",
+    "top": "watch a running daemon's GPUs and processes",
     "archive": "list, verify, repair, prune, pin or pack archives",
     "engines": "show the GPUs' engines and the processes that use them",
     "doctor": "say which sources of data work on this host, and how to fix the others",
+    "watch": "record every access to a variable, with its thread and stack",
+    "iket": "verify the patches that NVIDIA's in-kernel tracer made",
 }
 
 
