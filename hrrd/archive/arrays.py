@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hrrd.archive.body import MAX_STACK_DEPTH
 from hrrd.archive.segment import Definitions, Ints, Segment
@@ -30,8 +31,22 @@ class Samples:
     tid: Ints
     weight: Ints
     stack: Ints
+    stack_end: Ints
     stacks: list[tuple[StackFrame, ...]]
     counters: dict[str, Ints]
+
+
+@dataclass(frozen=True)
+class Waits:
+    """A thread was off the CPU for the `span_ns` that end at `time_ns`. The row stands for `weight_ns`."""
+
+    time_ns: Ints
+    span_ns: Ints
+    tid: Ints
+    weight_ns: Ints
+    preempted: NDArray[np.bool_]
+    stack: Ints
+    stacks: list[tuple[StackFrame, ...]]
 
 
 @dataclass(frozen=True)
@@ -82,25 +97,43 @@ def _named(segment: Segment, deltas: list[Ints]) -> dict[str, Ints]:
     return {counter.name: column for counter, column in zip(segment.head.capture.counters, deltas, strict=False)}
 
 
-def join_samples(segments: Iterable[Segment]) -> Samples:
-    joiner = _Joiner(4)
-    stacks: dict[tuple[StackFrame, ...], int] = {}
-    for segment in segments:
-        rows, definitions = segment.samples, segment.definitions
+class _Stacks:
+    """Numbers the stacks of many segments in one list."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[StackFrame, ...], int] = {}
+
+    def renumber(self, definitions: Definitions, column: Ints) -> Ints:
         frames: dict[int, StackFrame] = {}
-        nodes, positions = np.unique(rows.stack, return_inverse=True)
+        nodes, positions = np.unique(column, return_inverse=True)
         numbers = []
         for node in nodes.tolist():
             chain = definitions.frames_of(node, MAX_STACK_DEPTH)
             for frame in set(chain).difference(frames):
                 module, offset, function = definitions.place(frame)
                 frames[frame] = StackFrame(function.name if function else None, module.path, offset)
-            numbers.append(stacks.setdefault(tuple(frames[frame] for frame in chain), len(stacks)))
-        stack = np.array(numbers, np.int64)[positions]
-        tids = _tids(definitions, rows.thread)
-        joiner.add(rows.time_ns, tids, rows.weight, stack, counters=_named(segment, rows.deltas))
-    time_ns, tid, weight, stack = joiner.columns()
-    return Samples(time_ns, tid, weight, stack, list(stacks), joiner.counters())
+            numbers.append(self.numbers.setdefault(tuple(frames[frame] for frame in chain), len(self.numbers)))
+        return np.array(numbers, np.int64)[positions]
+
+
+def join_samples(segments: Iterable[Segment], *, python: bool = False) -> Samples:
+    joiner, stacks = _Joiner(5), _Stacks()
+    for segment in segments:
+        rows, known = segment.python_samples if python else segment.samples, segment.definitions
+        tids, stack = _tids(known, rows.thread), stacks.renumber(known, rows.stack)
+        joiner.add(rows.time_ns, tids, rows.weight, stack, rows.end, counters=_named(segment, rows.deltas))
+    time_ns, tid, weight, stack, end = joiner.columns()
+    return Samples(time_ns, tid, weight, stack, end, list(stacks.numbers), joiner.counters())
+
+
+def join_waits(segments: Iterable[Segment]) -> Waits:
+    joiner, stacks = _Joiner(6), _Stacks()
+    for segment in segments:
+        rows, known = segment.waits, segment.definitions
+        tids, stack = _tids(known, rows.thread), stacks.renumber(known, rows.stack)
+        joiner.add(rows.time_ns, rows.span_ns, tids, rows.weight_ns, rows.preempted.astype(np.int64), stack)
+    time_ns, span_ns, tid, weight_ns, preempted, stack = joiner.columns()
+    return Waits(time_ns, span_ns, tid, weight_ns, preempted != 0, stack, list(stacks.numbers))
 
 
 def join_counters(segments: Iterable[Segment]) -> Counters:

@@ -28,6 +28,7 @@ MAX_JSON_BYTES = 2 << 20
 MAX_COLUMNS = 64
 MAX_ID = 1 << 19
 MAX_STACK_DEPTH = 1024
+END_BITS = 3  # a row's stack is its node, shifted left by this much, plus how the walk ended
 
 _STORED, _ZSTD = 0, 1
 _TABLE = struct.Struct("<BBI")  # table, columns, rows
@@ -40,6 +41,8 @@ class Table(IntEnum):
     READINGS = 3
     SAMPLE_COUNTERS = 4
     COUNT_COUNTERS = 5
+    WAITS = 6
+    PYTHON_SAMPLES = 7
     FRAMES = 16
     FRAME_FUNCTIONS = 17
     STACKS = 18

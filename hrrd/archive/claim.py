@@ -70,11 +70,13 @@ def abandon(parent: Folder, name: str, folder: Folder | None, is_new: bool) -> N
         folder.close()
 
 
-def seal(folder: Folder, first_ns: int, last_ns: int, wall_offset_ns: int) -> None:
+def seal(folder: Folder, first_ns: int, last_ns: int, wall_offset_ns: int) -> str:
     """Move a finished `events.bin` among the segments."""
     with folder.claim(layout.SEGMENTS) as segments:
         number = max((name.number for name in SegmentName.among(segments.names())), default=0) + 1
-        folder.rename(layout.EVENTS, segments, str(SegmentName(number, first_ns, last_ns, wall_offset_ns)))
+        name = str(SegmentName(number, first_ns, last_ns, wall_offset_ns))
+        folder.rename(layout.EVENTS, segments, name)
+    return name
 
 
 def _earlier_data(folder: Folder, process: ProcessId) -> Summary | None:

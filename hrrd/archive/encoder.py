@@ -3,37 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
-from hrrd.archive.body import MAX_ID, MAX_STACK_DEPTH, Load, Table, pack
+from hrrd.archive.body import END_BITS, MAX_ID, MAX_STACK_DEPTH, Load, Table, pack
 from hrrd.archive.framing import Kind, Packet
 from hrrd.archive.head import Head
-from hrrd.records import Batch, Frame, Function, Module, Note, ProcessInfo, Series, Stack, Thread
+from hrrd.records import Batch, Frame, Function, Module, Note, Series, Stack, Thread
 
 MAX_NAME_LENGTH = 4096
 _PART_FRAMES = 100_000
 _PART_ROWS = 8192
 _PART_NOTES = 64
-_time = itemgetter(0)
+_time, _stack_of_sample = itemgetter(0), itemgetter(2)
 _JSON_CHUNK_CHARACTERS = 128 << 10  # JSON spells a character in up to 12 bytes
 
 
 def split(batch: Batch) -> Iterator[Batch]:
     """Cut a batch into parts, none of which can take a segment that is not yet full past the format's limits."""
-    deepest = max((len(sample.stack.frames) for sample in batch.samples), default=0)
-    samples = min(_PART_ROWS, _PART_FRAMES // max(1, min(deepest, MAX_STACK_DEPTH)))
-    part = 0
-    while piece := Batch(
-        batch.samples[part * samples : (part + 1) * samples],
-        batch.counts[part * _PART_ROWS : (part + 1) * _PART_ROWS],
-        batch.readings[part * _PART_ROWS : (part + 1) * _PART_ROWS],
-        batch.notes[part * _PART_NOTES : (part + 1) * _PART_NOTES],
-    ):
+    stacks = {*map(_stack_of_sample, batch.samples), *map(_stack_of_sample, batch.python_samples)}
+    stacks.update(wait.stack for wait in batch.waits)
+    depths = [min(len(stack.frames), MAX_STACK_DEPTH) for stack in stacks]
+    rows = _PART_ROWS if sum(depths) <= _PART_FRAMES else min(_PART_ROWS, _PART_FRAMES // (3 * max(depths)))
+    capture, part = batch.capture, 0
+    while True:
+        with_stacks, plain, notes = (slice(part * n, (part + 1) * n) for n in (rows, _PART_ROWS, _PART_NOTES))
+        piece = Batch(
+            samples=batch.samples[with_stacks],
+            counts=batch.counts[plain],
+            readings=batch.readings[plain],
+            notes=batch.notes[notes],
+            waits=batch.waits[with_stacks],
+            python_samples=batch.python_samples[with_stacks],
+            capture=capture,
+        )
+        if not piece and not capture:
+            return
         yield piece
-        part += 1
+        capture, part = None, part + 1
 
 
 def notes_packet(notes: Sequence[Note], load: Load) -> Packet:
@@ -84,9 +92,9 @@ class SegmentEncoder:
     def awaits_names(self) -> bool:
         return bool(self._unnamed)
 
-    def start(self, time_ns: int, process: ProcessInfo | None = None) -> list[Packet]:
-        """The head; call it again, with `process`, when the process has changed its name."""
-        self.head = replace(self.head, process=process or self.head.process)
+    def start(self, time_ns: int, head: Head | None = None) -> list[Packet]:
+        """The head; call it again, with a new one, when the process has changed its name."""
+        self.head = head or self.head
         self.first_ns, self.last_ns = self.first_ns or time_ns, max(self.last_ns, time_ns)
         return self._twice([pack(Kind.HEAD, (time_ns, time_ns), self._load, self.head.to_json())])
 
@@ -114,12 +122,16 @@ class SegmentEncoder:
 
     def _data_tables(self, batch: Batch, first_ns: int) -> dict[Table, list[Sequence[int]]]:
         tables: dict[Table, list[Sequence[int]]] = {}
-        if batch.samples:
-            times, threads, stacks, weights, deltas = zip(*sorted(batch.samples, key=_time), strict=True)
-            known = self._stacks
-            stack_ids = [known.get(stack) or self._stack_id(stack) for stack in stacks]
-            tables[Table.SAMPLES] = [_steps(times, first_ns), self._thread_ids(threads), stack_ids, weights]
-            tables[Table.SAMPLE_COUNTERS] = _columns(deltas)
+        for table, samples in ((Table.SAMPLES, batch.samples), (Table.PYTHON_SAMPLES, batch.python_samples)):
+            if samples:
+                times, threads, stacks, weights, deltas = zip(*sorted(samples, key=_time), strict=True)
+                tables[table] = [_steps(times, first_ns), self._thread_ids(threads), self._stack_ids(stacks), weights]
+                if table == Table.SAMPLES:
+                    tables[Table.SAMPLE_COUNTERS] = _columns(deltas)
+        if batch.waits:
+            times, spans, threads, stacks, weights, preempted = zip(*sorted(batch.waits, key=_time), strict=True)
+            who = [self._thread_ids(threads), self._stack_ids(stacks)]
+            tables[Table.WAITS] = [_steps(times, first_ns), spans, *who, weights, preempted]
         if batch.counts:
             times, spans, threads, enabled, running, deltas = zip(*sorted(batch.counts, key=_time), strict=True)
             tables[Table.COUNTS] = [_steps(times, first_ns), spans, self._thread_ids(threads), enabled, running]
@@ -139,6 +151,10 @@ class SegmentEncoder:
                 self._threads[thread] = (number, thread.name)
                 self._define("threads", number, thread.tid, thread.name)
         return [self._threads[thread][0] for thread in threads]
+
+    def _stack_ids(self, stacks: Sequence[Stack]) -> list[int]:
+        known = self._stacks
+        return [known[stack] if stack in known else self._stack_id(stack) for stack in stacks]
 
     def _series_id(self, series: Series) -> int:
         if series not in self._series:
@@ -170,8 +186,8 @@ class SegmentEncoder:
             if not node:
                 node = self._nodes[key] = len(self._nodes) + 1
                 self._new_rows.setdefault(Table.STACKS, []).append((node, node - parent, frame_id))
-        self._stacks[stack] = node
-        return node
+        number = self._stacks[stack] = node << END_BITS | stack.end
+        return number
 
     def _collect_names(self) -> None:
         # Names come from binaries, so nothing else bounds them. Past this much, frames stay offsets.

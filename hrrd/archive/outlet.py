@@ -26,14 +26,16 @@ class _Dropped:
     """What is left of the batches that there was no room for: their extent, their counter totals, their notes."""
 
     first_ns: int
+    capture: CaptureInfo
     last_ns: int = 0
     samples: int = 0
     counts: dict[Thread, Counts] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
 
     def add(self, batch: Batch) -> None:
-        self.last_ns = batch.time_range()[1]
-        self.samples += len(batch.samples)
+        self.capture = batch.capture or self.capture
+        self.last_ns = max(self.last_ns, batch.time_range()[1] if batch else 0)
+        self.samples += len(batch.samples) + len(batch.python_samples) + len(batch.waits)
         self.notes += batch.notes[: _MAX_SPARED - len(self.notes)]
         for row in batch.counts:
             if old := self.counts.get(row.thread):
@@ -43,7 +45,7 @@ class _Dropped:
 
     def as_batch(self) -> Batch:
         missing = gap(self.first_ns, self.last_ns, "the disk was full or too slow", self.samples)
-        return Batch(counts=list(self.counts.values()), notes=[*self.notes, missing])
+        return Batch(counts=list(self.counts.values()), notes=[*self.notes, missing], capture=self.capture)
 
 
 class Outlet:
@@ -55,6 +57,7 @@ class Outlet:
         self.bytes_written = 0
         self.is_done = False
         self.problem: str | None = None
+        self._latest_capture = capture
         self._lock = threading.Lock()
         self._batches: list[Batch] = []
         self._command_line: bytes | None = None
@@ -85,11 +88,14 @@ class Outlet:
         with self._lock:
             if self.is_done:
                 return
-            if has_room:
+            capture = batch.capture or self._latest_capture
+            if has_room or capture.counters != self._latest_capture.counters:
                 self._queue_dropped()
+            self._latest_capture = capture
+            if has_room or not (batch or self._dropped):
                 self._batches.append(batch)
             else:
-                self._dropped = self._dropped or _Dropped(batch.time_range()[0])
+                self._dropped = self._dropped or _Dropped(batch.time_range()[0], capture)
                 self._dropped.add(batch)
 
     def put_command_line(self, command_line: bytes) -> None:
@@ -140,6 +146,7 @@ class Outlet:
             self._command_line_blob = writer.add_blob(command_line)
         if note := self._mirror(batches, options, syncer):
             writer.add(Batch(notes=[note]))
+        self.capture = next((batch.capture for batch in reversed(batches) if batch.capture), self.capture)
         writer.describe(replace(self.process, hrr_path=self._hrr_path, command_line=self._command_line_blob))
         try:
             writer.flush()

@@ -11,7 +11,9 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import IO
+from typing import IO, Any
+
+from numpy.typing import NDArray
 
 from hrrd.archive import framing, layout
 from hrrd.archive.blobs import blob_path
@@ -21,12 +23,12 @@ from hrrd.archive.framing import Packet
 from hrrd.archive.head import Head
 from hrrd.archive.hip_calls import HrrFile
 from hrrd.archive.layout import SegmentName
-from hrrd.archive.segment import Ints, Segment
+from hrrd.archive.segment import SampleRows, Segment
 from hrrd.archive.source import Source
 from hrrd.archive.summary import Summary
 from hrrd.archive.window import Window
 from hrrd.errors import ArchiveError
-from hrrd.records import Batch, Counts, Frame, Reading, Sample, Stack, gap
+from hrrd.records import Batch, Counts, Frame, Reading, Sample, Stack, StackEnd, Wait, gap
 
 _SLICE_ROWS = 8192
 
@@ -126,34 +128,42 @@ def _encode(source: Source, window: Window) -> Iterator[tuple[SegmentEncoder, li
 def _batches(segment: Segment) -> Iterator[Batch]:
     known = segment.definitions
     frames: dict[int, Frame] = {}
-    stacks: dict[int, Stack] = {}
+    stacks: dict[tuple[int, int], Stack] = {}
 
-    def stack_of(node: int) -> Stack:
-        if node not in stacks:
+    def stack_of(node: int, end: int) -> Stack:
+        if (node, end) not in stacks:
             chain = known.frames_of(node, MAX_STACK_DEPTH)
             frames.update({frame: Frame(*known.place(frame)) for frame in chain if frame not in frames})
-            stacks[node] = Stack(tuple(frames[frame] for frame in chain))
-        return stacks[node]
+            stacks[node, end] = Stack(tuple(frames[frame] for frame in chain), StackEnd(end))
+        return stacks[node, end]
 
-    samples, counts, readings = segment.samples, segment.counts, segment.readings
-    for start in range(0, max(len(samples[0]), len(counts[0]), len(readings[0])), _SLICE_ROWS):
+    def rows(start: int, *columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
+        return zip(*(column[start : start + _SLICE_ROWS].tolist() for column in columns), strict=True)
 
-        def rows(*columns: Ints, start: int = start) -> Iterator[tuple[int, ...]]:
-            return zip(*(column[start : start + _SLICE_ROWS].tolist() for column in columns), strict=True)
+    def samples(start: int, of: SampleRows) -> list[Sample]:
+        return [
+            Sample(time_ns, known.thread(thread), stack_of(node, end), weight, deltas)
+            for time_ns, thread, node, weight, end, *deltas in rows(start, *of[:4], of.end, *of.deltas)
+        ]
 
+    counts = segment.counts
+    tables = (segment.samples, counts, segment.readings, segment.waits, segment.python_samples)
+    for start in range(0, max(len(table[0]) for table in tables), _SLICE_ROWS):
         yield Batch(
-            [
-                Sample(time_ns, known.thread(thread), stack_of(node), weight, deltas)
-                for time_ns, thread, node, weight, *deltas in rows(*samples[:4], *samples.deltas)
-            ],
-            [
+            samples=samples(start, segment.samples),
+            counts=[
                 Counts(time_ns, span_ns, known.thread(thread), enabled, running, deltas)
-                for time_ns, span_ns, thread, enabled, running, *deltas in rows(*counts[:5], *counts.deltas)
+                for time_ns, span_ns, thread, enabled, running, *deltas in rows(start, *counts[:5], *counts.deltas)
             ],
-            [
+            readings=[
                 Reading(time_ns, span_ns, known.series[series], value)
-                for time_ns, span_ns, series, value in rows(*readings)
+                for time_ns, span_ns, series, value in rows(start, *segment.readings)
                 if series in known.series
             ],
+            waits=[
+                Wait(time_ns, span_ns, known.thread(thread), stack_of(node, end), weight_ns, preempted)
+                for time_ns, span_ns, thread, node, weight_ns, preempted, end in rows(start, *segment.waits)
+            ],
+            python_samples=samples(start, segment.python_samples),
         )
     yield Batch(notes=segment.notes)

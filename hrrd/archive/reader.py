@@ -6,7 +6,16 @@ import os
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 
-from hrrd.archive.arrays import Counters, Readings, Samples, join_counters, join_readings, join_samples
+from hrrd.archive.arrays import (
+    Counters,
+    Readings,
+    Samples,
+    Waits,
+    join_counters,
+    join_readings,
+    join_samples,
+    join_waits,
+)
 from hrrd.archive.hip_calls import HipCall
 from hrrd.archive.listing import Selection, find_entries, open_root
 from hrrd.archive.source import Source
@@ -43,6 +52,14 @@ class Process:
 
     def samples(self, since: Moment = None, until: Moment = None) -> Samples:
         return join_samples(self._source.segments(Window(since, until)))
+
+    def python_samples(self, since: Moment = None, until: Moment = None) -> Samples:
+        """Python stacks that were sampled apart from the native ones. They are weighed in nanoseconds."""
+        return join_samples(self._source.segments(Window(since, until)), python=True)
+
+    def waits(self, since: Moment = None, until: Moment = None) -> Waits:
+        """Time off the CPU, if the capture asked for it."""
+        return join_waits(self._source.segments(Window(since, until)))
 
     def counters(self, since: Moment = None, until: Moment = None) -> Counters:
         return join_counters(self._source.segments(Window(since, until)))

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hrrd.archive.body import (
+    END_BITS,
     MAX_ID,
     Load,
     MalformedError,
@@ -23,11 +24,11 @@ from hrrd.archive.body import (
 from hrrd.archive.framing import Kind, Packet, Scan
 from hrrd.archive.head import Head
 from hrrd.archive.window import Window
-from hrrd.records import Function, Module, Note, Series, Thread
+from hrrd.records import Function, Module, Note, Series, StackEnd, Thread
 
 Ints = NDArray[np.int64]
 
-_DATA_COLUMNS = {Table.SAMPLES: 4, Table.COUNTS: 5, Table.READINGS: 4}
+_DATA_COLUMNS = {Table.SAMPLES: 4, Table.COUNTS: 5, Table.READINGS: 4, Table.WAITS: 6, Table.PYTHON_SAMPLES: 4}
 _COUNTER_TABLES = {Table.SAMPLES: Table.SAMPLE_COUNTERS, Table.COUNTS: Table.COUNT_COUNTERS}
 _DEFINITION_COLUMNS = {Table.FRAMES: 3, Table.FRAME_FUNCTIONS: 2, Table.STACKS: 3}
 _MAX_PROBLEMS = 20
@@ -50,6 +51,17 @@ class SampleRows(NamedTuple):
     stack: Ints
     weight: Ints
     deltas: list[Ints]
+    end: Ints
+
+
+class WaitRows(NamedTuple):
+    time_ns: Ints
+    span_ns: Ints
+    thread: Ints
+    stack: Ints
+    weight_ns: Ints
+    preempted: NDArray[np.bool_]
+    end: Ints
 
 
 class CountRows(NamedTuple):
@@ -116,6 +128,8 @@ class Segment:
     counts: CountRows
     readings: ReadingRows
     notes: list[Note]
+    waits: WaitRows
+    python_samples: SampleRows
 
 
 def read_segment(scan: Scan, window: Window, *, notes_only: bool = False) -> Segment | None:
@@ -242,13 +256,8 @@ class _Builder:
     def build(self) -> Segment:
         definitions = self._finish_definitions()
         counters = len(self._head.capture.counters)
-        time_ns, *columns = self._rows(Table.SAMPLES, 4 + counters * bool(self._has_deltas))
-        keep = (time_ns >= self._since) & (time_ns < self._until)
-        if not keep.all():
-            time_ns, *columns = (column[keep] for column in (time_ns, *columns))
-        thread, stack, weight, *deltas = columns
-        stack = np.where(stack < len(definitions.node_parent), stack, 0)
-        samples = SampleRows(time_ns, thread, stack, weight, deltas)
+        samples = self._samples(Table.SAMPLES, counters * bool(self._has_deltas))
+        python_samples = self._samples(Table.PYTHON_SAMPLES, 0)
 
         time_ns, span_ns, share, (thread, *amounts) = self._clip(self._rows(Table.COUNTS, 5 + counters))
         enabled, running, *deltas = (_scaled(amount, share) for amount in amounts)
@@ -257,7 +266,26 @@ class _Builder:
         time_ns, span_ns, share, (series, value) = self._clip(self._rows(Table.READINGS, 4))
         gauges = [number for number, known in definitions.series.items() if known.kind == "gauge"]
         readings = ReadingRows(time_ns, span_ns, series, _scaled(value, np.where(np.isin(series, gauges), 1, share)))
-        return Segment(self._head, definitions, samples, counts, readings, self._notes)
+
+        time_ns, span_ns, share, (thread, stack, weight, preempted) = self._clip(self._rows(Table.WAITS, 6))
+        node, end = self._split_stacks(stack)
+        waits = WaitRows(time_ns, span_ns, thread, node, _scaled(weight, share), preempted != 0, end)
+        return Segment(self._head, definitions, samples, counts, readings, self._notes, waits, python_samples)
+
+    def _samples(self, table: Table, counters: int) -> SampleRows:
+        time_ns, *columns = self._rows(table, 4 + counters)
+        keep = (time_ns >= self._since) & (time_ns < self._until)
+        if not keep.all():
+            time_ns, *columns = (column[keep] for column in (time_ns, *columns))
+        thread, stack, weight, *deltas = columns
+        node, end = self._split_stacks(stack)
+        return SampleRows(time_ns, thread, node, weight, deltas, end)
+
+    def _split_stacks(self, stacks: Ints) -> tuple[Ints, Ints]:
+        node, end = stacks >> END_BITS, stacks & (2**END_BITS - 1)
+        node[node >= len(self._definitions.node_parent)] = 0
+        end[end > max(StackEnd)] = StackEnd.CUT_SHORT
+        return node, end
 
     def _rows(self, table: Table, width: int) -> list[Ints]:
         """A data table's columns, with the steps in time added up from each record's start."""

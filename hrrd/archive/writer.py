@@ -7,7 +7,7 @@ import errno
 import os
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hrrd.archive import blobs, framing, layout
 from hrrd.archive.claim import abandon, claim_folder, seal
@@ -105,11 +105,14 @@ class ProcessWriter:
             return
         self._seal_if_due()
         if self._process != self._encoder.head.process:
-            self._write(self._encoder.start(self._encoder.last_ns, self._process))
+            self._write(self._encoder.start(self._encoder.last_ns, replace(self._encoder.head, process=self._process)))
             self._checkpoint()
         if not self._waiting and self.awaits_names:
             self._write(self._encoder.encode(Batch()))
         while self._waiting:
+            self._capture = self._waiting[0].capture or self._capture
+            if self._capture != self._encoder.head.capture:
+                self._seal_if_due()
             self._write(self._encoder.encode(self._waiting.popleft()))
             if self._waiting:
                 self._seal_if_due()
@@ -183,7 +186,11 @@ class ProcessWriter:
             aged = time.monotonic_ns() - self._started_ns >= self._options.segment_ns
             clock_stepped = abs(wall_offset_ns() - encoder.head.wall_offset_ns) > _CLOCK_STEP_NS
             due = encoder.has_data and (fullness >= 1 or aged or clock_stepped)
-            if not due or (encoder.awaits_names and fullness < 2):
+            changed = self._capture != encoder.head.capture
+            if changed and not encoder.has_data:
+                self._write(encoder.start(encoder.last_ns, replace(encoder.head, capture=self._capture)))
+                return
+            if not changed and (not due or (encoder.awaits_names and fullness < 2)):
                 return
             self._sealing = True
             self._write(encoder.finish())
