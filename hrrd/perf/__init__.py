@@ -18,9 +18,10 @@ from hrrd.perf.decode import (
     Throttle,
 )
 from hrrd.perf.event import Event, Group
-from hrrd.perf.names import EventSpec, parse_event
+from hrrd.perf.names import EventSpec, breakpoint_event, parse_event
 from hrrd.perf.pmu import Pmu
 from hrrd.perf.ring import Ring
+from hrrd.perf.traps import Trap, take_trap
 
 __all__ = [
     "Attr",
@@ -49,5 +50,8 @@ __all__ = [
     "Scaler",
     "Switch",
     "Throttle",
+    "Trap",
+    "breakpoint_event",
     "parse_event",
+    "take_trap",
 ]

@@ -1,4 +1,4 @@
-"""The structures and constants of linux/perf_event.h. A test compares them with the system's header."""
+"""The structures and constants of linux/perf_event.h. A test compares them with the system's headers."""
 
 from __future__ import annotations
 
@@ -69,6 +69,14 @@ class Software(IntEnum):
     DUMMY = 9
     BPF_OUTPUT = 10
     CGROUP_SWITCHES = 11
+
+
+class Breakpoint(IntFlag):
+    """`bp_type`, from linux/hw_breakpoint.h."""
+
+    R = 1
+    W = 2
+    X = 4
 
 
 class SampleType(IntFlag):

@@ -10,9 +10,9 @@ import struct
 from collections.abc import Iterable
 
 from hrrd.errors import PerfError
-from hrrd.perf.abi import IOC_FLAG_GROUP, SYSCALL_NUMBERS, Attr, Ioctl, OpenFlag, ReadFormat
+from hrrd.perf.abi import IOC_FLAG_GROUP, SYSCALL_NUMBERS, Attr, EventType, Ioctl, OpenFlag, ReadFormat
 from hrrd.perf.counts import GroupCount, ReadLayout
-from hrrd.perf.explain import explain_open
+from hrrd.perf.explain import explain_modify, explain_open, is_own_thread
 from hrrd.perf.names import EventSpec, parse_event
 
 _MAX_READ_BYTES = 16384  # the kernel refuses a group whose read would be larger
@@ -30,11 +30,18 @@ def _perf_event_open(attr: Attr, pid: int, cpu: int, group_fd: int, flags: int) 
     return fd if fd >= 0 else -ctypes.get_errno()
 
 
+def _default_name(attr: Attr) -> str:
+    if attr.type == EventType.BREAKPOINT:
+        return f"the breakpoint at {attr.bp_addr:#x}"
+    return f"event {attr.type}:{attr.config:#x}"
+
+
 class Event:
     """One open event.
 
     `pid` is a thread id, 0 for the calling thread or -1 for all; `cpu` is a CPU or -1 for any.
-    `name` is used in error messages.
+    `name` is used in error messages. SIGTRAP kills a process that does not expect it, so `sigtrap` on
+    another process is refused unless `target_asked_for_sigtrap` is set.
     """
 
     def __init__(
@@ -46,9 +53,13 @@ class Event:
         leader: Event | None = None,
         flags: int = 0,
         name: str | None = None,
+        target_asked_for_sigtrap: bool = False,
     ) -> None:
         self.attr = attr
-        self.name = name or f"event {attr.type}:{attr.config:#x}"
+        self.name = name or _default_name(attr)
+        if attr.sigtrap and not target_asked_for_sigtrap and not is_own_thread(pid):
+            why = f"sigtrap would kill task {pid}; pass target_asked_for_sigtrap=True only if it handles SIGTRAP"
+            raise PerfError(errno.EPERM, f"cannot open {self.name}: {why}")
         group_fd = leader.fileno() if leader else -1
         self._fd = _perf_event_open(attr, pid, cpu, group_fd, flags | OpenFlag.FD_CLOEXEC.value)
         if self._fd < 0:
@@ -80,6 +91,19 @@ class Event:
     def set_period(self, period: int) -> None:
         """Change the period or frequency. Threads that already inherited the event keep the old one."""
         self._ioctl(Ioctl.PERIOD, bytearray(struct.pack("Q", period)))
+
+    def modify(self, **fields: int) -> None:
+        """Change a breakpoint's `bp_addr`, `bp_len`, `bp_type` or `sig_data`, here and in every inherited copy.
+
+        The breakpoint is enabled afterwards, unless `disabled=1` is given.
+        """
+        attr = self.attr.replace(**{"disabled": 0, **fields})
+        try:
+            fcntl.ioctl(self.fileno(), Ioctl.MODIFY_ATTRIBUTES, bytearray(attr))
+        except OSError as error:
+            code = error.errno or errno.EIO
+            raise PerfError(code, f"cannot modify {self.name}: {explain_modify(code, attr)}") from None
+        self.attr = attr
 
     def redirect(self, owner: Event) -> None:
         """Send records to the ring of `owner`, which must be mapped and share this event's CPU and clock."""
@@ -139,6 +163,7 @@ class Group:
         cpu: int = -1,
         *,
         name: str | None = None,
+        target_asked_for_sigtrap: bool = False,
         **fields: int,
     ) -> None:
         times = ReadFormat.TOTAL_TIME_ENABLED | ReadFormat.TOTAL_TIME_RUNNING
@@ -153,7 +178,8 @@ class Group:
                     # A member that joins a running leader may count nothing until the thread is next
                     # scheduled in, so the leader waits until the group is whole.
                     start, attr = not attr.disabled, attr.replace(disabled=1)
-                self.events.append(Event(attr, pid, cpu, leader=self.leader if self.events else None, name=label))
+                leader, asked = self.leader if self.events else None, target_asked_for_sigtrap
+                self.events.append(Event(attr, pid, cpu, leader=leader, name=label, target_asked_for_sigtrap=asked))
             if start:
                 self.leader.enable()
         except BaseException:

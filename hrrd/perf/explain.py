@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hrrd.host.files import PROC_ROOT, read_int
 from hrrd.host.privileges import Capability, Privileges
-from hrrd.perf.abi import Attr, EventType, ReadFormat, SampleType
+from hrrd.perf.abi import Attr, Breakpoint, EventType, ReadFormat, SampleType
 
 _CPU_EVENT_TYPES = (EventType.HARDWARE, EventType.HW_CACHE, EventType.RAW)
 _GRANT = "grant CAP_PERFMON (systemd: AmbientCapabilities=CAP_PERFMON; containers: --cap-add PERFMON)"
@@ -22,7 +22,8 @@ _FIXED = {
     errno.EBADF: "the group's leader or the cgroup's descriptor is closed; keep it open while adding members",
     errno.EFAULT: "an address in the attributes is not valid; check bp_addr and the probe fields",
     errno.EINTR: "the call was interrupted by a signal; try again",
-    errno.ENOSPC: "all hardware breakpoint slots are taken; close another breakpoint or debugger",
+    errno.ENOSPC: "all of the thread's hardware breakpoints are taken (x86-64 has 4); "
+    "stop another hrrd watch, or remove a debugger's watchpoints",
     errno.EOVERFLOW: "sample_max_stack is above the sysctl kernel.perf_event_max_stack; lower one or raise the other",
     errno.EOPNOTSUPP: "this PMU cannot sample the event in that way; count it instead, or drop precise_ip, "
     "branch stacks and exclude_* bits",
@@ -30,6 +31,10 @@ _FIXED = {
     errno.ENOSYS: "the kernel was built without perf events, or a seccomp profile or sandbox hides them; "
     "allow the perf_event_open system call",
 }
+
+
+def is_own_thread(pid: int) -> bool:
+    return pid in (0, os.getpid()) or os.path.exists(f"/proc/self/task/{pid}")
 
 
 def sample_rate_problem(frequency_hz: int, proc_root: Path = PROC_ROOT) -> str | None:
@@ -56,8 +61,33 @@ def explain_open(code: int, attr: Attr, pid: int, cpu: int, proc_root: Path = PR
     if code == errno.ENOENT:
         if attr.type in _CPU_EVENT_TYPES:
             return "the CPU lacks it or has no PMU, as in most VMs; software events such as task-clock work"
+        if attr.type == EventType.BREAKPOINT:
+            return "this kernel or sandbox has no hardware breakpoints"
         return "the driver does not offer it; choose from the PMU's events folder in sysfs"
     return _FIXED.get(code, f"the kernel answered: {os.strerror(code)}; its log may say more")
+
+
+def explain_modify(code: int, attr: Attr) -> str:
+    if attr.type != EventType.BREAKPOINT:
+        return "only breakpoints can be modified; close the event and open another"
+    if code == errno.EINVAL:
+        return _breakpoint_problem(attr) or "only bp_addr, bp_len, bp_type, sig_data and disabled can change"
+    return _FIXED.get(code, os.strerror(code))
+
+
+def _breakpoint_problem(attr: Attr) -> str | None:
+    if attr.bp_addr >= 2**56 and attr.exclude_kernel:
+        return f"{attr.bp_addr:#x} is not an address in user space"
+    if attr.bp_type == Breakpoint.R and os.uname().machine == "x86_64":
+        return "x86-64 cannot watch reads alone; watch reads and writes (rw)"
+    if attr.bp_type == Breakpoint.X:
+        return None if attr.bp_len == 8 else "the length of a breakpoint on an instruction must be 8"
+    if attr.bp_len not in (1, 2, 4, 8) or attr.bp_addr % attr.bp_len:
+        return (
+            "a breakpoint covers 1, 2, 4 or 8 bytes at a multiple of that length, "
+            f"not {attr.bp_len} at {attr.bp_addr:#x}"
+        )
+    return None
 
 
 def _explain_refusal(code: int, attr: Attr, pid: int, privileges: Privileges) -> str:
@@ -77,17 +107,31 @@ def _explain_refusal(code: int, attr: Attr, pid: int, privileges: Privileges) ->
             "capabilities held inside a user namespace do not count for perf events; run outside it "
             "(a rootful container; systemd: no PrivateUsers=)"
         )
+    if attr.type == EventType.BREAKPOINT and attr.bp_addr >= 2**63 and not privileges.has(Capability.SYS_ADMIN):
+        return "a breakpoint on the kernel's memory needs CAP_SYS_ADMIN"
+    if privileges.may_monitor and attr.sigtrap and not is_own_thread(pid):
+        return "sigtrap on another user's process needs CAP_KILL or CAP_SYS_PTRACE"
     if privileges.may_monitor:
         return "CAP_PERFMON is held, so a security module such as SELinux or lockdown refused; see its audit log"
     if pid == -1:
         return f"device-wide and CPU-wide events need a capability (perf_event_paranoid is {paranoid}); {_GRANT}"
     if not attr.exclude_kernel and (paranoid is None or paranoid >= 2):
         return f"counting in kernel mode needs a capability (perf_event_paranoid is {paranoid}); {_GRANT}"
+    if attr.sample_type & SampleType.CALLCHAIN and not attr.exclude_callchain_kernel and (paranoid or 0) >= 2:
+        return f"kernel callchains need a capability; set exclude_callchain_kernel, or {_GRANT}"
+    if is_own_thread(pid):
+        return f"the kernel keeps one of these attributes from ordinary users; {_GRANT}"
     return f"task {pid} belongs to another user or is not dumpable; run as that user, or {_GRANT}"
 
 
 def _explain_invalid(attr: Attr, cpu: int, proc_root: Path) -> str:
     if attr.freq and (problem := sample_rate_problem(attr.sample_freq, proc_root)):
+        return problem
+    if attr.sigtrap and not attr.remove_on_exec:
+        return "sigtrap needs remove_on_exec, since a new program has no handler; set both"
+    if attr.remove_on_exec and attr.enable_on_exec:
+        return "remove_on_exec and enable_on_exec exclude each other; set one"
+    if attr.type == EventType.BREAKPOINT and (problem := _breakpoint_problem(attr)):
         return problem
     if attr.inherit and attr.sample_type & SampleType.READ:
         if not attr.sample_type & SampleType.TID:

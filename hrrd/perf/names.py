@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hrrd.errors import UsageError
 from hrrd.host.files import SYS_ROOT
-from hrrd.perf.abi import PMU_TYPE_SHIFT, Attr, Cache, CacheOp, CacheResult, EventType, Hardware, Software
+from hrrd.perf.abi import PMU_TYPE_SHIFT, Attr, Breakpoint, Cache, CacheOp, CacheResult, EventType, Hardware, Software
 from hrrd.perf.pmu import Pmu
 
 _SOFTWARE = {
@@ -52,6 +52,8 @@ _CACHE_OPS = (
     ("stores", "store-misses", CacheOp.WRITE),
     ("prefetches", "prefetch-misses", CacheOp.PREFETCH),
 )
+_MEM = r"mem:(?P<address>\w*)(?:/(?P<length>\d\w*))?(?::(?P<access>[rwx]+))?(?::(?P<modifiers>\w+))?"
+_MEM_NAME = r"(?:/name=(?P<name>[^/]+)/)?"
 
 
 def _generic_events() -> dict[str, tuple[str, int, int]]:
@@ -92,11 +94,25 @@ class EventSpec:
 
 def split_event_list(text: str) -> list[str]:
     """Split at the commas that are not among a PMU's terms."""
-    return [name.strip() for name in re.findall(r"(?:[^,/]|/[^/]*/?)+", text) if name.strip()]
+    names = re.findall(r"\s*mem:(?:/name=[^/]*/|[^,])*|(?:[^,/]|/[^/]*/?)+", text)
+    return [name.strip() for name in names if name.strip()]
+
+
+def breakpoint_event(address: int, length: int | None = None, access: str = "w") -> EventSpec:
+    """A hardware breakpoint on `length` bytes. `access` is `w`, `rw`, `x` or, on arm64, `r`."""
+    if access not in ("r", "w", "rw", "wr", "x"):
+        raise UsageError(f"a breakpoint's access is r, w, rw or x, not {access!r}")
+    if length is None:
+        length = 8 if access == "x" else 4  # perf's defaults; x86 takes no other length for an instruction
+    if not 0 <= address < 2**64 or not 0 < length < 2**32:
+        raise UsageError(f"{length} bytes at {address:#x} are not a range of memory")
+    kind = sum(Breakpoint[letter].value for letter in access.upper())
+    fields = {"bp_type": kind, "bp_addr": address, "bp_len": length}
+    return EventSpec(f"mem:{address:#x}/{length}:{access}", EventType.BREAKPOINT, fields)
 
 
 def parse_event(name: str, *, cpu: int = -1, sys_root: Path = SYS_ROOT) -> EventSpec:
-    """Resolve a name such as `cycles:u`, `LLC-load-misses`, `r1a8` or `cpu/event=0x3c/`.
+    """Resolve a name such as `cycles:u`, `LLC-load-misses`, `r1a8`, `cpu/event=0x3c/` or `mem:0x4040/8:w`.
 
     On a hybrid CPU, `cpu` chooses among the PMUs.
     """
@@ -106,6 +122,8 @@ def parse_event(name: str, *, cpu: int = -1, sys_root: Path = SYS_ROOT) -> Event
 
 def parse_event_variants(name: str, sys_root: Path = SYS_ROOT) -> list[EventSpec]:
     """Like `parse_event`, but for every PMU that the name covers."""
+    if name.startswith("mem:"):
+        return [_mem_event(name)]
     if "/" in name:
         match = re.fullmatch(r"([^/]+)/([^/]*)/:?(\w*)", name)
         if not match:
@@ -120,6 +138,19 @@ def parse_event_variants(name: str, sys_root: Path = SYS_ROOT) -> list[EventSpec
         specs, modifiers = _plain_event(base, name, sys_root), modifiers and f":{modifiers}"
     extra = _modifier_fields(modifiers.lstrip(":"), name)
     return [replace(spec, name=spec.name + modifiers, fields=spec.fields | extra) for spec in specs]
+
+
+def _mem_event(name: str) -> EventSpec:
+    malformed = UsageError(f"malformed event {name!r}; write it as mem:ADDRESS[/LENGTH][:rwx], as in mem:0x4040/8:w")
+    if not (match := re.fullmatch(_MEM + _MEM_NAME, name)):
+        raise malformed
+    try:
+        address, length = int(match["address"], 0), int(match["length"], 0) if match["length"] else None
+    except ValueError:
+        raise malformed from None
+    spec = breakpoint_event(address, length, match["access"] or "rw")
+    fields = spec.fields | _modifier_fields(match["modifiers"] or "", name)
+    return replace(spec, name=match["name"] or name, fields=fields)
 
 
 def _on_pmu(pmu: Pmu, terms: str, name: str) -> EventSpec:

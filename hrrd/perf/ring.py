@@ -40,26 +40,38 @@ class Ring:
         control = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         self._head_address = control + ControlPage.data_head.offset
         self._tail_address = control + ControlPage.data_tail.offset
+        self._data = memoryview(self._map)[mmap.PAGESIZE :]
         self._access = ordered_access()
         self._tail = self._access.load_acquire(self._tail_address)
 
     def fileno(self) -> int:
         return self.event.fileno()
 
+    @property
+    def position(self) -> int:
+        """Where in the data area the oldest record starts."""
+        return self._tail % self.size
+
+    def peek(self) -> tuple[memoryview, int]:
+        """The whole data area, and how many bytes wait in it from `position` on. They may wrap round its end."""
+        self._check_open()
+        return self._data, self._access.load_acquire(self._head_address) - self._tail
+
+    def consume(self, length: int) -> None:
+        """Let the kernel overwrite bytes that `peek` announced."""
+        self._check_open()
+        self._tail += length
+        self._access.store_release(self._tail_address, self._tail)
+
     def read(self) -> bytes:
         """Take every whole record out of the ring, undecoded."""
-        if self._map.closed:  # the control page's address would dangle
-            raise ValueError("the ring is closed")
-        head = self._access.load_acquire(self._head_address)
-        length = head - self._tail
+        area, length = self.peek()
         if not length:
             return b""
-        start = mmap.PAGESIZE + self._tail % self.size
-        data = self._map[start : start + length]
+        data = bytes(area[self.position : self.position + length])
         if len(data) < length:  # the rest wrapped round, perhaps in the middle of a record
-            data += self._map[mmap.PAGESIZE : mmap.PAGESIZE + length - len(data)]
-        self._access.store_release(self._tail_address, head)
-        self._tail = head
+            data += area[: length - len(data)]
+        self.consume(length)
         return data
 
     def records(self, decoder: Decoder | None = None) -> Iterator[Record]:
@@ -67,6 +79,7 @@ class Ring:
         return (decoder or Decoder(self.event.attr)).records(self.read())
 
     def close(self) -> None:
+        self._data.release()
         self._map.close()
 
     def __enter__(self) -> Ring:
@@ -74,3 +87,7 @@ class Ring:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _check_open(self) -> None:
+        if self._map.closed:  # the control page's address would dangle
+            raise ValueError("the ring is closed")

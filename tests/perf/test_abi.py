@@ -15,6 +15,7 @@ PREFIXES = {
     abi.CacheOp: "PERF_COUNT_HW_CACHE_OP_",
     abi.CacheResult: "PERF_COUNT_HW_CACHE_RESULT_",
     abi.Software: "PERF_COUNT_SW_",
+    abi.Breakpoint: "HW_BREAKPOINT_",
     abi.SampleType: "PERF_SAMPLE_",
     abi.BranchSampleType: "PERF_SAMPLE_BRANCH_",
     abi.ReadFormat: "PERF_FORMAT_",
@@ -31,7 +32,8 @@ STRUCTURES = {
 }
 # What a distribution's header may be too old for.
 RECENT = {"config3", "aux_action", "PERF_SAMPLE_BRANCH_COUNTERS", "PERF_FORMAT_LOST"}
-INCLUDES = "#include <linux/perf_event.h>\n#include <stddef.h>\n#include <stdio.h>\n#include <sys/syscall.h>\n"
+HEADERS = ("linux/hw_breakpoint.h", "linux/perf_event.h", "stddef.h", "stdio.h", "sys/syscall.h")
+INCLUDES = "".join(f"#include <{header}>\n" for header in HEADERS)
 
 
 def fields(structure):

@@ -129,7 +129,10 @@ def test_side_band_records(spawn):
         ["task", "comm", "mmap", "mmap2", "inherit", "inherit_stat", "sample_id_all", "context_switch"], 1
     )
     attr = parse_event("page-faults:u").attr(sample_type=SampleType.TID | SampleType.TIME | SampleType.CPU, **kinds)
-    with Event(attr, child.pid, cpu) as event, Ring(event) as ring:
+    # When all of a task's events are inherited, the kernel may swap them with its child's, and the exit
+    # record then comes from the wrong one of the two. An event that is not inherited prevents that.
+    unshared = Event(parse_event("dummy:u").attr(), child.pid)
+    with unshared, Event(attr, child.pid, cpu) as event, Ring(event) as ring:
         child.communicate("\n")
         records = list(ring.records())
 
