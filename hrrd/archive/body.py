@@ -10,7 +10,6 @@ from __future__ import annotations
 import json
 import struct
 import threading
-from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -20,7 +19,7 @@ import zstandard
 
 from hrrd.archive.framing import OVERHEAD, Kind, Packet
 
-MAX_SEGMENT_BYTES = 64 << 20
+MAX_SEGMENT_BYTES = 32 << 20
 MAX_SEGMENT_RECORDS = 100_000
 MAX_RAW_BYTES = 16 << 20
 MAX_EXPANSION = 64
@@ -28,11 +27,13 @@ MAX_JSON_BYTES = 2 << 20
 MAX_COLUMNS = 64
 MAX_ID = 1 << 19
 MAX_STACK_DEPTH = 1024
+MAX_STACK_FRAMES = 5_000_000  # in all the different stacks that a segment's rows use
 END_BITS = 3  # a row's stack is its node, shifted left by this much, plus how the walk ended
 
 _STORED, _ZSTD = 0, 1
 _TABLE = struct.Struct("<BBI")  # table, columns, rows
 _per_thread = threading.local()
+_decode_json = json.JSONDecoder().decode
 
 
 class Table(IntEnum):
@@ -86,7 +87,8 @@ def pack(
 ) -> Packet:
     """Encode a record. Each table is a list of columns, whose values lie in 0..2^63."""
     text = json.dumps(document, separators=(",", ":")).encode() if document else b""
-    load.add_json(text)
+    if text:
+        load.add_json(text)
     parts = [struct.pack("<I", len(text)), text]
     for table, columns in (tables or {}).items():
         if columns:
@@ -105,9 +107,20 @@ def pack(
 
 
 def _planes(column: Sequence[int]) -> bytes:
-    width = max(1, (max(column).bit_length() + 7) // 8)
-    words = array("Q", column).tobytes()
-    return b"".join([bytes([width]), *(words[plane::8] for plane in range(width))])
+    """Raises ValueError or struct.error for a value that the format cannot hold."""
+    rows = len(column)
+    if column[0] < 256 and column[-1] < 256:
+        try:
+            return b"\x01" + bytes(column)
+        except ValueError:
+            pass
+    words, zeros = struct.pack(f"<{rows}q", *column), bytes(rows)
+    if not words[7::8].isascii():
+        raise ValueError("a value is negative")
+    width = 8
+    while words[width - 1 :: 8] == zeros:
+        width -= 1
+    return b"".join([bytes([width]), *[words[plane::8] for plane in range(width)]])
 
 
 def unpack(packet: Packet, load: Load) -> tuple[dict[str, Any], dict[int, list[bytearray]]]:
@@ -147,7 +160,7 @@ def _words(raw: bytes, offset: int, rows: int) -> tuple[bytearray, int]:
     for plane in range(width):
         words[plane::8] = raw[offset : offset + rows]
         offset += rows
-    if width == 8 and max(words[7::8]) > 127:
+    if width == 8 and not words[7::8].isascii():
         raise MalformedError("a value is out of range")
     return words, offset
 
@@ -174,7 +187,7 @@ def parse_json(text: bytes) -> dict[str, Any]:
     if len(text) > MAX_JSON_BYTES:
         raise MalformedError(f"JSON is longer than {MAX_JSON_BYTES} bytes")
     try:
-        document = json.loads(text)
+        document = _decode_json(text.decode())
     except RecursionError:
         raise MalformedError("JSON is nested too deeply") from None
     except ValueError as error:
@@ -186,11 +199,15 @@ def parse_json(text: bytes) -> dict[str, Any]:
 
 def checked(value: Any, *types: type | None) -> Any:
     """`value`, if it has one of `types`; None stands for null. Integers must fit 64 signed bits."""
-    if (None if value is None else type(value)) not in types or (type(value) is int and abs(value) >= 2**63):
-        raise MalformedError("a JSON value has the wrong type")
-    if type(value) is str and not value.isascii():  # JSON can spell a lone surrogate, which no output accepts
-        return value.encode("utf-8", "backslashreplace").decode()
-    return value
+    kind = type(value)
+    if kind in types:
+        if kind is str:  # JSON can spell a lone surrogate, which no output accepts
+            return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()
+        if kind is not int or -(2**63) < value < 2**63:
+            return value
+    elif value is None and None in types:
+        return None
+    raise MalformedError("a JSON value has the wrong type")
 
 
 def checked_rows(rows: Any, *types: type | tuple[type | None, ...]) -> Iterable[Any]:
@@ -198,4 +215,6 @@ def checked_rows(rows: Any, *types: type | tuple[type | None, ...]) -> Iterable[
     for row in checked(rows, list):
         if len(checked(row, list)) < len(types):
             raise MalformedError("a JSON row is too short")
-        yield tuple(checked(v, *(t if isinstance(t, tuple) else (t,))) for v, t in zip(row, types, strict=False))
+        yield tuple(
+            [checked(v, *t) if isinstance(t, tuple) else checked(v, t) for v, t in zip(row, types, strict=False)]
+        )

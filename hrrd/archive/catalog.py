@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import sys
 from typing import NamedTuple
@@ -11,13 +10,18 @@ from typing import NamedTuple
 from hrrd.archive import layout
 from hrrd.archive.body import MalformedError, checked, parse_json
 from hrrd.archive.folder import Folder
+from hrrd.archive.framing import FILE_HEADER, OWN_TYPES
 from hrrd.archive.layout import SegmentName
 from hrrd.archive.pins import is_pinned, read_pins
 from hrrd.archive.summary import MAX_MANIFEST_BYTES
 from hrrd.archive.survey import holds_upstream_capture, sealed_segments, stated_summary, summarise
 from hrrd.errors import NewerFormatError
 
-_OWN_NAMES = {layout.EVENTS, layout.ACTIVE, layout.BLOBS, layout.CODE_OBJECTS, layout.WRITER_STATE, layout.MANIFEST}
+_OWN_NAMES = {
+    *(layout.EVENTS, layout.ACTIVE, layout.WRITER_STATE, layout.MANIFEST),
+    *(layout.BLOBS, layout.CODE_OBJECTS, layout.SEGMENTS, layout.IKET),
+}
+_ROW = '    { "pid": %d, "parent_pid": %d, "complete": %s, "event_count": %d, "blob_count": %d }'
 
 
 class Piece(NamedTuple):
@@ -70,21 +74,33 @@ def inspect(folder: Folder, name: str) -> Holding:
         return Holding(name, stamp, is_upstream=True)
     summary = summary or summarise(folder)
     in_use = folder.is_locked()
-    size = disk_usage(folder, skip=layout.SEGMENTS)
     if summary is None:
-        # A writer that died while making the folder leaves a skeleton. Anything else is not ours to remove.
-        events = folder.stat(layout.EVENTS)
-        is_skeleton = set(folder.names()) <= _OWN_NAMES and not (events and events.st_size) and not in_use
-        return Holding(name, stamp, pieces=(Piece(found.st_mtime_ns, None, size, False),) * is_skeleton, in_use=in_use)
+        remains = [Piece(found.st_mtime_ns, None, disk_usage(folder), False)] if _is_our_remains(folder) else []
+        return Holding(name, stamp, pieces=tuple(remains), in_use=in_use)
+    size = disk_usage(folder, skip=layout.SEGMENTS)
     pins = read_pins(folder)
     pieces = []
     with sealed_segments(folder) as sealed:
         for segments, segment in sealed:
             first, last = (time + segment.wall_offset_ns for time in (segment.first_ns, segment.last_ns))
-            blocks = -(-segments.size_and_time(str(segment))[0] // found.st_blksize)
+            blocks = -(-segments.size(str(segment)) // found.st_blksize)
             pieces.append(Piece(last, segment, blocks * found.st_blksize, is_pinned(pins, first, last)))
     pieces.append(Piece(summary.last_ns + summary.wall_offset_ns, None, size, bool(pins)))
     return Holding(name, stamp, sys.intern(summary.process.workload), tuple(pieces), in_use, _index_row(folder))
+
+
+def _is_our_remains(folder: Folder) -> bool:
+    """What a writer leaves that died while making the folder, or pruning while removing it. All else stays."""
+    names = {name for name in folder.names() if not name.endswith(".tmp")}
+    if not names <= _OWN_NAMES:
+        return False
+    if layout.EVENTS not in names:
+        return True
+    with folder.stream(layout.EVENTS) as file:
+        start = file.read(FILE_HEADER.size + 2)
+    if len(start) < FILE_HEADER.size + 2:  # so may HRR's live file be; ours never is beside a marker
+        return layout.ACTIVE not in names or layout.WRITER_STATE in names
+    return int.from_bytes(start[-2:], "little") in OWN_TYPES
 
 
 def _index_row(folder: Folder) -> IndexRow | None:
@@ -106,9 +122,11 @@ class Catalog:
         """Raises OSError if the base cannot be listed. An entry that cannot be read is passed over."""
         holdings = {}
         for name in self.base.names():
-            if layout.pid_of_folder(name) is not None:
-                with contextlib.suppress(OSError, NewerFormatError):
+            if name in self.holdings or layout.pid_of_folder(name) is not None:
+                try:
                     holdings[name] = self._current(name)
+                except (OSError, NewerFormatError):
+                    continue
         self.holdings = holdings
 
     def _current(self, name: str) -> Holding:
@@ -122,11 +140,15 @@ class Catalog:
         """HRR's index of finished processes. Where HRR itself has captured, the index is HRR's to write."""
         if any(holding.is_upstream for holding in self.holdings.values()):
             return
-        rows = sorted(h.row for h in self.holdings.values() if h.row and h.name == layout.process_folder(h.row.pid))
+        rows = sorted(h.row for h in self.holdings.values() if h.row and "." not in h.name)
         if not rows and not self.base.stat(layout.MANIFEST):
             return
         parents = {row.parent_pid for row in rows}
         owner = min([row.pid for row in rows if row.pid in parents] or [row.pid for row in rows] or [0])
-        lines = ",\n".join(f"    {{ {json.dumps(row._asdict())[1:-1]} }}" for row in rows)
+        lines = ",\n".join([_ROW % (*row[:2], "true" if row.complete else "false", *row[3:]) for row in rows])
         head = f'{{\n  "version": 1,\n  "capture_mode": "in-tree",\n  "owner_pid": {owner},\n  "processes": [\n'
-        self.base.replace(layout.MANIFEST, (head + lines + "\n" * bool(rows) + "  ]\n}\n").encode())
+        content = (head + lines + "\n" * bool(rows) + "  ]\n}\n").encode()
+        with contextlib.suppress(OSError):
+            if self.base.read(layout.MANIFEST, len(content), own=True) == content:
+                return
+        self.base.replace(layout.MANIFEST, content)

@@ -8,7 +8,8 @@ import os
 import time
 from dataclasses import dataclass
 
-from hrrd.archive import framing, layout
+from hrrd.archive import layout
+from hrrd.archive.events_file import close_at
 from hrrd.archive.folder import Folder, failure, write_all
 from hrrd.archive.layout import SegmentName
 from hrrd.archive.summary import Summary
@@ -17,7 +18,7 @@ from hrrd.errors import NewerFormatError
 from hrrd.records import ProcessId
 
 _MAX_PREVIOUS = 65535
-_LOCK_PATIENCE_S = 0.2  # readers and pruning hold the lock for an instant
+_LOCK_PATIENCE_S = 0.02  # a reader holds the lock for an instant
 
 
 @dataclass
@@ -43,6 +44,8 @@ def claim_folder(parent: Folder, name: str, process: ProcessId) -> Claim:
     try:
         folder = parent.claim(name)
         lock(folder)
+        if not os.fstat(folder.fd).st_nlink:
+            raise failure(errno.EWOULDBLOCK, folder.path, "it has just been pruned")
         earlier = None if is_new else _earlier_data(folder, process)
         if not is_new and earlier is None and _holds_data(folder):
             _move_aside(parent, name)
@@ -57,6 +60,22 @@ def claim_folder(parent: Folder, name: str, process: ProcessId) -> Claim:
         abandon(parent, name, folder, is_new)
         raise
     return Claim(folder, earlier, is_new)
+
+
+def create_marker(folder: Folder, process: ProcessId) -> None:
+    try:
+        fd = folder.create(layout.ACTIVE)
+    except FileExistsError:  # planted since the stale one was removed
+        folder.check_replaceable(layout.ACTIVE)
+        raise
+    try:
+        write_all(fd, layout.marker_line(process))
+    except OSError as error:
+        folder.unlink(layout.ACTIVE)
+        error.filename = folder.path_of(layout.ACTIVE)
+        raise
+    finally:
+        os.close(fd)
 
 
 def abandon(parent: Folder, name: str, folder: Folder | None, is_new: bool) -> None:
@@ -86,6 +105,8 @@ def _earlier_data(folder: Folder, process: ProcessId) -> Summary | None:
     try:
         if folder.stat(layout.EVENTS):
             os.close(folder.reopen(layout.EVENTS))
+        if folder.stat(layout.SEGMENTS):
+            folder.claim(layout.SEGMENTS).close()
         summary = derive_summary(folder)
     except NewerFormatError:
         return None
@@ -100,7 +121,7 @@ def _is_buffering_upstream(folder: Folder, process: ProcessId) -> bool:
     """HRR's live file may still be empty. Ours never is once the marker exists."""
     try:
         marker = folder.read(layout.ACTIVE, 256)
-        empty = folder.size_and_time(layout.EVENTS)[0] == 0 and not folder.stat(layout.WRITER_STATE)
+        empty = folder.size(layout.EVENTS) == 0 and not folder.stat(layout.WRITER_STATE)
     except OSError:
         return False
     return empty and marker == layout.marker_line(process)
@@ -125,15 +146,7 @@ def _put_away_current(folder: Folder, earlier: Summary | None) -> None:
         scan = scan_file(folder, layout.EVENTS)
         if earlier and scan.packets:
             first_ns, last_ns = scan.time_range()
-            fd = folder.reopen(layout.EVENTS)
-            try:
-                os.ftruncate(fd, scan.end)
-                write_all(fd, framing.eof_record(scan.next_sequence, last_ns))
-            except OSError as error:
-                error.filename = folder.path_of(layout.EVENTS)
-                raise
-            finally:
-                os.close(fd)
+            close_at(folder, layout.EVENTS, scan.end, scan.next_sequence, last_ns, [])
             seal(folder, first_ns, last_ns, earlier.wall_offset_ns)
         else:
             folder.unlink(layout.EVENTS)

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import os
 import stat
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ class Tree(Protocol):
     def child(self, name: str) -> Tree: ...
     def read(self, name: str, limit: int) -> bytes: ...
     def stream(self, name: str) -> IO[bytes]: ...
-    def size_and_time(self, name: str) -> tuple[int, int]: ...
+    def size(self, name: str) -> int: ...
     def is_locked(self) -> bool: ...
     def close(self) -> None: ...
 
@@ -44,9 +45,13 @@ def describe(error: OSError, path: str = "") -> str:
 
 
 def write_all(fd: int, data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(fd, view) :]
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @contextlib.contextmanager
@@ -55,7 +60,7 @@ def acting_as(uid: int, gid: int) -> Iterator[None]:
     if os.geteuid() != 0 or uid == 0:
         yield
         return
-    libc = ctypes.CDLL(None)
+    libc = _libc()
     old_gid, old_uid = libc.setfsgid(gid), libc.setfsuid(uid)
     try:
         if libc.setfsuid(-1) & 0xFFFFFFFF != uid:  # the call has no other way to report a refusal
@@ -102,12 +107,12 @@ class Folder:
         self.close()
 
     def path_of(self, name: str) -> str:
-        return self.path if name == "." else os.path.join(self.path, name)
+        return self.path if name == "." else f"{self.path.rstrip('/')}/{name}"
 
     # Reading
 
     def names(self) -> list[str]:
-        with self.child(".") as readable:
+        with self.child(".") as readable, self._naming("."):
             return os.listdir(readable.fd)
 
     def child(self, name: str) -> Folder:
@@ -119,25 +124,37 @@ class Folder:
             return os.stat(name, dir_fd=self.fd, follow_symlinks=False)
         except FileNotFoundError:
             return None
+        except OSError as error:
+            error.filename = self.path_of(name)
+            raise
 
-    def size_and_time(self, name: str) -> tuple[int, int]:
-        """A file's length, and the wall-clock time of its last change."""
+    def size(self, name: str) -> int:
         found = self.stat(name)
         if found is None:
             raise failure(errno.ENOENT, self.path_of(name))
         self._check_file(name, found, own=False)
-        return found.st_size, found.st_mtime_ns
+        return found.st_size
 
     def stream(self, name: str, *, own: bool = False) -> IO[bytes]:
         return open(self._open_file(name, os.O_RDONLY, own), "rb")
 
     def read(self, name: str, limit: int, *, own: bool = False) -> bytes:
         """A whole file of at most `limit` bytes; with `own`, only if it is the owner's."""
-        with self.stream(name, own=own) as file:
-            size = os.fstat(file.fileno()).st_size
-            if size > limit:
+        fd = self._open(name, os.O_RDONLY)
+        try:
+            found = os.fstat(fd)
+            self._check_file(name, found, own)
+            if found.st_size > limit:
                 raise failure(errno.EFBIG, self.path_of(name), f"the limit is {limit} bytes")
-            return file.read(size)
+            data = os.read(fd, found.st_size)
+            while len(data) < found.st_size and (more := os.read(fd, found.st_size - len(data))):
+                data += more
+            return data
+        except OSError as error:
+            error.filename = self.path_of(name)
+            raise
+        finally:
+            os.close(fd)
 
     # Locking. The lock is on the folder itself, so it ends with the process that holds it.
 

@@ -60,14 +60,17 @@ def frame(packet: Packet, sequence: int) -> bytes:
     return header + _SEAL.pack(_TAG, zlib.crc32(body, zlib.crc32(header))) + body
 
 
+def frame_all(packets: list[Packet], first_sequence: int) -> bytes:
+    return b"".join([frame(packet, sequence) for sequence, packet in enumerate(packets, first_sequence)])
+
+
 def eof_record(count: int, time_ns: int) -> bytes:
     return EVENT_HEADER.pack(EOF_TYPE, count, time_ns, 0, EOF_LENGTH) + EOF_BODY.pack(count, EOF_MAGIC)
 
 
 def whole_file(packets: list[Packet], *, closed: bool = True) -> bytes:
-    records = [frame(packet, sequence) for sequence, packet in enumerate(packets)]
     end = eof_record(len(packets), max((packet.last_ns for packet in packets), default=0)) if closed else b""
-    return b"".join([file_header(), *records, end])
+    return file_header() + frame_all(packets, 0) + end
 
 
 def is_upstream(start: bytes) -> bool:
@@ -83,11 +86,13 @@ def is_upstream(start: bytes) -> bool:
 class Scan:
     """What a file holds. `end` is the offset after its last good record, not counting the EOF record.
 
-    `torn` means that the file stops inside a record, as it may after a crash or during a write.
+    `torn` means that the file stops inside a record, as it may after a crash or during a write. `malformed`
+    are those of the packets that decoding has refused.
     """
 
     packets: list[Packet] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
+    malformed: list[Packet] = field(default_factory=list)
     end: int = 0
     next_sequence: int = 0
     closed: bool = False
@@ -100,6 +105,12 @@ class Scan:
 def scan(data: bytes, max_records: int) -> Scan:
     """Find every record whose checksum holds, searching on for the next one after damage."""
     return _Scanner(data).run(max_records)
+
+
+def latest_time(tail: bytes) -> int | None:
+    """The latest time of the good records in the last bytes of a file, which may start inside a record."""
+    packets = _Scanner(file_header() + tail).run(len(tail)).packets
+    return max((packet.last_ns for packet in packets), default=None)
 
 
 class _Scanner:
@@ -144,13 +155,18 @@ class _Scanner:
             return 0
         length: int = EVENT_HEADER.unpack_from(self._data, offset)[4]
         tag, checksum = _SEAL.unpack_from(self._data, offset + EVENT_HEADER.size)
-        if tag == _TAG and OVERHEAD <= length <= len(self._data) - offset:
+        if tag == _TAG and OVERHEAD <= length <= len(self._data) - offset and self._times_fit(offset):
             header = zlib.crc32(self._view[offset : offset + EVENT_HEADER.size])
             if zlib.crc32(self._view[offset + _SEALED_FROM : offset + length], header) == checksum:
                 return length
             self._bytes_left -= length
         self._checks_left -= 1
         return 0
+
+    def _times_fit(self, offset: int) -> bool:
+        last_ns = EVENT_HEADER.unpack_from(self._data, offset)[2]
+        version, _, _, first_ns = _ENVELOPE.unpack_from(self._data, offset + _SEALED_FROM)
+        return bool(version > FORMAT_VERSION or first_ns <= last_ns < 2**63)
 
     def _accept(self, offset: int, length: int) -> int:
         kind, sequence, last_ns, _, _ = EVENT_HEADER.unpack_from(self._data, offset)

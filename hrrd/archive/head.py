@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from hrrd import __version__
@@ -12,6 +12,7 @@ from hrrd.archive.framing import Kind, Scan
 from hrrd.records import CaptureInfo, CounterInfo, ProcessId, ProcessInfo, SourceStatus
 
 _MAX_HEADS_TRIED = 4
+MAX_LABELS = 256
 
 
 def wall_offset_ns() -> int:
@@ -27,14 +28,17 @@ def process_to_json(process: ProcessInfo) -> dict[str, Any]:
         "comm": process.comm,
         "uid": process.uid,
         "workload": process.workload,
-        "labels": sorted(process.labels.items()),
+        "labels": sorted(process.labels.items())[:MAX_LABELS],
         "hrr_path": process.hrr_path,
         "command_line": process.command_line,
-        "sources": process.sources,
+        "sources": process.sources[:MAX_LABELS],
     }
 
 
 def process_from_json(pids: dict[str, Any], rest: dict[str, Any]) -> ProcessInfo:
+    labels, sources = checked(rest.get("labels"), list), checked(rest.get("sources"), list)
+    if len(labels) > MAX_LABELS or len(sources) > MAX_LABELS:
+        raise MalformedError("a process has too many labels or sources")
     return ProcessInfo(
         id=ProcessId(
             checked(rest.get("boot_id"), str), checked(pids.get("pid"), int), checked(rest.get("start_ticks"), int)
@@ -43,10 +47,10 @@ def process_from_json(pids: dict[str, Any], rest: dict[str, Any]) -> ProcessInfo
         comm=checked(rest.get("comm"), str),
         uid=checked(rest.get("uid"), int, None),
         workload=checked(rest.get("workload"), str),
-        labels=dict(checked_rows(rest.get("labels"), str, str)),
+        labels=dict(checked_rows(labels, str, str)) if labels else {},
         hrr_path=checked(rest.get("hrr_path"), str, None),
         command_line=checked(rest.get("command_line"), str, None),
-        sources=tuple(SourceStatus(*row) for row in checked_rows(rest.get("sources"), str, str, str)),
+        sources=tuple(SourceStatus(*row) for row in checked_rows(sources, str, str, str)) if sources else (),
     )
 
 
@@ -63,7 +67,8 @@ class Head:
             "parent_pid": self.process.parent_pid,
             **process_to_json(self.process),
             "wall_offset_ns": self.wall_offset_ns,
-            **asdict(self.capture),
+            **vars(self.capture),
+            "counters": [vars(counter) for counter in self.capture.counters],
         }
 
     @classmethod

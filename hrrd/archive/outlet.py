@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import threading
 import time
@@ -9,14 +10,16 @@ from dataclasses import dataclass, field, replace
 
 from hrrd.archive import blobs, layout
 from hrrd.archive.folder import NO_SPACE, Folder, describe
-from hrrd.archive.sidecar import HrrSearch, Sidecar
+from hrrd.archive.mirror import Mirror
+from hrrd.archive.sidecar import HrrSearch
 from hrrd.archive.syncer import Syncer
-from hrrd.archive.writer import ProcessWriter, WriterOptions
+from hrrd.archive.writer import NAMES_PATIENCE_NS, ProcessWriter, WriterOptions
 from hrrd.records import Batch, CaptureInfo, Counts, Note, ProcessInfo, Thread, gap
 
 log = logging.getLogger(__name__)
 
-_NAMES_PATIENCE_S = 20.0
+_LOCK_PATIENCE_S = 1.0
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _MAX_SPARED = 1024
 _ROWS_FOR_ITSELF = 50
 
@@ -52,7 +55,7 @@ class Outlet:
     """The first group of methods is for the capture, and never waits. `service` is for the store's thread."""
 
     def __init__(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> None:
-        self.process, self.capture, self._start_ns = process, capture, start_ns
+        self.process, self._first_capture, self._start_ns = process, capture, start_ns
         self.hrr: HrrSearch | None = None
         self.bytes_written = 0
         self.is_done = False
@@ -62,13 +65,12 @@ class Outlet:
         self._batches: list[Batch] = []
         self._command_line: bytes | None = None
         self._command_line_blob: str | None = None
-        self._hrr_path: str | None = None
         self._dropped: _Dropped | None = None
         self._end: Note | None = None
-        self._end_deadline = 0.0
+        self._end_deadline_ns = 0
+        self._lock_deadline_s = 0.0
         self._writer: ProcessWriter | None = None
-        self._sidecar: Sidecar | None = None
-        self._hrr_is_over = False
+        self._mirror = Mirror(capture)
 
     @property
     def is_closed(self) -> bool:
@@ -76,9 +78,8 @@ class Outlet:
 
     @property
     def is_urgent(self) -> bool:
-        """Whether to come back soon: for a late name, to finish, or to catch HRR's marker."""
-        searching = self.hrr is not None and self._sidecar is None and not self._hrr_is_over
-        return searching or self.is_closed or bool(self._writer and self._writer.awaits_names)
+        """Whether to come back soon: to finish, to get the folder, or to catch HRR's marker."""
+        return not self.is_done and (self.is_closed or self._writer is None or self._mirror.is_eager)
 
     @property
     def waiting_rows(self) -> int:
@@ -105,38 +106,50 @@ class Outlet:
     def close(self, end: Note) -> None:
         with self._lock:
             self._queue_dropped()
-            self._end, self._end_deadline = end, time.monotonic() + _NAMES_PATIENCE_S
+            self._end, self._end_deadline_ns = end, time.monotonic_ns() + NAMES_PATIENCE_NS
 
     def _queue_dropped(self) -> None:
         if self._dropped:
             self._batches.append(self._dropped.as_batch())
             self._dropped = None
 
+    def stop_waiting(self) -> None:
+        """Finish without the names that have not come yet."""
+        self._end_deadline_ns = 0
+
     def service(self, base: Folder, options: WriterOptions, syncer: Syncer) -> None:
         """Write what waits. Lack of space leaves `problem` set and is tried again; other failures are final."""
         try:
             if self._writer is None:
                 name = layout.process_folder(self.process.id.pid)
-                self._writer = ProcessWriter(base, name, self.process, self.capture, self._start_ns, options, syncer)
-            self._write(self._writer, options, syncer)
+                self._writer = ProcessWriter(
+                    base, name, self.process, self._first_capture, self._start_ns, options, syncer
+                )
+            self._writer.options = options
+            self._write(self._writer, syncer)
             self.problem = None
         except OSError as error:
+            if error.errno == errno.EWOULDBLOCK and self._writer is None:  # pruning, or a writer that is going
+                self._lock_deadline_s = self._lock_deadline_s or time.monotonic() + _LOCK_PATIENCE_S
+                if time.monotonic() < self._lock_deadline_s:
+                    return
             self.problem = describe(error, base.path)
-            if error.errno not in NO_SPACE:
+            if error.errno not in NO_SPACE and not (self._writer and error.errno in _NO_DESCRIPTORS):
                 self.give_up()
 
     def give_up(self) -> None:
         log.warning("Capture %s: %s", "stopped" if self._writer else "disabled", self.problem)
         with self._lock:
             self.is_done, self._batches, self._dropped = True, [], None
-        for writer in (self._writer, self._sidecar):
-            if writer:
-                writer.abort()
+        if self._writer:
+            self._writer.abort()
+        self._mirror.abort()
 
-    def _write(self, writer: ProcessWriter, options: WriterOptions, syncer: Syncer) -> None:
+    def _write(self, writer: ProcessWriter, syncer: Syncer) -> None:
         if self.problem:
             writer.flush()  # while this fails, the batches stay where they count against the limit
         with self._lock:
+            self._queue_dropped()
             batches, self._batches = self._batches, []
             command_line, self._command_line = self._command_line, None
             end = self._end
@@ -144,49 +157,17 @@ class Outlet:
             writer.add(batch)
         if command_line:
             self._command_line_blob = writer.add_blob(command_line)
-        if note := self._mirror(batches, options, syncer):
+        process = self.process
+        if note := self._mirror.copy(batches, self.hrr, process, writer.options, syncer):
             writer.add(Batch(notes=[note]))
-        self.capture = next((batch.capture for batch in reversed(batches) if batch.capture), self.capture)
-        writer.describe(replace(self.process, hrr_path=self._hrr_path, command_line=self._command_line_blob))
+        if self._mirror.path or self._command_line_blob:
+            process = replace(process, hrr_path=self._mirror.path, command_line=self._command_line_blob)
+        writer.describe(process)
         try:
             writer.flush()
-            if end and (not writer.awaits_names or time.monotonic() > self._end_deadline):
-                self._leave_hrr([], end)
+            if end and (not writer.awaits_names or time.monotonic_ns() > self._end_deadline_ns):
+                self._mirror.finish([], end)
                 writer.finish(end)
                 self.is_done = True
         finally:
             self.bytes_written = writer.bytes_written
-
-    def _mirror(self, batches: list[Batch], options: WriterOptions, syncer: Syncer) -> Note | None:
-        """Copy the batches into HRR's capture. Gives a note if that has just failed."""
-        if self.hrr is None or self._hrr_is_over:
-            return None
-        try:
-            if self._sidecar is None:
-                self._sidecar = Sidecar.join(self.hrr, self.process, self.capture, options, syncer)
-                if self._sidecar is None:
-                    return None
-                log.info("Joined HRR's capture in %s", self._sidecar.path)
-                self._hrr_path = self._sidecar.path
-            if self._sidecar.is_active():
-                self._sidecar.write(batches, self.process)
-            else:
-                self._leave_hrr(batches, self._end or Note(time.monotonic_ns(), "end", {"reason": "detached"}))
-        except OSError as error:
-            return self._fail_hrr(error)
-        return None
-
-    def _leave_hrr(self, batches: list[Batch], end: Note) -> None:
-        if self._sidecar:
-            try:
-                self._sidecar.finish(batches, end)
-            except OSError as error:
-                self._fail_hrr(error)
-            self._sidecar, self._hrr_is_over = None, True
-
-    def _fail_hrr(self, error: OSError) -> Note:
-        log.warning("Not writing into HRR's capture, only into hrrd's own archive: %s", describe(error))
-        if self._sidecar:
-            self._sidecar.abort()
-        self._sidecar, self._hrr_is_over = None, True
-        return Note(time.monotonic_ns(), "source", {"source": "hrr", "state": "failed", "reason": describe(error)})

@@ -91,14 +91,14 @@ class PackedFolder:
         return io.BufferedReader(_Slice(self._fd, start, max(0, min(info.compress_size, file_size - start))))
 
     def read(self, name: str, limit: int) -> bytes:
-        size = self.size_and_time(name)[0]
+        size = self.size(name)
         if size > limit:
             raise failure(errno.EFBIG, f"{self.path}/{name}", f"the limit is {limit} bytes")
         with self.stream(name) as file:
             return file.read(size)
 
-    def size_and_time(self, name: str) -> tuple[int, int]:
-        return self._entry(name, zipfile.ZipInfo).compress_size, 0
+    def size(self, name: str) -> int:
+        return int(self._entry(name, zipfile.ZipInfo).compress_size)
 
     def is_locked(self) -> bool:
         return False

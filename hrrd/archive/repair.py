@@ -17,6 +17,7 @@ from hrrd.archive.framing import Kind, Packet, Scan
 from hrrd.archive.head import Head
 from hrrd.archive.layout import SegmentName
 from hrrd.archive.survey import derive_summary, end_note, scan_file, stated_summary
+from hrrd.archive.window import ALL_TIME
 from hrrd.errors import ArchiveError
 from hrrd.records import Note, gap
 
@@ -27,6 +28,8 @@ def as_its_owner(root: Folder, route: tuple[str, ...]) -> Iterator[Folder]:
     with contextlib.ExitStack() as stack:
         folder = root
         for name in route or (".",):
+            if name == layout.SIDECAR and folder.stat(layout.HRR_SIGNATURE):
+                raise ArchiveError(f"{folder.path} is signed, and any change would void the signature")
             folder = stack.enter_context(folder.child(name))
         found = os.fstat(folder.fd)
         if os.geteuid() not in (0, found.st_uid):
@@ -44,9 +47,13 @@ def repair(folder: Folder) -> list[str]:
     if folder.stat(layout.SEGMENTS):
         with folder.claim(layout.SEGMENTS) as segments:
             for name in map(str, SegmentName.among(segments.names())):
-                scan = scan_file(segments, name)
-                head = Head.find(scan) or head
-                if scan.damage or not scan.closed:
+                scan = _decoded_scan(segments, name)
+                own_head = Head.find(scan)
+                head = own_head or head
+                if own_head is None:
+                    segments.unlink(name)
+                    done.append(f"removed {layout.SEGMENTS}/{name}, in which nothing could be read")
+                elif scan.damage or not scan.closed:
                     segments.replace(name, framing.whole_file(_with_gap(scan)), sync=True)
                     done.append(f"cut the damage out of {layout.SEGMENTS}/{name}")
     done += _close_current(folder, head)
@@ -61,6 +68,16 @@ def repair(folder: Folder) -> list[str]:
     return done
 
 
+def _decoded_scan(folder: Folder, name: str) -> Scan:
+    """Without the records that pass their checksum, yet cannot be decoded."""
+    from hrrd.archive.segment import read_segment  # needs numpy
+
+    scan = scan_file(folder, name)
+    read_segment(scan, ALL_TIME)
+    scan.packets = [packet for packet in scan.packets if packet not in scan.malformed]
+    return scan
+
+
 def _with_gap(scan: Scan) -> list[Packet]:
     """The good records. The note goes early, so that a note which ends the capture stays the last one."""
     if not scan.packets:
@@ -70,7 +87,7 @@ def _with_gap(scan: Scan) -> list[Packet]:
 
 
 def _close_current(folder: Folder, earlier_head: Head | None) -> list[str]:
-    scan = scan_file(folder, layout.EVENTS) if folder.stat(layout.EVENTS) else Scan()
+    scan = _decoded_scan(folder, layout.EVENTS) if folder.stat(layout.EVENTS) else Scan()
     if scan.closed and end_note(scan) and not scan.damage:
         return []
     if Head.find(scan) is None:

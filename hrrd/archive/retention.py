@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from hrrd.archive import layout
 from hrrd.archive.catalog import Catalog, Holding, Piece, inspect
 from hrrd.archive.folder import Folder, describe
+from hrrd.errors import NewerFormatError
 
 FAIR_SHARE = 0.25
 Victim = tuple[Holding, Piece]
@@ -39,15 +40,18 @@ def used_bytes(holdings: Iterable[Holding]) -> int:
 
 def choose_victims(holdings: Iterable[Holding], budget: Budget, now_wall_ns: int) -> list[Victim]:
     """The pieces to remove, a folder's segments always before the folder itself."""
+    holdings = list(holdings)
+    cutoff = -1 if budget.max_age_ns is None else now_wall_ns - budget.max_age_ns
+    if _is_within(holdings, budget, cutoff):
+        return []
     pieces: list[Victim] = []
     for holding in holdings:
         newest = 0
         for piece in holding.pieces:
             newest = max(newest, piece.last_wall_ns)  # keeps a folder's order even if the clock was set back
             if not piece.pinned:
-                pieces.append((holding, piece._replace(last_wall_ns=newest)))
+                pieces.append((holding, piece if piece.last_wall_ns == newest else piece._replace(last_wall_ns=newest)))
     pieces.sort(key=lambda victim: victim[1].last_wall_ns)
-    cutoff = -1 if budget.max_age_ns is None else now_wall_ns - budget.max_age_ns
     gone = {at for at, victim in enumerate(pieces) if victim[1].last_wall_ns < cutoff and _is_removable(victim)}
     if budget.max_processes is not None:
         folders = {at: 1 for at, (_, piece) in enumerate(pieces) if piece.segment is None and at not in gone}
@@ -57,6 +61,17 @@ def choose_victims(holdings: Iterable[Holding], budget: Budget, now_wall_ns: int
         sizes = {at: piece.size for at, (_, piece) in enumerate(pieces) if at not in gone}
         gone |= _evict_fairly(pieces, sizes, budget.max_bytes)
     return [pieces[at] for at in sorted(gone)]
+
+
+def _is_within(holdings: list[Holding], budget: Budget, cutoff_wall_ns: int) -> bool:
+    """The usual case, found without sorting."""
+    return (
+        (budget.max_processes is None or len(holdings) <= budget.max_processes)
+        and (budget.max_bytes is None or used_bytes(holdings) <= budget.max_bytes)
+        and all(
+            piece.last_wall_ns >= cutoff_wall_ns or piece.pinned for holding in holdings for piece in holding.pieces
+        )
+    )
 
 
 def _is_removable(victim: Victim) -> bool:
@@ -69,12 +84,16 @@ def _evict_fairly(pieces: list[Victim], costs: dict[int, int], limit: int) -> se
     usage: Counter[str] = Counter()
     for at, cost in costs.items():
         usage[pieces[at][0].workload] += cost
+    if total <= limit:
+        return set()
     candidates = [at for at in costs if _is_removable(pieces[at])]
     gone: set[int] = set()
     for share in (limit * FAIR_SHARE, -1):
         for at in candidates:
+            if total <= limit:
+                break
             workload = pieces[at][0].workload
-            if total > limit and at not in gone and usage[workload] > share:
+            if at not in gone and usage[workload] > share:
                 gone.add(at)
                 usage[workload] -= costs[at]
                 total -= costs[at]
@@ -90,6 +109,11 @@ def prune(catalog: Catalog, budget: Budget, *, dry_run: bool = False) -> Pruned:
     for name, pieces in by_folder.items():
         try:
             removed = pieces if dry_run else _remove(catalog, name, pieces)
+        except FileNotFoundError:  # someone else has pruned it
+            continue
+        except NewerFormatError as error:
+            result.problems.append(str(error))
+            continue
         except OSError as error:
             result.problems.append(describe(error, name))
             continue

@@ -28,6 +28,8 @@ class HrrSearch:
 
 def _is_active(folder: Folder, process: ProcessInfo) -> bool:
     try:
+        if folder.stat(layout.HRR_SIGNATURE):
+            return False
         first_line = folder.read(layout.ACTIVE, 4096, own=True).partition(b"\n")[0]
     except OSError:
         return False
@@ -42,12 +44,11 @@ def _open_live_folder(base_path: str, search: HrrSearch, process: ProcessInfo) -
             if found is None or found.st_uid != search.uid:
                 return None
             if os.geteuid() not in (0, search.uid):
-                raise failure(errno.EPERM, base.path_of(name), f"joining needs uid {search.uid} or root")
+                raise failure(errno.EPERM, base.path_of(name))
             base.owner = search.uid
-            with acting_as(search.uid, search.gid):
-                folder = base.child(name)
-                if os.fstat(folder.fd).st_uid == search.uid and _is_active(folder, process):
-                    return folder
+            folder = base.child(name)
+            if os.fstat(folder.fd).st_uid == search.uid and _is_active(folder, process):
+                return folder
             folder.close()
     except (FileNotFoundError, NotADirectoryError):
         pass
@@ -81,15 +82,26 @@ class Sidecar:
     def join(
         cls, search: HrrSearch, process: ProcessInfo, capture: CaptureInfo, options: WriterOptions, syncer: Syncer
     ) -> Sidecar | None:
-        """None while HRR is not capturing the process; OSError if it is and cannot be joined."""
+        """None while HRR is not capturing the process; OSError if it may be, and cannot be joined."""
+        refusals = []
         for base in search.bases:
-            if folder := _open_live_folder(base, search, process):
+            try:
+                folder = _open_live_folder(base, search, process)
+            except OSError as error:
+                refusals.append(error)
+                continue
+            if folder:
                 return cls(folder, search, process, capture, options, syncer)
+        if refusals and os.geteuid() not in (0, search.uid):
+            raise failure(
+                refusals[0].errno or errno.EPERM, refusals[0].filename, f"joining needs uid {search.uid} or root"
+            )
+        if refusals:
+            raise refusals[0]
         return None
 
     def is_active(self) -> bool:
-        with self._as_target():
-            return _is_active(self._folder, self._process)
+        return _is_active(self._folder, self._process)
 
     def write(self, batches: list[Batch], process: ProcessInfo) -> None:
         with self._as_target():
@@ -110,8 +122,11 @@ class Sidecar:
         self._folder.close()
 
     def abort(self) -> None:
-        with self._as_target(), self._folder:
-            self._writer.abort()
+        with contextlib.suppress(OSError), self._as_target():
+            if not self._folder.stat(layout.HRR_SIGNATURE):
+                self._writer.abort()
+        self._writer.let_go()
+        self._folder.close()
 
     def _as_target(self) -> contextlib.AbstractContextManager[None]:
         return acting_as(self._search.uid, self._search.gid)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import IO
 
 from hrrd.archive import layout
 from hrrd.archive.blobs import read_blob
@@ -11,13 +12,25 @@ from hrrd.archive.folder import Folder, Tree, describe
 from hrrd.archive.framing import Scan
 from hrrd.archive.head import wall_offset_ns
 from hrrd.archive.hip_calls import HrrFile
+from hrrd.archive.layout import SegmentName
 from hrrd.archive.listing import Entry, walk
 from hrrd.archive.segment import Segment, read_segment
 from hrrd.archive.survey import scan_file, sealed_segments, summarise
-from hrrd.archive.window import ALL_TIME, Window
+from hrrd.archive.window import ALL_TIME, FOREVER, Window
 from hrrd.errors import NewerFormatError
+from hrrd.records import Note, gap
 
 _MAX_PROBLEMS = 100
+
+
+def _holes(names: list[SegmentName], current: Scan | None, window: Window) -> Iterator[Note]:
+    """Each segment starts where the last one ended, unless pruning has gone on past a pinned one."""
+    starts = [name.first_ns for name in names[1:]]
+    if names and current and current.packets:
+        starts.append(current.time_range()[0])
+    for name, next_ns in zip(names, starts, strict=False):
+        if name.last_ns < next_ns and window.overlaps(name.last_ns, next_ns, name.wall_offset_ns):
+            yield gap(name.last_ns, min(next_ns, FOREVER), "the data was pruned or removed")
 
 
 class Source:
@@ -37,7 +50,8 @@ class Source:
         return window.bounds(self.entry.summary.wall_offset_ns if self.entry.summary else wall_offset_ns())
 
     def segments(self, window: Window = ALL_TIME, *, notes_only: bool = False) -> Iterator[Segment]:
-        for path, scan in self._scans(window):
+        holes: list[Note] = []
+        for path, scan in self._scans(window, holes):
             segment = read_segment(scan, window, notes_only=notes_only)
             if segment and self.entry.summary and segment.head.process.id != self.entry.summary.process.id:
                 scan.damage.append("it belongs to another process")
@@ -46,6 +60,7 @@ class Source:
                 self._complain(f"{path}: {damage}")
             scan.packets = []
             if segment:
+                segment.notes[:0], holes[:] = holes, []
                 yield segment
 
     def verify(self, window: Window = ALL_TIME) -> list[str]:
@@ -56,6 +71,28 @@ class Source:
         if name and self.blob(name) is None:
             self._complain(f"{self.path}: the blob with the command line is missing or altered")
         return self.problems
+
+    def attachments(self) -> Iterator[tuple[str, IO[bytes]]]:
+        """The files under `iket/`, by their path in the process's folder."""
+        with contextlib.suppress(FileNotFoundError), walk(self._root, (*(self.entry.route or ()), layout.IKET)) as top:
+            yield from self._files(top, layout.IKET, depth=1)
+
+    def _files(self, folder: Tree, path: str, depth: int) -> Iterator[tuple[str, IO[bytes]]]:
+        for name in sorted(folder.names()):
+            with contextlib.ExitStack() as stack:
+                try:
+                    file = stack.enter_context(folder.stream(name))
+                except OSError as error:
+                    try:
+                        child = stack.enter_context(contextlib.closing(folder.child(name))) if depth else None
+                    except OSError:
+                        child = None
+                    if child:
+                        yield from self._files(child, f"{path}/{name}", depth - 1)
+                    else:
+                        self._complain(describe(error))
+                else:
+                    yield f"{path}/{name}", file
 
     def blob(self, name: str) -> bytes | None:
         with contextlib.suppress(OSError), walk(self._root, self.entry.route or ()) as folder:
@@ -87,7 +124,7 @@ class Source:
             theirs, ours = summarise(sidecar), self.entry.summary
         return bool(theirs and ours and theirs.process.id == ours.process.id)
 
-    def _scans(self, window: Window) -> Iterator[tuple[str, Scan]]:
+    def _scans(self, window: Window, holes: list[Note]) -> Iterator[tuple[str, Scan]]:
         if self.entry.route is None:
             return
         try:
@@ -95,8 +132,8 @@ class Source:
                 # The current file comes first: a live writer may seal it at any moment, and it is then
                 # met again among the segments rather than missed.
                 current = self._scan(folder, layout.EVENTS)
-                for path, scan in self._sealed_scans(folder, window):
-                    if current and current.packets and current.packets[:1] == scan.packets[:1]:
+                for path, scan in self._sealed_scans(folder, window, current, holes):
+                    if current and current.packets and current.packets == scan.packets[: len(current.packets)]:
                         current = None
                     yield path, scan
                 if current:
@@ -106,11 +143,16 @@ class Source:
         except OSError as error:
             self._complain(describe(error, self.path))
 
-    def _sealed_scans(self, folder: Tree, window: Window) -> Iterator[tuple[str, Scan]]:
+    def _sealed_scans(
+        self, folder: Tree, window: Window, current: Scan | None, holes: list[Note]
+    ) -> Iterator[tuple[str, Scan]]:
         try:
             with sealed_segments(folder) as sealed:
+                holes += _holes([name for _, name in sealed], current, window)
                 for segments, name in sealed:
                     if window.overlaps(*name[1:]) and (scan := self._scan(segments, str(name))):
+                        if not scan.closed and self.entry.is_being_written:  # it was being given late names
+                            scan = self._scan(segments, str(name)) or scan
                         if not scan.closed:
                             scan.damage.append("it is cut short")
                         yield f"{segments.path}/{name}", scan

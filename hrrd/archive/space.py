@@ -11,6 +11,14 @@ from hrrd.archive.folder import Folder, failure
 _RESERVED_INODES = 64
 
 
+def disk_size(folder: Folder) -> int | None:
+    try:
+        disk = os.fstatvfs(folder.fd)
+    except OSError:
+        return None
+    return disk.f_blocks * disk.f_frsize or None
+
+
 @dataclass(frozen=True)
 class Reserve:
     """The smaller of a share of the filesystem and a size."""
@@ -34,11 +42,12 @@ class Reserve:
         free = 0 if out_of_inodes else disk.f_bavail * disk.f_frsize
         return free, min(disk.f_blocks * disk.f_frsize // 100 * self.percent, self.at_most)
 
-    def check(self, folder: Folder, wanted: int) -> None:
-        """Raise ENOSPC if writing `wanted` bytes would eat into the reserve."""
+    def check(self, folder: Folder, wanted: int) -> int:
+        """Raise ENOSPC if writing `wanted` bytes would eat into the reserve. Gives the room that is then left."""
         room = self.measure(folder)
         if room and room[0] - wanted < room[1]:
             raise failure(errno.ENOSPC, folder.path, f"{room[0]} bytes are free and the reserve is {room[1]}")
+        return room[0] - wanted - room[1] if room else 0
 
 
 BESIDE_HRR = Reserve(20, 5 << 30)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
+from dataclasses import replace
 
 from hrrd.archive import layout
 from hrrd.archive.folder import NO_SPACE, Folder, describe
 from hrrd.archive.housekeeper import Housekeeper
 from hrrd.archive.outlet import Outlet
 from hrrd.archive.retention import Budget
+from hrrd.archive.space import disk_size
 from hrrd.archive.syncer import Syncer
 from hrrd.archive.writer import WriterOptions
 from hrrd.errors import ArchiveError
@@ -20,7 +23,8 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING_ROWS = 100_000  # about 30 MB
 _URGENT_INTERVAL_S = 0.05
-_IDLE_INTERVAL_S = 1.0
+_IDLE_INTERVAL_S = 2.0
+_MIN_SEGMENT_BYTES = 16 << 10
 
 
 def _open_base(path: str) -> Folder:
@@ -49,9 +53,11 @@ class Store:
         self.bytes_written = 0
         self._options = options or WriterOptions()
         self._base = _open_base(path)
+        self._disk_bytes = disk_size(self._base) or 2**63
         self._syncer = Syncer()
         self._housekeeper = Housekeeper(self._base, budget, self._options.reserve)
         self._outlets: dict[Outlet, None] = {}
+        self._holders: dict[int, Outlet] = {}
         self._waiting_rows = 0
         self._no_space: str | None = None
         self._closing = False
@@ -65,6 +71,15 @@ class Store:
             SourceStatus("archive", "failed", self._no_space) if self._no_space else SourceStatus("archive", "working")
         )
 
+    @property
+    def used_bytes(self) -> int | None:
+        """What counts against the budget, as last measured."""
+        return self._housekeeper.used_bytes
+
+    def set_budget(self, budget: Budget) -> None:
+        self._housekeeper.budget = budget
+        self._housekeeper.notice(pressing=True)
+
     def open(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> Outlet:
         outlet = Outlet(process, capture, start_ns)
         self._outlets[outlet] = None
@@ -76,7 +91,7 @@ class Store:
         if has_room:
             self._waiting_rows += len(batch)
         else:
-            self.dropped_samples += len(batch.samples)
+            self.dropped_samples += len(batch.samples) + len(batch.python_samples) + len(batch.waits)
 
     def finish(self, outlet: Outlet, end: Note) -> None:
         outlet.close(end)
@@ -95,24 +110,51 @@ class Store:
         self._base.close()
 
     def _run(self) -> None:
+        urgent: list[Outlet] = []
+        next_round_s = time.monotonic() + _IDLE_INTERVAL_S
         while not self._closing or self._outlets:
-            urgent = not self._no_space and any(outlet.is_urgent for outlet in list(self._outlets))
-            self._wake.wait(_URGENT_INTERVAL_S if urgent or self._closing else _IDLE_INTERVAL_S)
-            self._wake.clear()
-            problems = [problem for outlet in list(self._outlets) if (problem := self._service(outlet))]
-            self._waiting_rows = sum(outlet.waiting_rows for outlet in list(self._outlets))
-            if problems and not self._no_space:
-                log.warning("Writing paused until there is room: %s", problems[0])
-                self._housekeeper.notice(0, index_changed=True)
-            elif self._no_space and not problems and not self._closing:
-                log.warning("Writing resumed in %s", self.path)
-            self._no_space = problems[0] if problems else None
+            woken = self._wake.wait(_URGENT_INTERVAL_S if urgent or self._closing else _IDLE_INTERVAL_S)
+            if woken or self._closing or time.monotonic() >= next_round_s:
+                self._wake.clear()
+                next_round_s = time.monotonic() + _IDLE_INTERVAL_S
+                urgent = self._round(list(self._outlets))
+            else:
+                urgent = self._round(urgent)
 
-    def _service(self, outlet: Outlet) -> str | None:
+    def _round(self, outlets: list[Outlet]) -> list[Outlet]:
+        """Serve some outlets, and give those that should not wait for the next round."""
+        options, before = self._fitted_options(), self.bytes_written
+        problems = [problem for outlet in outlets if (problem := self._service(outlet, options))]
+        self._waiting_rows = sum([outlet.waiting_rows for outlet in list(self._outlets)])
+        self._housekeeper.notice(self.bytes_written - before, pressing=bool(problems) and not self._no_space)
+        if problems and not self._no_space:
+            log.warning("Writing paused until there is room: %s", problems[0])
+        elif self._no_space and not problems and not self._closing:
+            log.warning("Writing resumed in %s", self.path)
+        self._no_space = problems[0] if problems else None
+        return [] if problems else [outlet for outlet in outlets if outlet.is_urgent]
+
+    def _fitted_options(self) -> WriterOptions:
+        """Only sealed segments can be pruned, so those being written must stay a small part of each budget."""
+        budget, options = self._housekeeper.budget, self._options
+        if budget is None:
+            return options
+        max_bytes = min(budget.max_bytes or self._disk_bytes, self._disk_bytes)
+        size = min(options.segment_bytes, max(_MIN_SEGMENT_BYTES, max_bytes // max(16, 4 * len(self._outlets))))
+        age_ns = min(options.segment_ns, max(10**9, (budget.max_age_ns or 2**63) // 8))
+        if (size, age_ns) == (options.segment_bytes, options.segment_ns):
+            return options
+        return replace(options, segment_bytes=size, segment_ns=age_ns)
+
+    def _service(self, outlet: Outlet, options: WriterOptions) -> str | None:
         """Gives the problem if the outlet is waiting for space."""
-        before = outlet.bytes_written
+        pid, before = outlet.process.id.pid, outlet.bytes_written
+        holder = self._holders.setdefault(pid, outlet)
+        if holder is not outlet and holder.is_closed:  # the pid's last owner still has the folder
+            holder.stop_waiting()
+            return holder.problem
         try:
-            outlet.service(self._base, self._options, self._syncer)
+            outlet.service(self._base, options, self._syncer)
         except Exception as error:  # a fault in one capture must not stop the others
             log.debug("Unexpected failure", exc_info=True)
             outlet.problem = describe(error) if isinstance(error, OSError) else f"internal error: {error!r}"
@@ -121,9 +163,11 @@ class Store:
         if outlet.problem and not outlet.is_done and hopeless:
             outlet.give_up()
         self.bytes_written += outlet.bytes_written - before
-        self._housekeeper.notice(outlet.bytes_written - before, index_changed=outlet.is_done)
         if not outlet.is_done:
             return outlet.problem
         self.failures += outlet.problem is not None
         del self._outlets[outlet]
+        if holder is outlet:
+            del self._holders[pid]
+        self._housekeeper.notice(index_changed=True)
         return None

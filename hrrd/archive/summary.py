@@ -9,19 +9,11 @@ from typing import Any
 from hrrd.archive.body import checked
 from hrrd.archive.framing import FORMAT_VERSION
 from hrrd.archive.head import process_from_json, process_to_json
+from hrrd.archive.notes import end_from_json
 from hrrd.errors import NewerFormatError
 from hrrd.records import ProcessInfo
 
 MAX_MANIFEST_BYTES = 256 << 10
-
-
-def end_from_json(end: Any) -> dict[str, Any] | None:
-    """The details of an `end` note."""
-    if checked(end, dict, None) is None:
-        return None
-    details = {checked(key, str): checked(value, str, int, bool) for key, value in end.items()}
-    checked(details.get("reason"), str)
-    return details
 
 
 @dataclass(frozen=True)
@@ -37,6 +29,7 @@ class Summary:
     blob_count: int = 0
     events_size: int = 0
     end: dict[str, Any] | None = None
+    events_first_ns: int = 0
 
     def manifest(self) -> bytes:
         return self._render(
@@ -65,6 +58,7 @@ class Summary:
             "last_ns": self.last_ns,
             "wall_offset_ns": self.wall_offset_ns,
             "events_size": self.events_size,
+            "events_first_ns": self.events_first_ns,
             "end": self.end,
         }
         lines = [f'  "{key}": {json.dumps(value)}' for key, value in {**upstream, "hrrd": own}.items()]
@@ -87,4 +81,5 @@ class Summary:
             blob_count=checked(document.get("blob_count"), int),
             events_size=checked(own.get("events_size"), int),
             end=end_from_json(own.get("end")),
+            events_first_ns=checked(own.get("events_first_ns"), int),
         )

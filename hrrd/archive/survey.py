@@ -13,7 +13,6 @@ from hrrd.archive.body import (
     MAX_SEGMENT_RECORDS,
     Load,
     MalformedError,
-    checked_rows,
     parse_json,
     unpack,
 )
@@ -21,8 +20,11 @@ from hrrd.archive.folder import Tree
 from hrrd.archive.framing import Kind, Scan
 from hrrd.archive.head import Head
 from hrrd.archive.layout import SegmentName
-from hrrd.archive.summary import MAX_MANIFEST_BYTES, Summary, end_from_json
+from hrrd.archive.notes import notes_from_json
+from hrrd.archive.summary import MAX_MANIFEST_BYTES, Summary
 from hrrd.errors import NewerFormatError
+
+_TAIL_BYTES = (2 << 10, 64 << 10, 2 << 20)
 
 
 def scan_file(folder: Tree, name: str) -> Scan:
@@ -60,8 +62,8 @@ def end_note(scan: Scan) -> dict[str, Any] | None:
     """How the capture ended, if it was ended in order. An EOF record does not tell: sealing writes one too."""
     notes = next((packet for packet in reversed(scan.packets) if packet.kind == Kind.NOTES), None)
     try:
-        rows = checked_rows(unpack(notes, Load())[0].get("notes"), int, str, dict) if notes else ()
-        return next((end_from_json(details) for _, kind, details in rows if kind == "end"), None)
+        found = notes_from_json(unpack(notes, Load())[0]) if notes else ()
+        return next((note.details for note in found if note.kind == "end"), None)
     except MalformedError:
         return None
 
@@ -76,22 +78,36 @@ def stated_summary(folder: Tree) -> Summary | None:
     for name in (layout.MANIFEST, layout.WRITER_STATE):
         try:
             summary = Summary.from_json(parse_json(folder.read(name, MAX_MANIFEST_BYTES)))
-            size, changed_wall_ns = folder.size_and_time(layout.EVENTS)
+            size = folder.size(layout.EVENTS)
+            if name == layout.WRITER_STATE:
+                summary = replace(summary, complete=False, last_ns=max(summary.last_ns, _latest_time(folder, size)))
+            elif size != summary.events_size:
+                continue
+            if summary.first_ns < summary.events_first_ns:  # it has had segments, which may have been pruned
+                with sealed_segments(folder) as sealed:
+                    first_ns = min([summary.events_first_ns, *(segment.first_ns for _, segment in sealed)])
+                summary = replace(summary, first_ns=first_ns)
+            return summary
         except (OSError, MalformedError):
             continue
         except NewerFormatError as error:
             raise NewerFormatError(f"{folder.path}: {error}") from None
-        if name == layout.WRITER_STATE:
-            return replace(summary, last_ns=max(summary.last_ns, changed_wall_ns - summary.wall_offset_ns))
-        if size == summary.events_size:
-            return summary
     return None
+
+
+def _latest_time(folder: Tree, size: int) -> int:
+    with folder.stream(layout.EVENTS) as file:
+        for wanted in _TAIL_BYTES:
+            file.seek(max(framing.FILE_HEADER.size, size - wanted))
+            if (latest_ns := framing.latest_time(file.read(wanted))) is not None:
+                return latest_ns
+    raise MalformedError("the file does not end with a good record")
 
 
 def derive_summary(folder: Tree) -> Summary | None:
     """The summary according to the data itself."""
     try:
-        current, size = scan_file(folder, layout.EVENTS), folder.size_and_time(layout.EVENTS)[0]
+        current, size = scan_file(folder, layout.EVENTS), folder.size(layout.EVENTS)
     except FileNotFoundError:  # the writer died between sealing one segment and starting the next
         current, size = Scan(), 0
     with sealed_segments(folder) as sealed:
@@ -111,4 +127,5 @@ def derive_summary(folder: Tree) -> Summary | None:
         event_count=len(current.packets),
         events_size=size,
         end=end,
+        events_first_ns=current.time_range()[0] if current.packets else max(last for _, last in ranges),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import queue
@@ -18,13 +19,15 @@ class Syncer:
         self._thread = threading.Thread(target=self._run, name="sync", daemon=True)
         self._thread.start()
 
-    def sync_and_close(self, fd: int, on_failure: OnFailure) -> None:
-        """Take a descriptor over."""
-        self._jobs.put((fd, on_failure))
-
-    @property
-    def is_behind(self) -> bool:
-        return self._jobs.qsize() > 16
+    def sync_and_close(self, fd: int, on_failure: OnFailure) -> bool:
+        """Take a descriptor over. False if the disk is so far behind that the file is left to the kernel."""
+        try:
+            self._jobs.put_nowait((fd, on_failure))
+        except queue.Full:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+            return False
+        return True
 
     def close(self) -> None:
         self._jobs.put(None)

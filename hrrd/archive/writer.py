@@ -8,12 +8,13 @@ import os
 import time
 from collections import deque
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hrrd.archive import blobs, framing, layout
-from hrrd.archive.claim import abandon, claim_folder, seal
+from hrrd.archive.claim import abandon, claim_folder, create_marker, seal
 from hrrd.archive.encoder import SegmentEncoder, split
-from hrrd.archive.folder import NO_SPACE, Folder, write_all
-from hrrd.archive.framing import Packet
+from hrrd.archive.events_file import EventsFile, close_at
+from hrrd.archive.folder import Folder
 from hrrd.archive.head import Head, wall_offset_ns
 from hrrd.archive.space import Reserve
 from hrrd.archive.summary import Summary
@@ -21,16 +22,27 @@ from hrrd.archive.syncer import Syncer
 from hrrd.records import Batch, CaptureInfo, Note, ProcessInfo, gap
 
 SYNC_INTERVAL_NS = 30 * 10**9
+NAMES_PATIENCE_NS = 20 * 10**9
+MAX_SEGMENT_TARGET = 4 << 20
 _CLOCK_STEP_NS = 10**9
 _FOLDER_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
 class WriterOptions:
-    segment_bytes: int = 4 << 20
+    segment_bytes: int = MAX_SEGMENT_TARGET
     segment_ns: int = 3600 * 10**9
     reserve: Reserve = Reserve()  # noqa: RUF009 (it is frozen)
     hrr_version: int = framing.HRR_VERSION
+
+
+class _Unnamed(NamedTuple):
+    """A segment that was sealed before all its functions had names."""
+
+    name: str
+    encoder: SegmentEncoder
+    file: EventsFile
+    deadline_ns: int
 
 
 class ProcessWriter:
@@ -46,28 +58,31 @@ class ProcessWriter:
         options: WriterOptions,
         syncer: Syncer,
     ) -> None:
-        self.bytes_written = 0
-        self._process, self._capture, self._options, self._syncer = process, capture, options, syncer
+        self.options = options
+        self._process, self._capture, self._syncer = process, capture, syncer
         self._waiting: deque[Batch] = deque()
-        self._encoded: list[Packet] = []
-        self._fd = -1
-        self._size = self._sequence = 0
-        self._started_ns = self._synced_ns = time.monotonic_ns()
-        self._dirty = self._folder_dirty = self._sealing = self._incomplete = False
+        self._unnamed: list[_Unnamed] = []
+        self._sealed_bytes = self._synced_size = 0
+        self._synced_ns = time.monotonic_ns()
+        self._unsynced_folders = ["..", "."]  # a new name reaches the disk only with the folder that holds it
+        self._sealing = self._incomplete = self._has_blobs = False
         self._end: Note | None = None
         self._sync_error: OSError | None = None
-        self._encoder = SegmentEncoder(Head(process, capture, wall_offset_ns()))
         options.reserve.check(parent, _FOLDER_BYTES)
         claim = claim_folder(parent, name, process.id)
         self.folder = claim.folder
+        self._has_blobs = not claim.is_new
         self._first_ns = claim.earlier.first_ns if claim.earlier else start_ns
         try:
-            self._start_segment(start_ns)
-            self._create_marker()
-        except OSError:
-            if self._fd >= 0:
-                os.close(self._fd)
+            self._start_segment()
+            try:
+                self._file.write(self._encoder.start(start_ns))
+                create_marker(self.folder, process.id)
+            except OSError:
+                os.close(self._file.fd)
                 self.folder.unlink(layout.EVENTS)
+                raise
+        except OSError:
             abandon(parent, name, self.folder, claim.is_new)
             raise
         self._checkpoint()
@@ -77,7 +92,11 @@ class ProcessWriter:
 
     @property
     def awaits_names(self) -> bool:
-        return self._encoder.awaits_names
+        return self._encoder.awaits_names or bool(self._unnamed)
+
+    @property
+    def bytes_written(self) -> int:
+        return self._sealed_bytes + self._file.size
 
     def add(self, batch: Batch) -> None:
         """Queue a batch for `flush`."""
@@ -85,7 +104,7 @@ class ProcessWriter:
 
     def add_blob(self, data: bytes) -> str:
         """Gives the blob's name. One that cannot be stored leaves the archive incomplete, but does not stop it."""
-        name = blobs.blob_hash(data)
+        name, self._has_blobs = blobs.blob_hash(data), True
         try:
             self._incomplete |= not blobs.write_blob(self.folder, name, data)
         except OSError:
@@ -100,35 +119,45 @@ class ProcessWriter:
         """Write all that is queued, and any names that have arrived."""
         if self._sync_error:
             raise self._sync_error
-        self._write_encoded()
+        self._file.write([])
         if self._end:
             return
-        self._seal_if_due()
-        if self._process != self._encoder.head.process:
-            self._write(self._encoder.start(self._encoder.last_ns, replace(self._encoder.head, process=self._process)))
-            self._checkpoint()
-        if not self._waiting and self.awaits_names:
-            self._write(self._encoder.encode(Batch()))
+        now_ns = time.monotonic_ns()
+        self._seal_if_due(now_ns)
+        if self._process is not self._encoder.head.process:
+            self._redescribe(replace(self._encoder.head, process=self._process))
+        if not self._waiting and self._encoder.awaits_names:
+            self._file.write(self._encoder.encode(Batch()))
         while self._waiting:
-            self._capture = self._waiting[0].capture or self._capture
-            if self._capture != self._encoder.head.capture:
-                self._seal_if_due()
-            self._write(self._encoder.encode(self._waiting.popleft()))
+            if capture := self._waiting[0].capture:
+                self._capture = capture
+                if not self._encoder.has_data:
+                    self._redescribe(replace(self._encoder.head, capture=capture))
+                elif capture != self._encoder.head.capture:
+                    self._seal(now_ns)
+            self._file.write(self._encoder.encode(self._waiting.popleft()))
             if self._waiting:
-                self._seal_if_due()
-        if self._dirty and time.monotonic_ns() - self._synced_ns >= SYNC_INTERVAL_NS and not self._syncer.is_behind:
-            self._sync(os.dup(self._fd))
+                self._seal_if_due(now_ns)
+        if self._unnamed:
+            self._add_late_names(now_ns)
+        if now_ns - self._synced_ns >= SYNC_INTERVAL_NS and self._file.size != self._synced_size:
+            with contextlib.suppress(OSError):
+                self._sync(os.dup(self._file.fd))
 
     def finish(self, end: Note) -> None:
         """End the capture in order. If that fails, call it again or call `abort`."""
         if not self._end:
             self.flush()
+            self._add_late_names(None)
             self._end = end
-            self._encoded += self._encoder.encode(Batch(notes=[end])) + self._encoder.finish()
-        self._write_encoded()
-        os.close(os.dup(self._fd))  # network filesystems report a failed write at any close
+            self._file.write(self._encoder.encode(Batch(notes=[end])) + self._encoder.finish())
+        self._file.write([])
+        try:
+            os.close(os.dup(self._file.fd))  # network filesystems report a failed write at any close
+        except OSError as error:
+            raise self._lost(error) from None
         if not self._incomplete:
-            self._append(framing.eof_record(self._sequence, self._encoder.last_ns))
+            self._file.write_eof(self._encoder.last_ns)
         self._release()
 
     def abort(self) -> None:
@@ -138,111 +167,93 @@ class ProcessWriter:
 
     def let_go(self) -> None:
         """Stop without changing a byte."""
-        if self._fd >= 0:
-            self._syncer.sync_and_close(self._fd, self._on_sync_error)
-            self._fd = -1
+        if self._file.fd >= 0:
+            self._sync(self._file.take_descriptor())
         self.folder.close()
 
     def _release(self) -> None:
         if self.folder.fd < 0:
             return
-        if self._fd >= 0:
-            with contextlib.suppress(OSError):
-                self._sync(self._fd)
-            self._fd = -1
         self._describe_in(layout.MANIFEST, self._summary(complete=not self._incomplete).manifest())
         for name in (layout.WRITER_STATE, layout.ACTIVE):
             with contextlib.suppress(OSError):
                 self.folder.check_replaceable(name)
                 self.folder.unlink(name)
-        self.folder.close()
+        self.let_go()
 
-    def _create_marker(self) -> None:
-        try:
-            fd = self.folder.create(layout.ACTIVE)
-        except FileExistsError:  # planted since the stale one was removed
-            self.folder.check_replaceable(layout.ACTIVE)
-            raise
-        try:
-            write_all(fd, layout.marker_line(self._process.id))
-        except OSError:
-            self.folder.unlink(layout.ACTIVE)
-            raise
-        finally:
-            os.close(fd)
-
-    def _start_segment(self, start_ns: int) -> None:
-        self._fd = self.folder.create(layout.EVENTS)
-        self._size = self._sequence = 0
-        self._started_ns = time.monotonic_ns()
-        self._sealing, self._folder_dirty = False, True
-        self._encoder = SegmentEncoder(Head(self._process, self._capture, wall_offset_ns()))
-        self._write(self._encoder.start(start_ns))
-
-    def _seal_if_due(self) -> None:
-        encoder = self._encoder
-        if not self._sealing:
-            fullness = max(encoder.fullness, self._size / self._options.segment_bytes)
-            aged = time.monotonic_ns() - self._started_ns >= self._options.segment_ns
-            clock_stepped = abs(wall_offset_ns() - encoder.head.wall_offset_ns) > _CLOCK_STEP_NS
-            due = encoder.has_data and (fullness >= 1 or aged or clock_stepped)
-            changed = self._capture != encoder.head.capture
-            if changed and not encoder.has_data:
-                self._write(encoder.start(encoder.last_ns, replace(encoder.head, capture=self._capture)))
-                return
-            if not changed and (not due or (encoder.awaits_names and fullness < 2)):
-                return
-            self._sealing = True
-            self._write(encoder.finish())
-        # Each step below may fail for lack of space, and is then taken up where it stopped.
-        if self._fd >= 0:
-            self._append(framing.eof_record(self._sequence, encoder.last_ns))
-            fd, self._fd = self._fd, -1
-            self._first_ns = min(self._first_ns, encoder.first_ns)
-            self._sync(fd)
-        if self.folder.stat(layout.EVENTS):
-            seal(self.folder, encoder.first_ns, encoder.last_ns, encoder.head.wall_offset_ns)
-            self._syncer.sync_and_close(self.folder.child(layout.SEGMENTS).fd, self._on_sync_error)
-        self._start_segment(encoder.last_ns)
+    def _redescribe(self, head: Head) -> None:
+        if head == self._encoder.head:
+            self._encoder.head = head
+            return
+        self._file.write(self._encoder.start(self._encoder.last_ns, head))
         self._checkpoint()
 
-    def _write(self, packets: list[Packet]) -> None:
-        self._encoded += packets
-        self._write_encoded()
+    def _start_segment(self) -> None:
+        self._file = EventsFile(self.folder, self.options.reserve, self.options.hrr_version)
+        self._encoder = SegmentEncoder(Head(self._process, self._capture, wall_offset_ns()))
+        self._started_ns = time.monotonic_ns()
 
-    def _write_encoded(self) -> None:
-        if self._encoded:
-            start = b"" if self._size else framing.file_header(self._options.hrr_version)
-            records = (framing.frame(packet, number) for number, packet in enumerate(self._encoded, self._sequence))
-            self._append(b"".join([start, *records]))
-            self._sequence += len(self._encoded)
-            self._encoded = []
+    def _seal_if_due(self, now_ns: int) -> None:
+        encoder, options = self._encoder, self.options
+        if self._sealing or (
+            encoder.has_data
+            and (
+                self._file.size >= min(options.segment_bytes, MAX_SEGMENT_TARGET)
+                or now_ns - self._started_ns >= options.segment_ns
+                or encoder.fullness >= 1
+                or abs(wall_offset_ns() - encoder.head.wall_offset_ns) > _CLOCK_STEP_NS
+            )
+        ):
+            self._seal(now_ns)
 
-    def _append(self, data: bytes) -> None:
-        self._options.reserve.check(self.folder, len(data))
+    def _seal(self, now_ns: int) -> None:
+        """Each step may fail for lack of space, and is then taken up where it stopped."""
+        encoder, file = self._encoder, self._file
+        if not self._sealing:
+            self._sealing = True
+            file.write(encoder.finish())
+        if file.fd >= 0:
+            file.write_eof(encoder.last_ns)
+            self._first_ns = min(self._first_ns, encoder.first_ns)
+            self._sync(file.take_descriptor())
+        if self.folder.stat(layout.EVENTS):
+            name = seal(self.folder, encoder.first_ns, encoder.last_ns, encoder.head.wall_offset_ns)
+            self._unsynced_folders = sorted({*self._unsynced_folders, layout.SEGMENTS, "."})
+            if encoder.awaits_names:
+                self._unnamed.append(_Unnamed(name, encoder, file, now_ns + NAMES_PATIENCE_NS))
+        self._start_segment()
+        self._sealed_bytes += file.size
+        self._sealing, self._synced_size = False, 0
         try:
-            write_all(self._fd, data)
-        except OSError as error:
-            try:
-                os.ftruncate(self._fd, self._size)
-            except OSError as worse:  # appending after half a record would pass it off as damage
-                error = worse if error.errno in NO_SPACE else error
-            error.filename = self.folder.path_of(layout.EVENTS)
-            raise error from None
-        self._size += len(data)
-        self.bytes_written += len(data)
-        self._dirty = True
+            self._file.write(self._encoder.start(encoder.last_ns))
+        finally:
+            self._checkpoint()
+
+    def _add_late_names(self, now_ns: int | None) -> None:
+        """Complete the sealed segments whose names have come. With None, or past their time, take what there is."""
+        for late in list(self._unnamed):
+            if now_ns is None or now_ns >= late.deadline_ns or late.encoder.has_all_names():
+                self._unnamed.remove(late)
+                with contextlib.suppress(OSError), self.folder.claim(layout.SEGMENTS) as segments:
+                    end, names = late.file.size - framing.EOF_LENGTH, late.encoder.finish()
+                    close_at(segments, late.name, end, late.file.records, late.encoder.last_ns, names)
 
     def _sync(self, fd: int) -> None:
-        self._syncer.sync_and_close(fd, self._on_sync_error)
-        if self._folder_dirty:  # a new file's name reaches the disk only with its folder
-            self._syncer.sync_and_close(self.folder.child(".").fd, self._on_sync_error)
-        self._dirty = self._folder_dirty = False
-        self._synced_ns = time.monotonic_ns()
+        """Takes the descriptor over."""
+        if self._syncer.sync_and_close(fd, self._on_sync_error):
+            self._synced_ns, self._synced_size = time.monotonic_ns(), self._file.size
+            while self._unsynced_folders:
+                with contextlib.suppress(OSError):  # such as a base that cannot be read
+                    self._syncer.sync_and_close(self.folder.child(self._unsynced_folders.pop()).fd, self._on_sync_error)
+
+    def _lost(self, error: OSError) -> OSError:
+        """A write that had been accepted did not reach the disk. Waiting for room cannot mend that."""
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            return error
+        return OSError(errno.EIO, f"{error.strerror} (while flushing to the disk)", self.folder.path_of(layout.EVENTS))
 
     def _on_sync_error(self, error: OSError) -> None:
-        error.filename = self.folder.path_of(layout.EVENTS)
-        self._sync_error = OSError(errno.EIO, f"{error.strerror} (while flushing to the disk)", error.filename)
+        self._sync_error = self._lost(error)
 
     def _summary(self, *, complete: bool = False) -> Summary:
         encoder = self._encoder
@@ -252,10 +263,11 @@ class ProcessWriter:
             last_ns=encoder.last_ns,
             wall_offset_ns=encoder.head.wall_offset_ns,
             complete=complete,
-            event_count=self._sequence,
-            blob_count=blobs.count_blobs(self.folder),
-            events_size=self._size,
+            event_count=self._file.records,
+            blob_count=blobs.count_blobs(self.folder) if self._has_blobs else 0,
+            events_size=self._file.size,
             end=self._end.details if self._end else None,
+            events_first_ns=encoder.first_ns,
         )
 
     def _checkpoint(self) -> None:

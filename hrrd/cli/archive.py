@@ -17,7 +17,7 @@ from hrrd.archive.listing import Entry, is_process_folder, open_root, walk
 from hrrd.archive.pins import read_pins, write_pins
 from hrrd.archive.repair import as_its_owner, repair
 from hrrd.archive.retention import Budget, prune
-from hrrd.archive.window import to_datetime, to_wall_ns
+from hrrd.archive.window import FOREVER, to_datetime, to_wall_ns
 from hrrd.cli.arguments import add_budget_arguments, budget_from
 from hrrd.cli.report_text import describe_end
 from hrrd.cli.selection import Chosen, add_archive_argument, add_selection_arguments, archive_path, choose
@@ -191,7 +191,10 @@ def _prune(args: argparse.Namespace) -> int:
 
 
 def _pin(args: argparse.Namespace) -> int:
-    pin = (to_wall_ns(args.since) if args.since else 0, to_wall_ns(args.until) if args.until else time.time_ns())
+    pin = (
+        max(0, to_wall_ns(args.since)) if args.since else 0,
+        min(to_wall_ns(args.until), FOREVER) if args.until else time.time_ns(),
+    )
 
     def change(folder: Folder, _: Entry) -> str:
         write_pins(folder, [*read_pins(folder), pin])
@@ -222,14 +225,14 @@ def _pack(args: argparse.Namespace) -> int:
         chosen.require_some()
         sources = [Source(chosen.root, entry) for entry in chosen.entries]
         if args.output == "-":
-            write_pack(sources, chosen.window, sys.stdout.buffer)
+            count = write_pack(sources, chosen.window, sys.stdout.buffer)
         else:
-            write_pack_file(sources, chosen.window, args.output)
+            count = write_pack_file(sources, chosen.window, args.output)
     for problem in (problem for source in sources for problem in source.problems):
         _say(f"left out: {problem}", problem=True)
     _skipped(chosen)
     _say(
-        f"Packed {plural(len(sources), 'process')}" + ("" if args.output == "-" else f" into {args.output}"),
+        f"Packed {plural(count, 'process')}" + ("" if args.output == "-" else f" into {args.output}"),
         problem=True,
     )
     return 0

@@ -39,10 +39,9 @@ RESIDENT = Series("process_resident", "gauge", "bytes")
 class NoSync:
     """Stands in for the syncer's thread where power loss is of no concern."""
 
-    is_behind = False
-
     def sync_and_close(self, fd, on_failure):
         Folder(fd, "", 0).close()
+        return True
 
 
 def process(pid=4242, comm="app", *, parent_pid=1, boot_id="boot-1", start_ticks=100, workload=None, labels=None):
