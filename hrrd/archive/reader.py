@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 
@@ -18,16 +19,18 @@ from hrrd.archive.arrays import (
 )
 from hrrd.archive.hip_calls import HipCall
 from hrrd.archive.listing import Selection, find_entries, open_root
+from hrrd.archive.segment import Segment
 from hrrd.archive.source import Source
 from hrrd.archive.window import Moment, Window, to_datetime
+from hrrd.errors import ArchiveError
 from hrrd.records import Note, Series
 
 
 class Process:
     """One captured process. `since` and `until` are datetimes, or CLOCK_MONOTONIC in nanoseconds."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, archive: Archive, source: Source) -> None:
+        self._archive, self._source = archive, source
         summary = source.entry.summary
         self.pid = source.entry.pid
         self.parent_pid = summary.process.parent_pid if summary else None
@@ -51,33 +54,38 @@ class Process:
         return list(self._source.problems)
 
     def samples(self, since: Moment = None, until: Moment = None) -> Samples:
-        return join_samples(self._source.segments(Window(since, until)))
+        return join_samples(self._segments(since, until))
 
     def python_samples(self, since: Moment = None, until: Moment = None) -> Samples:
         """Python stacks that were sampled apart from the native ones. They are weighed in nanoseconds."""
-        return join_samples(self._source.segments(Window(since, until)), python=True)
+        return join_samples(self._segments(since, until), python=True)
 
     def waits(self, since: Moment = None, until: Moment = None) -> Waits:
         """Time off the CPU, if the capture asked for it."""
-        return join_waits(self._source.segments(Window(since, until)))
+        return join_waits(self._segments(since, until))
 
     def counters(self, since: Moment = None, until: Moment = None) -> Counters:
-        return join_counters(self._source.segments(Window(since, until)))
+        return join_counters(self._segments(since, until))
 
     def readings(self, since: Moment = None, until: Moment = None) -> dict[Series, Readings]:
         """GPU engines and everything else that is read on a timer."""
-        return join_readings(self._source.segments(Window(since, until)))
+        return join_readings(self._segments(since, until))
 
     def notes(self, since: Moment = None, until: Moment = None) -> list[Note]:
         """Gaps, execs, the states of sources, and how the capture ended."""
-        segments = self._source.segments(Window(since, until), notes_only=True)
+        segments = self._segments(since, until, notes_only=True)
         return [note for segment in segments for note in segment.notes]
 
     def hip_calls(self, since: Moment = None, until: Moment = None) -> Iterator[HipCall]:
         """What HRR captured of the same process, if anything."""
+        self._archive._check_open()
         with self._source.hrr_file() as file:
             if file:
                 yield from file.calls(*self._source.bounds(Window(since, until)))
+
+    def _segments(self, since: Moment, until: Moment, *, notes_only: bool = False) -> Iterator[Segment]:
+        self._archive._check_open()
+        return self._source.segments(Window(since, until), notes_only=notes_only)
 
 
 class Archive:
@@ -87,6 +95,7 @@ class Archive:
         self.path = path
         self.problems: list[str] = []
         self._root = open_root(path)
+        self._close = weakref.finalize(self, self._root.close)
 
     def processes(
         self,
@@ -99,11 +108,16 @@ class Archive:
     ) -> list[Process]:
         """Oldest first. `comm` is a regular expression."""
         selection = Selection(() if pid is None else (pid,), comm, labels or {}, Window(since, until))
+        self._check_open()
         self.problems = []
-        return [Process(Source(self._root, e)) for e in selection.apply(find_entries(self._root, self.problems))]
+        return [Process(self, Source(self._root, e)) for e in selection.apply(find_entries(self._root, self.problems))]
 
     def close(self) -> None:
-        self._root.close()
+        self._close()
+
+    def _check_open(self) -> None:
+        if not self._close.alive:
+            raise ArchiveError(f"the archive {self.path} is closed; read it inside the with block")
 
     def __enter__(self) -> Archive:
         return self

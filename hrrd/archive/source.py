@@ -74,8 +74,13 @@ class Source:
 
     def attachments(self) -> Iterator[tuple[str, IO[bytes]]]:
         """The files under `iket/`, by their path in the process's folder."""
-        with contextlib.suppress(FileNotFoundError), walk(self._root, (*(self.entry.route or ()), layout.IKET)) as top:
-            yield from self._files(top, layout.IKET, depth=1)
+        try:
+            with walk(self._root, (*(self.entry.route or ()), layout.IKET)) as top:
+                yield from self._files(top, layout.IKET, depth=1)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._complain(describe(error))
 
     def _files(self, folder: Tree, path: str, depth: int) -> Iterator[tuple[str, IO[bytes]]]:
         for name in sorted(folder.names()):

@@ -116,7 +116,8 @@ def derive_summary(folder: Tree) -> Summary | None:
             head = head or Head.find(scan_file(segments, str(name)))
     if head is None:
         return None
-    ranges = [(name.first_ns, name.last_ns) for _, name in sealed] + [current.time_range()] * bool(current.packets)
+    ranges = [(name.first_ns, name.last_ns) for _, name in sealed]
+    ranges += [current.time_range()] if current.packets else []
     end = end_note(current)
     return Summary(
         process=head.process,

@@ -45,6 +45,15 @@ class _Unnamed(NamedTuple):
     deadline_ns: int
 
 
+def _absence(earlier: Summary | None, start_ns: int) -> Batch:
+    """The gap since an earlier writer of the same process left off."""
+    if earlier is None:
+        return Batch()
+    stopped = earlier.end is not None and earlier.end["reason"] != "interrupted"
+    reason = "the recorder was stopped" if stopped else "the recorder died"
+    return Batch(notes=[gap(earlier.last_ns, max(earlier.last_ns, start_ns), reason)])
+
+
 class ProcessWriter:
     """Every method may raise OSError. After one for lack of space nothing is lost: call `flush` again later."""
 
@@ -65,7 +74,7 @@ class ProcessWriter:
         self._sealed_bytes = self._synced_size = 0
         self._synced_ns = time.monotonic_ns()
         self._unsynced_folders = ["..", "."]  # a new name reaches the disk only with the folder that holds it
-        self._sealing = self._incomplete = self._has_blobs = False
+        self._sealing = self._incomplete = False
         self._end: Note | None = None
         self._sync_error: OSError | None = None
         options.reserve.check(parent, _FOLDER_BYTES)
@@ -76,7 +85,9 @@ class ProcessWriter:
         try:
             self._start_segment()
             try:
-                self._file.write(self._encoder.start(start_ns))
+                self._file.write(
+                    self._encoder.start(start_ns) + self._encoder.encode(_absence(claim.earlier, start_ns))
+                )
                 create_marker(self.folder, process.id)
             except OSError:
                 os.close(self._file.fd)
@@ -86,9 +97,6 @@ class ProcessWriter:
             abandon(parent, name, self.folder, claim.is_new)
             raise
         self._checkpoint()
-        if earlier := claim.earlier:
-            reason = "the recorder was stopped" if earlier.complete else "the recorder died"
-            self.add(Batch(notes=[gap(earlier.last_ns, max(earlier.last_ns, start_ns), reason)]))
 
     @property
     def awaits_names(self) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from unittest import mock
 
 from hrrd.archive import layout
 from hrrd.archive.folder import Folder
@@ -62,6 +63,11 @@ class Stacks:
     def _frame(self, name):
         offset = 0x1000 + 0x40 * len(self._frames)
         return self._frames.setdefault(name, Frame(self._module, offset + 8, Function(offset, name)))
+
+
+def wall_clock(start_wall_ns):
+    """A context in which writers take START_NS to be this time since the epoch."""
+    return mock.patch("hrrd.archive.writer.wall_offset_ns", lambda: start_wall_ns - START_NS)
 
 
 @contextlib.contextmanager
