@@ -13,6 +13,8 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import zstandard
@@ -208,6 +210,39 @@ def checked(value: Any, *types: type | None) -> Any:
     elif value is None and None in types:
         return None
     raise MalformedError("a JSON value has the wrong type")
+
+
+class Fields:
+    """Takes some keys out of JSON objects, as `checked` would. A listing does that 100,000 times, so it is quick."""
+
+    def __init__(self, **types: type | tuple[type | None, ...]) -> None:
+        self._get = itemgetter(*types)
+        self._types = [kind if isinstance(kind, tuple) else (kind,) for kind in types.values()]
+        self._shapes: dict[tuple[type, ...], tuple[list[bool], list[bool]]] = {}
+
+    def __call__(self, document: dict[str, Any]) -> Sequence[Any]:
+        try:
+            values: tuple[Any, ...] = self._get(document)
+        except KeyError as error:
+            raise MalformedError(f"a JSON object lacks {error}") from None
+        shape = tuple(map(type, values))
+        if known := self._shapes.get(shape):
+            is_text, is_number = known
+            if "".join(compress(values, is_text)).isascii() and sum(map(abs, compress(values, is_number))) < 2**63:
+                return values
+        result = [checked(value, *types) for value, types in zip(values, self._types, strict=True)]
+        self._shapes[shape] = ([kind is str for kind in shape], [kind is int for kind in shape])
+        return result
+
+
+def checked_pairs(rows: list[Any]) -> dict[str, str]:
+    """Labels."""
+    try:
+        if "".join([key + value for key, value in rows]).isascii() and {*map(type, rows)} <= {list}:
+            return dict(rows)
+    except (TypeError, ValueError):
+        pass
+    return dict(checked_rows(rows, str, str))
 
 
 def checked_rows(rows: Any, *types: type | tuple[type | None, ...]) -> Iterable[Any]:

@@ -15,11 +15,12 @@ from hrrd.archive.layout import SegmentName
 from hrrd.archive.pins import is_pinned, read_pins
 from hrrd.archive.summary import MAX_MANIFEST_BYTES
 from hrrd.archive.survey import holds_upstream_capture, sealed_segments, stated_summary, summarise
+from hrrd.archive.verdicts import IKET
 from hrrd.errors import NewerFormatError
 
 _OWN_NAMES = {
     *(layout.EVENTS, layout.ACTIVE, layout.WRITER_STATE, layout.MANIFEST),
-    *(layout.BLOBS, layout.CODE_OBJECTS, layout.SEGMENTS, layout.IKET),
+    *(layout.BLOBS, layout.CODE_OBJECTS, layout.SEGMENTS, IKET),
 }
 _ROW = '    { "pid": %d, "parent_pid": %d, "complete": %s, "event_count": %d, "blob_count": %d }'
 

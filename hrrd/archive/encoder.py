@@ -208,7 +208,7 @@ class SegmentEncoder:
         return pack(Kind.DATA, (first_ns, last_ns), self._load, tables=tables)
 
     def _define(self, key: str, *row: Any) -> None:
-        self._new_json.append((key, list(row), 32 + sum(len(str(field)) for field in row)))
+        self._new_json.append((key, list(row), len(str(row))))
 
     def _thread_ids(self, threads: Sequence[Thread]) -> list[int]:
         for thread in dict.fromkeys(threads):

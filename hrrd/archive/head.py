@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hrrd import __version__
-from hrrd.archive.body import MAX_COLUMNS, Load, MalformedError, checked, checked_rows, unpack
+from hrrd.archive.body import MAX_COLUMNS, Fields, Load, MalformedError, checked, checked_pairs, checked_rows, unpack
 from hrrd.archive.framing import Kind, Scan
 from hrrd.records import CaptureInfo, CounterInfo, ProcessId, ProcessInfo, SourceStatus
 
@@ -35,23 +35,26 @@ def process_to_json(process: ProcessInfo) -> dict[str, Any]:
     }
 
 
-def process_from_json(pids: dict[str, Any], rest: dict[str, Any]) -> ProcessInfo:
-    labels, sources = checked(rest.get("labels"), list), checked(rest.get("sources"), list)
+_PROCESS = Fields(
+    boot_id=str,
+    start_ticks=int,
+    comm=str,
+    uid=(int, None),
+    workload=str,
+    labels=list,
+    hrr_path=(str, None),
+    command_line=(str, None),
+    sources=list,
+)
+
+
+def process_from_json(pid: Any, parent_pid: Any, rest: dict[str, Any]) -> ProcessInfo:
+    boot_id, start_ticks, comm, uid, workload, labels, hrr_path, command_line, sources = _PROCESS(rest)
     if len(labels) > MAX_LABELS or len(sources) > MAX_LABELS:
         raise MalformedError("a process has too many labels or sources")
-    return ProcessInfo(
-        id=ProcessId(
-            checked(rest.get("boot_id"), str), checked(pids.get("pid"), int), checked(rest.get("start_ticks"), int)
-        ),
-        parent_pid=checked(pids.get("parent_pid"), int),
-        comm=checked(rest.get("comm"), str),
-        uid=checked(rest.get("uid"), int, None),
-        workload=checked(rest.get("workload"), str),
-        labels=dict(checked_rows(labels, str, str)) if labels else {},
-        hrr_path=checked(rest.get("hrr_path"), str, None),
-        command_line=checked(rest.get("command_line"), str, None),
-        sources=tuple(SourceStatus(*row) for row in checked_rows(sources, str, str, str)) if sources else (),
-    )
+    statuses = tuple(SourceStatus(*row) for row in checked_rows(sources, str, str, str)) if sources else ()
+    who, parent = ProcessId(boot_id, checked(pid, int), start_ticks), checked(parent_pid, int)
+    return ProcessInfo(who, parent, comm, uid, workload, checked_pairs(labels), hrr_path, command_line, statuses)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,8 @@ class Head:
             period=checked(document.get("period"), int, None),
             absent_counters={checked(name, str): checked(reason, str) for name, reason in absent.items()},
         )
-        return cls(process_from_json(document, document), capture, checked(document.get("wall_offset_ns"), int))
+        process = process_from_json(document.get("pid"), document.get("parent_pid"), document)
+        return cls(process, capture, checked(document.get("wall_offset_ns"), int))
 
     @classmethod
     def find(cls, scan: Scan) -> Head | None:

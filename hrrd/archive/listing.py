@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import re
 from collections import defaultdict
@@ -29,6 +30,7 @@ class Entry:
     route: tuple[str, ...] | None
     hrr_route: tuple[str, ...] | None = None
     is_being_written: bool = False
+    is_pinned: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Selection:
             return self.comm is None and not self.labels
         process = entry.summary.process
         named = self.comm is None or re.search(self.comm, process.comm) is not None
-        return named and all(process.labels.get(key) == value for key, value in self.labels.items())
+        return named and self.labels.items() <= process.labels.items()
 
     def _is_in_window(self, summary: Summary | None) -> bool:
         return summary is None or self.window.overlaps(summary.first_ns, summary.last_ns, summary.wall_offset_ns)
@@ -114,6 +116,18 @@ def is_process_folder(names: Sequence[str]) -> bool:
     return bool({layout.EVENTS, layout.SEGMENTS, layout.BLOBS} & set(names))
 
 
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """Looking for cycles among a growing heap of entries, which have none, would take a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def find_entries(root: Tree, problems: list[str]) -> list[Entry]:
     """Oldest first. A folder that cannot be read is named in `problems`, and does not hide the others."""
     try:
@@ -124,16 +138,19 @@ def find_entries(root: Tree, problems: list[str]) -> list[Entry]:
     except OSError as error:
         raise ArchiveError(f"cannot read the archive {describe(error, root.path)}") from None
     entries, newer = [], None
-    for name in names:
-        if (folder_pid := layout.pid_of_folder(name)) is None:
-            continue
-        try:
-            with contextlib.closing(root.child(name)) as folder:
-                entries.append(_entry(folder, (name,), folder_pid))
-        except OSError as error:
-            problems.append(describe(error, f"{root.path}/{name}"))
-        except NewerFormatError as error:
-            problems.append(str(newer := error))
+    with without_collector():
+        for name in names:
+            if (folder_pid := layout.pid_of_folder(name)) is None:
+                continue
+            try:
+                with contextlib.closing(root.child(name)) as folder:
+                    entries.append(_entry(folder, (name,), folder_pid))
+            except FileNotFoundError:  # pruned since it was listed
+                continue
+            except OSError as error:
+                problems.append(describe(error, f"{root.path}/{name}"))
+            except NewerFormatError as error:
+                problems.append(str(newer := error))
     if newer and not entries:
         raise newer
     return sorted(entries, key=_start)
@@ -160,4 +177,6 @@ def _own_entry(
 ) -> Entry:
     summary = summary or derive_summary(folder)
     is_being_written = not (summary and summary.complete) and folder.is_locked()
-    return Entry(summary.process.id.pid if summary else pid, summary, route, hrr_route, is_being_written)
+    return Entry(
+        summary.process.id.pid if summary else pid, summary, route, hrr_route, is_being_written, folder.has(layout.PINS)
+    )

@@ -40,14 +40,18 @@ def start_of(note: Note) -> int:
 
 def end_from_json(end: Any) -> dict[str, Any] | None:
     """The details of an `end` note."""
-    if checked(end, dict, None) is None:
+    if end is None:
         return None
+    checked(end, dict)
     if len(end) > _MAX_END_ITEMS:
         raise MalformedError("a note is too large")
     details = {checked(key, str): checked(value, str, int, bool) for key, value in end.items()}
-    checked(details.get("reason"), str)
-    for key in ("exit_code", "signal"):
-        checked(details.get(key, 0), int)
+    if (type(details.get("reason")), type(details.get("exit_code", 0)), type(details.get("signal", 0))) != (
+        str,
+        int,
+        int,
+    ):
+        raise MalformedError("a JSON value has the wrong type")
     return details
 
 

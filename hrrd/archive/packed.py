@@ -100,6 +100,9 @@ class PackedFolder:
     def size(self, name: str) -> int:
         return int(self._entry(name, zipfile.ZipInfo).compress_size)
 
+    def has(self, name: str) -> bool:
+        return name in self._entries
+
     def is_locked(self) -> bool:
         return False
 

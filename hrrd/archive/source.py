@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 from hrrd.archive import layout
 from hrrd.archive.blobs import read_blob
@@ -16,6 +16,7 @@ from hrrd.archive.layout import SegmentName
 from hrrd.archive.listing import Entry, walk
 from hrrd.archive.segment import Segment, read_segment
 from hrrd.archive.survey import scan_file, sealed_segments, summarise
+from hrrd.archive.verdicts import IKET, read_verdicts
 from hrrd.archive.window import ALL_TIME, FOREVER, Window
 from hrrd.errors import NewerFormatError
 from hrrd.records import Note, gap
@@ -67,16 +68,28 @@ class Source:
         """Read everything, and give all that is wrong."""
         for _ in self.segments(window):
             pass
+        self.verdicts()
         name = self.entry.summary and self.entry.summary.process.command_line
         if name and self.blob(name) is None:
             self._complain(f"{self.path}: the blob with the command line is missing or altered")
         return self.problems
 
+    def verdicts(self) -> list[dict[str, Any]]:
+        """What `hrrd iket verify` found of the process's GPU kernels."""
+        problems: list[str] = []
+        found = []
+        if self.entry.route is not None:
+            with contextlib.suppress(OSError), walk(self._root, self.entry.route) as folder:
+                found = read_verdicts(folder, problems)
+        for problem in problems:
+            self._complain(problem)
+        return found
+
     def attachments(self) -> Iterator[tuple[str, IO[bytes]]]:
         """The files under `iket/`, by their path in the process's folder."""
         try:
-            with walk(self._root, (*(self.entry.route or ()), layout.IKET)) as top:
-                yield from self._files(top, layout.IKET, depth=1)
+            with walk(self._root, (*(self.entry.route or ()), IKET)) as top:
+                yield from self._files(top, IKET, depth=1)
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from hrrd.archive.body import checked
+from hrrd.archive.body import Fields, MalformedError, checked
 from hrrd.archive.framing import FORMAT_VERSION
 from hrrd.archive.head import process_from_json, process_to_json
 from hrrd.archive.notes import end_from_json
@@ -14,6 +14,7 @@ from hrrd.errors import NewerFormatError
 from hrrd.records import ProcessInfo
 
 MAX_MANIFEST_BYTES = 256 << 10
+_OWN = Fields(pids=list, first_ns=int, last_ns=int, wall_offset_ns=int, events_size=int, events_first_ns=int)
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,10 @@ class Summary:
         own = checked(document.get("hrrd"), dict)
         if checked(own.get("format"), int) > FORMAT_VERSION:
             raise NewerFormatError.for_version(own["format"], FORMAT_VERSION)
-        pids = dict(zip(("pid", "parent_pid"), checked(own.get("pids"), list), strict=False))
-        return cls(
-            process=process_from_json(pids, own),
-            first_ns=checked(own.get("first_ns"), int),
-            last_ns=checked(own.get("last_ns"), int),
-            wall_offset_ns=checked(own.get("wall_offset_ns"), int),
-            complete=checked(document.get("complete", False), bool),
-            event_count=checked(document.get("event_count"), int),
-            blob_count=checked(document.get("blob_count"), int),
-            events_size=checked(own.get("events_size"), int),
-            end=end_from_json(own.get("end")),
-            events_first_ns=checked(own.get("events_first_ns"), int),
-        )
+        pids, first_ns, last_ns, wall_offset_ns, size, events_first_ns = _OWN(own)
+        if len(pids) < 2:
+            raise MalformedError("a summary lacks its pids")
+        process, complete = process_from_json(pids[0], pids[1], own), document.get("complete") is True
+        events, blobs = checked(document.get("event_count"), int), checked(document.get("blob_count"), int)
+        end = end_from_json(own.get("end"))
+        return cls(process, first_ns, last_ns, wall_offset_ns, complete, events, blobs, size, end, events_first_ns)

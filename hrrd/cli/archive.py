@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 from hrrd.archive.catalog import Catalog
-from hrrd.archive.folder import Folder, Tree, describe
-from hrrd.archive.listing import Entry, is_process_folder, open_root, walk
+from hrrd.archive.folder import Folder, describe
+from hrrd.archive.listing import Entry, is_process_folder, open_root, without_collector
 from hrrd.archive.pins import read_pins, write_pins
 from hrrd.archive.repair import as_its_owner, repair
 from hrrd.archive.retention import Budget, prune
-from hrrd.archive.window import FOREVER, to_datetime, to_wall_ns
+from hrrd.archive.window import FOREVER, to_wall_ns
 from hrrd.cli.arguments import add_budget_arguments, budget_from
 from hrrd.cli.report_text import describe_end
 from hrrd.cli.selection import Chosen, add_archive_argument, add_selection_arguments, archive_path, choose
@@ -64,21 +64,22 @@ def _skipped(chosen: Chosen) -> int:
 def _state(entry: Entry) -> str:
     if entry.route is None:
         return "HRR only"
-    return (
-        "running"
-        if entry.is_being_written
-        else "complete"
-        if entry.summary and entry.summary.complete
-        else "incomplete"
-    )
+    if entry.is_being_written:
+        return "running"
+    return "complete" if entry.summary and entry.summary.complete else "incomplete"
 
 
-def _row(root: Tree, entry: Entry) -> dict[str, Any]:
+def _row(entry: Entry) -> dict[str, Any]:
     row: dict[str, Any] = {"pid": entry.pid, "folder": "/".join(entry.route or entry.hrr_route or ".")}
-    row |= {"state": _state(entry), "complete": _state(entry) == "complete", "comm": "[unknown]", "labels": {}}
+    state = _state(entry)
+    row |= {
+        "state": state,
+        "complete": state == "complete",
+        "pinned": entry.is_pinned,
+        "comm": "[unknown]",
+        "labels": {},
+    }
     if summary := entry.summary:
-        with contextlib.suppress(OSError), walk(root, entry.route or ()) as folder:
-            row["pinned"] = bool(read_pins(folder))
         row |= {
             "comm": summary.process.comm,
             "parent_pid": summary.process.parent_pid,
@@ -92,9 +93,14 @@ def _row(root: Tree, entry: Entry) -> dict[str, Any]:
     return row
 
 
+def _local_time(wall_ns: int) -> str:
+    return time.strftime("%F %T", time.localtime(max(0, wall_ns) // 10**9))
+
+
+@without_collector()
 def _list(args: argparse.Namespace) -> int:
     with choose(args) as chosen:
-        rows = [_row(chosen.root, entry) for entry in chosen.entries]
+        rows = [_row(entry) for entry in chosen.entries]
     if args.json:
         print(json.dumps({"schema_version": 1, "problems": chosen.problems, "processes": rows}))
         return 0
@@ -102,9 +108,9 @@ def _list(args: argparse.Namespace) -> int:
         [
             str(row["pid"]),
             row["comm"],
-            f"{to_datetime(row['start_ns'] + row['wall_offset_ns']):%F %T}" if "start_ns" in row else "-",
+            _local_time(row["start_ns"] + row["wall_offset_ns"]) if "start_ns" in row else "-",
             duration(row["end_ns"] - row["start_ns"]) if "start_ns" in row else "-",
-            row["state"] + ", pinned" * row.get("pinned", False),
+            row["state"] + ", pinned" * row["pinned"],
             "-" if row["state"] == "running" else describe_end(row.get("end")),
             " ".join(f"{key}={value}" for key, value in row["labels"].items()),
         ]

@@ -3,11 +3,12 @@
 import json
 import struct
 import zipfile
+from array import array
 
 import zstandard
 
 from hrrd.archive import framing
-from hrrd.archive.body import MAX_ID, MAX_SEGMENT_BYTES, Load, Table, pack
+from hrrd.archive.body import MAX_ID, MAX_SEGMENT_BYTES, Load, Table, pack, unpack
 from hrrd.archive.framing import Kind, Packet
 from hrrd.archive.head import Head
 from tests.archive import synthetic
@@ -82,6 +83,42 @@ EVENTS = {
     "many deep stacks": lambda: chain(1000, 400_000),
     "too large": lambda: file_of() + bytes(MAX_SEGMENT_BYTES),
 }
+
+
+ODD_VALUES = [None, -1, 2**63 - 1, 2**64, 1.5, "\ud800", "", [], [[]], {"a": {}}]
+
+
+def with_one_odd_value(value):
+    """Every copy of a JSON value in which one part is replaced or missing."""
+    yield from ODD_VALUES
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield {k: v for k, v in value.items() if k != key}
+            yield from ({**value, key: odd} for odd in with_one_odd_value(item))
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            yield value[:at]
+            yield from ([*value[:at], odd, *value[at + 1 :]] for odd in with_one_odd_value(item))
+
+
+def variants(events):
+    """Every copy of a segment in which one JSON value, or one column, is odd."""
+    packets = list(dict.fromkeys(framing.scan(events, 100).packets))
+    for at, packet in enumerate(packets):
+        document, words = unpack(packet, Load())
+        tables = {table: [array("q", column) for column in columns] for table, columns in words.items()}
+        changes = [(odd, tables) for odd in with_one_odd_value(document) if document and isinstance(odd, dict)]
+        for table, columns in tables.items():
+            for n, column in enumerate(columns):
+                changes.append((document, {**tables, table: columns[:n]}))
+                for value in (0, 2**19, 2**63 - 1):
+                    changes.append(
+                        (document, {**tables, table: [*columns[:n], [value] * len(column), *columns[n + 1 :]]})
+                    )
+        for change in changes:
+            yield framing.whole_file(
+                [*packets[:at], pack(packet.kind, packet[1:3], Load(), *change), *packets[at + 1 :]]
+            )
 
 
 def write_all(folder):

@@ -1,6 +1,7 @@
 """Archives that are made to hurt their reader, and those of a later format."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -10,9 +11,10 @@ from hrrd.archive import framing, open_archive, summary
 from hrrd.archive.body import Table
 from hrrd.archive.framing import Kind
 from hrrd.errors import NewerFormatError
+from hrrd.records import gap
 from tests.archive import hostile, synthetic
 from tests.archive.helpers import capture, command, read, snapshot
-from tests.archive.synthetic import busy
+from tests.archive.synthetic import START_NS, busy
 
 MEASURE = """
 import contextlib, io, json, re, sys, time
@@ -57,6 +59,29 @@ def test_a_malformed_record_is_named_and_repair_removes_it(base, folder, name, w
     (folder / "events.bin").write_bytes(hostile.EVENTS[name]())
     assert words in command("archive", "verify", base).out
     assert command("archive", "repair", base).code == command("archive", "verify", base).code == 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_no_odd_value_crashes_a_command(base, folder, tmp_path):
+    (batch,) = busy(1, 1, threads=1, stacks=1, depth=0, everything=True)
+    batch.notes = [gap(START_NS, START_NS + 1, "a reason")]
+    synthetic.write(base, [batch], synthetic.process(labels={"rank": "0"}))
+    events, manifest = (folder / "events.bin").read_bytes(), json.loads((folder / "manifest.json").read_text())
+    cases = [(odd, "") for odd in hostile.variants(events)]
+    cases += [(events, json.dumps(odd)) for odd in hostile.with_one_odd_value(manifest)]
+    assert len(cases) > 1000
+    for case in cases[:: 1 if os.environ.get("HRRD_EXHAUSTIVE") else 7]:
+        (folder / "events.bin").write_bytes(case[0])
+        (folder / "manifest.json").write_text(case[1])
+        (tmp_path / "packed").unlink(missing_ok=True)
+        for args in (
+            ["archive", "ls"],
+            ["report"],
+            ["archive", "pack", "-o", tmp_path / "packed"],
+            ["archive", "repair"],
+        ):
+            assert command(*args, base).code in (0, 1)
 
 
 def test_a_newer_format_says_so_and_is_never_changed(base, folder, monkeypatch):
