@@ -1,0 +1,8 @@
+# kubectl apply -k containers/kubernetes
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [daemonset.yaml]
+images:
+  - name: hrrd
+    newName: registry.example.com/hrrd # where you pushed the image
+    newTag: latest
