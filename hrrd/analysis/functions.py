@@ -1,125 +1,114 @@
-"""Adds samples up by function: each function's own share, and its share with its callees."""
+"""Adds values up by function: each function's own share, and its share with its callees."""
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hrrd.analysis.names import function_name, module_name
+from hrrd.analysis.names import Callee, Names, SourceLine
+from hrrd.analysis.query import SAMPLES
+from hrrd.analysis.tree import CallTree, sum_by
 from hrrd.archive.segment import Definitions, Ints
 
-MAX_FUNCTIONS = 50_000
-SAMPLES = ""  # the column that counts samples; no counter can have this name
-_OTHER = ("[other functions]", "[unknown]")
+_LINES_SHOWN = 10
 
 
-def sum_by(keys: Ints, values: Ints, size: int) -> Ints:
-    sums = np.zeros(size, np.int64)
-    np.add.at(sums, keys, values)
-    return sums
+class Row(NamedTuple):
+    """`call` is what a function spent most of its waiting in."""
+
+    callee: Callee
+    own: dict[str, int]
+    total: dict[str, int]
+    call: str | None
+    lines: list[tuple[SourceLine, int]]
 
 
-@dataclass
 class FunctionTable:
-    """`unnamed` says, for each module that has no names, why."""
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._sums: dict[str, Ints] = {}
+        self._calls: dict[int, Counter[int]] = defaultdict(Counter)
+        self._lines: dict[int, Counter[SourceLine]] = defaultdict(Counter)
 
-    unnamed: dict[str, str] = field(default_factory=dict)
-    _rows: dict[tuple[str, str], int] = field(default_factory=dict)
-    _own: dict[str, Ints] = field(default_factory=dict)
-    _total: dict[str, Ints] = field(default_factory=dict)
+    @property
+    def columns(self) -> list[str]:
+        return list(self._sums)
 
-    def add(self, definitions: Definitions, stacks: Ints, columns: dict[str, Ints]) -> None:
-        """Add samples: the stack of each, and its value in each column."""
-        nodes = _with_callers(definitions, stacks)
-        parents = np.searchsorted(nodes, definitions.node_parent[nodes]).tolist()
-        frames, frame_at = np.unique(definitions.node_frame[nodes], return_inverse=True)
-        rows = np.array([self._row(definitions, frame) for frame in frames.tolist()], np.int64)[frame_at]
-        # A recursive function's total is that of its outermost call, so that no sample counts twice.
-        outermost = _outermost_calls(parents, rows.tolist())
-        leaves = np.searchsorted(nodes, stacks)
+    def add(self, definitions: Definitions, stacks: Ints, columns: Mapping[str, Ints]) -> tuple[CallTree, Ints]:
+        """Add samples: the stack of each, and its value in each column. Gives the node that each went to."""
+        tree = CallTree(self._names)
+        nodes = tree.add(definitions, stacks)
+        self._add(tree, nodes, columns)
+        if self._names.resolver and SAMPLES in columns:
+            self._add_lines(definitions, definitions.node_frame[stacks], np.array(tree.functions)[nodes])
+        return tree, nodes
+
+    def add_waits(self, definitions: Definitions, stacks: Ints, columns: Mapping[str, Ints]) -> tuple[CallTree, Ints]:
+        """Like `add`, but a wait is the own time of the function that asked for it."""
+        tree = CallTree(self._names)
+        nodes = tree.add(definitions, stacks)
+        waiters, calls = tree.waiters()
+        self._add(tree, waiters[nodes], columns)
+        waited = sum_by(nodes, next(iter(columns.values())), len(tree))
+        for node in np.flatnonzero((waited > 0) & (calls > 0)).tolist():
+            self._calls[tree.functions[waiters[node]]][int(calls[node])] += int(waited[node])
+        return tree, waiters[nodes]
+
+    def _add(self, tree: CallTree, nodes: Ints, columns: Mapping[str, Ints]) -> None:
+        functions, layout = np.array(tree.functions, np.int64), tree.layout()
+        outermost = layout.outermost(functions)
         for name, values in columns.items():
-            own = sum_by(leaves, values, len(nodes))
-            below = own.tolist()
-            for at in range(len(nodes) - 1, 0, -1):
-                below[parents[at]] += below[at]
-            below[0] = int(own[0])  # the root stands for the samples without a stack
-            total = np.array([value & (2**63 - 1) for value in below], np.int64)
-            self._accumulate(self._own, name, rows, own)
-            self._accumulate(self._total, name, rows[outermost], total[outermost])
+            sums, own = self._with_room(name), sum_by(nodes, values, len(tree))
+            np.add.at(sums[0], functions, own)
+            np.add.at(sums[1], functions[outermost], layout.with_callees(own)[outermost])
 
-    def _accumulate(self, sums: dict[str, Ints], name: str, rows: Ints, values: Ints) -> None:
-        new = sum_by(rows, values, len(self._rows))
-        if name in sums:
-            new[: len(sums[name])] += sums[name]
-        sums[name] = new
+    def _with_room(self, name: str) -> Ints:
+        sums, size = self._sums.get(name, np.zeros((2, 0), np.int64)), len(self._names.callees)
+        if sums.shape[1] < size:
+            sums = self._sums[name] = np.hstack([sums, np.zeros((2, size), np.int64)])
+        return sums
 
-    def _row(self, definitions: Definitions, frame: int) -> int:
-        place = definitions.place(frame)
-        key = (function_name(place), place.module.path)
-        if place.module.problem and not (place.function and place.function.name) and len(self.unnamed) < 1000:
-            self.unnamed[place.module.path] = place.module.problem
-        if key not in self._rows and len(self._rows) >= MAX_FUNCTIONS:
-            key = _OTHER
-        return self._rows.setdefault(key, len(self._rows))
+    def _add_lines(self, definitions: Definitions, frames: Ints, functions: Ints) -> None:
+        unique, first, counts = np.unique(frames, return_index=True, return_counts=True)
+        places = self._names.places(definitions, unique)
+        for (place, source), function, count in zip(places, functions[first].tolist(), counts.tolist(), strict=True):
+            if source and self._names.callees[function].path == place.module.path:
+                self._lines[function][source] += count
 
-    def as_json(self, left_out: set[str]) -> list[dict[str, Any]]:
-        own, total = (
-            {name: _padded(sums, len(self._rows)) for name, sums in t.items()} for t in (self._own, self._total)
-        )
-        counters = [name for name in own if name != SAMPLES and name not in left_out]
-        functions = [
-            {
-                "name": name,
-                "module": module_name(path),
-                "self_samples": own[SAMPLES][row],
-                "total_samples": total[SAMPLES][row],
-                "counters": {counter: own[counter][row] for counter in counters},
-                "total_counters": {counter: total[counter][row] for counter in counters},
-            }
-            for (name, path), row in self._rows.items()
-            if total[SAMPLES][row]
-        ]
+    def rows(self) -> Iterator[Row]:
+        """The functions that have a value in any column."""
+        if not self._sums:
+            return
+        columns, callees = self.columns, self._names.callees
+        sums = np.stack([self._with_room(name)[:, : len(callees)] for name in columns], axis=2)
+        used = np.flatnonzero(sums[1].any(axis=1))
+        for function, own, total in zip(used.tolist(), *sums[:, used].tolist(), strict=True):
+            calls, lines = self._calls.get(function), self._lines.get(function)
+            yield Row(
+                callees[function],
+                dict(zip(columns, own, strict=True)),
+                dict(zip(columns, total, strict=True)),
+                callees[calls.most_common(1)[0][0]].name if calls else None,
+                lines.most_common(_LINES_SHOWN) if lines else [],
+            )
+
+    def as_json(self, left_out: Collection[str] = ()) -> list[dict[str, Any]]:
+        counters = [name for name in self._sums if name != SAMPLES and name not in left_out]
+        functions: list[dict[str, Any]] = []
+        for callee, own, total, _, lines in self.rows():
+            functions.append(
+                {
+                    "name": callee.name,
+                    "module": callee.module,
+                    "self_samples": own[SAMPLES],
+                    "total_samples": total[SAMPLES],
+                    "counters": {counter: own[counter] for counter in counters},
+                    "total_counters": {counter: total[counter] for counter in counters},
+                }
+            )
+            if lines:
+                functions[-1]["lines"] = [source._asdict() | {"self_samples": count} for source, count in lines]
         return sorted(functions, key=lambda f: (-f["self_samples"], -f["total_samples"], f["name"]))
-
-
-def _padded(sums: Ints, size: int) -> list[Any]:
-    values: list[int] = sums.tolist()
-    return values + [0] * (size - len(values))
-
-
-def _with_callers(definitions: Definitions, stacks: Ints) -> Ints:
-    """The given nodes and all above them, in order; a caller's id is always below its callee's."""
-    parents = definitions.node_parent
-    found = {0}
-    for node in np.unique(stacks).tolist():
-        while node not in found:
-            found.add(node)
-            node = parents.item(node)
-    return np.sort(np.fromiter(found, np.int64, len(found)))
-
-
-def _outermost_calls(parents: list[int], functions: list[int]) -> Ints:
-    """The nodes whose function does not occur above them."""
-    first_child, next_sibling = [0] * len(parents), [0] * len(parents)
-    for node in range(1, len(parents)):
-        next_sibling[node], first_child[parents[node]] = first_child[parents[node]], node
-    outermost = [0]
-    open_calls: Counter[int] = Counter()
-    node = first_child[0]
-    while node:
-        if not open_calls[functions[node]]:
-            outermost.append(node)
-        open_calls[functions[node]] += 1
-        if first_child[node]:
-            node = first_child[node]
-            continue
-        while node:
-            open_calls[functions[node]] -= 1
-            if next_sibling[node]:
-                node = next_sibling[node]
-                break
-            node = parents[node]
-    return np.array(outermost, np.int64)

@@ -2,58 +2,189 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
 
-from hrrd.archive.segment import Place
+import numpy as np
 
+from hrrd.archive.segment import Definitions, Ints, Place
+from hrrd.records import Function, Module
 
-@functools.cache
-def _demangler() -> Callable[[str], str | None]:
-    try:
-        import pycxxfilt  # not available for Python 3.10
-    except ImportError:
-        return _system_demangler()
-    demangle: Callable[[str], str | None] = pycxxfilt.demangle
-    return demangle
-
-
-def _system_demangler() -> Callable[[str], str | None]:
-    try:
-        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    except (OSError, AttributeError):
-        return lambda _: None
-    function.restype = ctypes.c_void_p
-    free = ctypes.CDLL(None).free
-
-    def demangle(name: str) -> str | None:
-        pointer = function(name.encode(), None, None, None)
-        text = ctypes.string_at(pointer).decode(errors="backslashreplace") if pointer else None
-        free(ctypes.c_void_p(pointer))
-        return text
-
-    return demangle
+MAX_FUNCTIONS = 200_000
+_MAX_NAME_LENGTH = 4096
+_MAX_UNNAMED_MODULES = 1000
+_PYTHON_PREFIX = "py::"
+_INTERPRETER = re.compile(r"(lib)?python[23](\.[0-9]+)?[a-z]*(\.so[.0-9]*)?( \(deleted\))?$|python$")
+_SYSTEM = re.compile(r"(libc|libpthread|librt|libstdc\+\+|libc\+\+|ld-musl)[-.]|\[vdso\]")
+_PLUMBING = re.compile(
+    r"_?PyEval_(Eval|Vector)|_?Py[A-Za-z]+_\w*([Vv]ector[Cc]all|Call|call_prepend)|_Py_\w*Call|py_trampoline"
+    r"|(method|cfunction)_(vectorcall|call)|slot_(tp|mp|sq|nb)_|gen_(send|iternext)|pymain_|pyrun_|_?PyRun_"
+    r"|(run_mod|run_eval_code_obj|type_call|object_vacall|call_function|do_call_core|function_code_fastcall"
+    r"|vectorcall_\w+|wrap_call|wrapperdescr_\w*call|partial_\w*call)\b"
+)
+_OPERATOR_OR_BRACKET = re.compile(r"operator ?(?:<=>|<<?=?|>>?=?|\(\)|->\*?)|\(anonymous namespace\)|->|[<>()]")
 
 
-@functools.lru_cache(maxsize=4096)
+class Role(IntEnum):
+    """What kind of code a function is. The last two are an interpreter's plumbing."""
+
+    PLAIN = 0
+    PYTHON = 1
+    KERNEL = 2
+    SYSTEM = 3
+    INTERPRETER = 4
+    EVALUATOR = 5
+    PLUMBING = 6
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+
+class Callee(NamedTuple):
+    """A function as it is shown. For Python, `path` is the source file."""
+
+    name: str
+    path: str
+    role: Role = Role.PLAIN
+    build_id: str | None = None
+    is_named: bool = True
+    offset: int = 0
+    source: SourceLine | None = None
+
+    @property
+    def module(self) -> str:
+        return module_name(self.path)
+
+
+Resolver = Callable[[Module, list[int]], Sequence[tuple[Function, str | None] | None]]
+"""Looks a module's file offsets up in debug files that the recorder did not have: the function, and `file:line`."""
+
+
+@functools.lru_cache(maxsize=16384)
 def demangle(name: str) -> str:
+    """C++, and Rust in both its schemes."""
     if not name.startswith(("_Z", "_R")) or not name.isascii():
         return name
     try:
-        return _demangler()(name) or name
-    except ValueError:
+        from multi_demangle import demangle_symbol
+    except ImportError:
         return name
+    symbol, at, version = name.partition("@")
+    return str(demangle_symbol(symbol))[:_MAX_NAME_LENGTH] + at + version
+
+
+def _system_demangler() -> Callable[[str], str]:
+    return demangle
+
+
+def abbreviate(name: str) -> str:
+    """Without what is inside template and parameter lists."""
+    parts, depth, start = [], 0, 0
+    for match in _OPERATOR_OR_BRACKET.finditer(name, 1):
+        if match[0] in "<(":
+            if not depth:
+                parts.append(name[start : match.end()])
+            depth += 1
+        elif match[0] in ">)" and depth:
+            depth -= 1
+            start = match.start()
+    return "".join(parts) + ("" if depth else name[start:])
 
 
 def module_name(path: str) -> str:
     return os.path.basename(path) or path
 
 
-def function_name(place: Place) -> str:
+def _describe(place: Place) -> Callee:
     """Code without a symbol reads `module+offset`, at the start of its function where that is known."""
-    if place.function and place.function.name:
-        return demangle(place.function.name)
+    symbol = place.function.name if place.function else None
+    if symbol and symbol.startswith(_PYTHON_PREFIX):
+        name, _, file = symbol.removeprefix(_PYTHON_PREFIX).partition(":")
+        return Callee(name, file or "[python]", Role.PYTHON)
     module, offset = module_name(place.module.path), (place.function or place).offset
-    return module if module.startswith("[") and not offset else f"{module}+{offset:#x}"
+    name = demangle(symbol) if symbol else module if module.startswith("[") and not offset else f"{module}+{offset:#x}"
+    return Callee(name, place.module.path, _role(symbol, module), place.module.build_id, bool(symbol))
+
+
+def _role(symbol: str | None, module: str) -> Role:
+    if symbol and symbol.startswith("_PyEval_EvalFrameDefault"):
+        return Role.EVALUATOR
+    if _INTERPRETER.match(module):
+        # In a stripped interpreter, the plumbing is most of what has no name.
+        return Role.PLUMBING if not symbol or _PLUMBING.match(symbol) else Role.INTERPRETER
+    return Role.KERNEL if module == "[kernel]" else Role.SYSTEM if _SYSTEM.match(module) else Role.PLAIN
+
+
+class Names:
+    """Numbers the functions of many segments. With `by_address`, each place in a function has a number of its own.
+
+    `unnamed` says, for each module that has no names, why.
+    """
+
+    UNKNOWN, OTHER = 0, 1
+
+    def __init__(self, resolver: Resolver | None = None, *, all_frames: bool = False, by_address: bool = False) -> None:
+        self.callees = [Callee(name, "[unknown]") for name in ("[unknown]", "[other functions]")]
+        self.roles = [Role.PLAIN, Role.PLAIN]
+        self.unnamed: dict[str, str] = {}
+        self.resolver = resolver
+        self._all_frames, self._by_address = all_frames, by_address
+        self._numbers: dict[tuple[object, ...], int] = {("[unknown]", "[unknown]"): self.UNKNOWN}
+
+    def of_frames(self, definitions: Definitions, frames: Ints) -> Ints:
+        """The number of each frame's function."""
+        functions = definitions.frame_function[frames]
+        alike = frames if self._by_address or self.resolver else np.where(functions > 0, -functions, frames)
+        _, first, positions = np.unique(alike, return_index=True, return_inverse=True)
+        return np.array([self._number(*found) for found in self.places(definitions, frames[first])], np.int64)[
+            positions
+        ]
+
+    def places(self, definitions: Definitions, frames: Ints) -> list[tuple[Place, SourceLine | None]]:
+        """Each frame, with what the resolver adds to it."""
+        found: list[tuple[Place, SourceLine | None]] = [(definitions.place(frame), None) for frame in frames.tolist()]
+        if self.resolver:
+            by_module: dict[Module, list[int]] = {}
+            for at, (place, _) in enumerate(found):
+                by_module.setdefault(place.module, []).append(at)
+            for module, members in by_module.items():
+                answers = self.resolver(module, [found[at][0].offset for at in members])
+                for at, answer in zip(members, answers, strict=True):
+                    if answer:
+                        place, (file, _, line) = found[at][0], (answer[1] or "").rpartition(":")
+                        if not (place.function and place.function.name):
+                            place = place._replace(function=answer[0])
+                        found[at] = (place, SourceLine(file, int(line)) if line.isdecimal() else None)
+        return found
+
+    def number(self, callee: Callee) -> int:
+        key = (callee.name, callee.path, *((callee.build_id, callee.offset) if callee.offset else ()))
+        if key not in self._numbers:
+            if len(self.callees) >= MAX_FUNCTIONS:
+                return self.OTHER
+            self._numbers[key] = len(self.callees)
+            self.callees.append(callee)
+            self.roles.append(min(callee.role, Role.INTERPRETER) if self._all_frames else callee.role)
+        return self._numbers[key]
+
+    def _number(self, place: Place, source: SourceLine | None) -> int:
+        callee = _describe(place)
+        if place.module.problem and not callee.is_named and len(self.unnamed) < _MAX_UNNAMED_MODULES:
+            self.unnamed[place.module.path] = place.module.problem
+        if self._by_address and callee.role != Role.PYTHON:
+            callee = callee._replace(offset=place.offset, source=source)
+        return self.number(callee)
+
+    @property
+    def has_python(self) -> bool:
+        return Role.PYTHON in self.roles
+
+    @property
+    def has_interpreter(self) -> bool:
+        return max(self.roles) >= Role.INTERPRETER

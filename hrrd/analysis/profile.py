@@ -1,4 +1,4 @@
-"""Adds up the samples and counters of a process, or of one roll-up of its children."""
+"""Adds up the samples, waits and counters of a process, or of one roll-up of its children."""
 
 from __future__ import annotations
 
@@ -8,59 +8,79 @@ from typing import Any
 
 import numpy as np
 
-from hrrd.analysis.functions import SAMPLES, FunctionTable, sum_by
+from hrrd.analysis.functions import FunctionTable
+from hrrd.analysis.names import Names
+from hrrd.analysis.query import CPU_TIME, SAMPLES, sample_times, sample_weights
+from hrrd.analysis.tree import sum_by
 from hrrd.archive.segment import Ints, Segment
-from hrrd.records import CounterInfo
+from hrrd.records import CounterInfo, StackEnd
 
-CPU_TIME = "task-clock"
 MAX_THREADS = 50_000
+_WAITS = ("slept_ns", "preempted_ns")
 
 
 @dataclass(slots=True)
 class _ThreadRow:
     comm: str
     samples: int = 0
-    counters: dict[str, int] = field(default_factory=dict)
+    counters: Counter[str] = field(default_factory=Counter)
+    waits: Counter[str] = field(default_factory=Counter)
 
 
 class Profile:
-    def __init__(self) -> None:
-        self.functions = FunctionTable()
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._functions, self._python, self._waiters = (FunctionTable(names) for _ in range(3))
         self._counters: dict[str, CounterInfo] = {}
         self._threads: dict[int, _ThreadRow] = {}
         self._estimated: set[str] = set()
+        self._ends = np.zeros(len(StackEnd), np.int64)
         self._enabled_ns = self._running_ns = 0
         self._sampled_ns: int | None = 0
+        self._time_column = CPU_TIME
 
-    def add(self, segment: Segment, samples: Ints, counts: Ints) -> None:
-        """Add the given rows of a segment's samples and counts."""
-        counters = segment.head.capture.counters
-        self._counters |= {counter.name: counter for counter in counters}
+    def add(self, segment: Segment) -> None:
+        self._counters |= {counter.name: counter for counter in segment.head.capture.counters}
+        if len(segment.counts.time_ns):
+            self._add_counts(segment)
+        if len(segment.samples.time_ns):
+            self._add_samples(segment)
+        if len(segment.waits.time_ns):
+            self._add_waits(segment)
+        if len((rows := segment.python_samples).time_ns):
+            self._python.add(
+                segment.definitions, rows.stack, {CPU_TIME: rows.weight, SAMPLES: np.ones_like(rows.weight)}
+            )
+
+    def _add_counts(self, segment: Segment) -> None:
         rows = segment.counts
-        self._enabled_ns += int(rows.enabled_ns[counts].sum())
-        self._running_ns += int(rows.running_ns[counts].sum())
-        threads, thread_at = self._thread_rows(segment, rows.thread[counts])
-        for counter, deltas in zip(counters, rows.deltas, strict=True):
-            for thread, value in zip(threads, sum_by(thread_at, deltas[counts], len(threads)).tolist(), strict=True):
-                thread.counters[counter.name] = thread.counters.get(counter.name, 0) + value
-        if len(samples):
-            self._add_samples(segment, samples)
+        self._enabled_ns += int(rows.enabled_ns.sum())
+        self._running_ns += int(rows.running_ns.sum())
+        threads, thread_at = self._thread_rows(segment, rows.thread)
+        for counter, deltas in zip(segment.head.capture.counters, rows.deltas, strict=True):
+            for thread, value in zip(threads, sum_by(thread_at, deltas, len(threads)).tolist(), strict=True):
+                thread.counters[counter.name] += value
 
-    def _add_samples(self, segment: Segment, chosen: Ints) -> None:
-        rows, counters = segment.samples, segment.head.capture.counters
-        threads, thread_at = self._thread_rows(segment, rows.thread[chosen])
+    def _add_samples(self, segment: Segment) -> None:
+        rows, trigger = segment.samples, segment.head.capture.counters[0]
+        threads, thread_at = self._thread_rows(segment, rows.thread)
         for thread, count in zip(threads, np.bincount(thread_at).tolist(), strict=True):
             thread.samples += count
-        # Only the event that triggers a sample is known to have happened where the sample points.
-        columns = {counter.name: deltas[chosen] for counter, deltas in zip(counters, rows.deltas, strict=False)}
-        self._estimated |= columns.keys() - {counters[0].name}
-        columns[counters[0].name] = rows.weight[chosen]
-        sampled = columns[counters[0].name] if counters[0].is_time else columns.get(CPU_TIME)
-        self._sampled_ns = (
-            None if sampled is None or self._sampled_ns is None else self._sampled_ns + int(sampled.sum())
-        )
-        columns[SAMPLES] = np.ones(len(chosen), np.int64)
-        self.functions.add(segment.definitions, rows.stack[chosen], columns)
+        weights, times = sample_weights(segment), sample_times(segment)
+        self._estimated |= weights.keys() - {trigger.name}
+        self._time_column = trigger.name if trigger.is_time else CPU_TIME
+        self._sampled_ns = None if times is None or self._sampled_ns is None else self._sampled_ns + int(times.sum())
+        self._ends += np.bincount(rows.end, minlength=len(StackEnd))
+        self._functions.add(segment.definitions, rows.stack, weights)
+
+    def _add_waits(self, segment: Segment) -> None:
+        rows = segment.waits
+        columns = {"slept_ns": rows.weight_ns * ~rows.preempted, "preempted_ns": rows.weight_ns * rows.preempted}
+        threads, thread_at = self._thread_rows(segment, rows.thread)
+        for name, values in columns.items():
+            for thread, value in zip(threads, sum_by(thread_at, values, len(threads)).tolist(), strict=True):
+                thread.waits[name] += value
+        self._waiters.add_waits(segment.definitions, rows.stack, columns)
 
     def _thread_rows(self, segment: Segment, numbers: Ints) -> tuple[list[_ThreadRow], Ints]:
         unique, positions = np.unique(numbers, return_inverse=True)
@@ -68,33 +88,70 @@ class Profile:
         for thread in map(segment.definitions.thread, unique.tolist()):
             has_room = thread.tid in self._threads or len(self._threads) < MAX_THREADS
             tid, name = (thread.tid, thread.name) if has_room else (-1, "[other threads]")
-            rows.append(self._threads.setdefault(tid, _ThreadRow(name)))
+            if tid not in self._threads:
+                self._threads[tid] = _ThreadRow(name)
+            rows.append(self._threads[tid])
             rows[-1].comm = name
         return rows, positions
 
     def as_json(self) -> dict[str, Any]:
         never_ran = {name for name, info in self._counters.items() if info.multiplexable and not self._running_ns}
-        totals = Counter(dict.fromkeys((name for name in self._counters if name not in never_ran), 0))
-        threads: list[dict[str, Any]] = []
-        for tid, row in self._threads.items():
-            counters = {name: value for name, value in row.counters.items() if name not in never_ran}
-            totals.update(counters)
-            threads.append({"tid": tid, "comm": row.comm, "samples": row.samples, "counters": counters})
-        threads.sort(key=lambda thread: (-thread["counters"].get(CPU_TIME, 0), thread["tid"]))
+        threads = self._threads_json(never_ran)
+        samples = sum(thread["samples"] for thread in threads)
+        # Samples without any count are of a capture that did not count; no rows at all are of an idle process.
+        was_counted = not samples or any(thread["counters"] for thread in threads)
+        totals = Counter({name: 0 for name in self._counters if name not in never_ran and was_counted})
+        for thread in threads:
+            totals.update(thread["counters"])
         share = round(min(1, self._running_ns / self._enabled_ns), 4) if self._enabled_ns else 1.0
         result = {
-            "samples": sum(thread["samples"] for thread in threads),
+            "samples": samples,
             "counters": dict(totals),
             "absent_counters": dict.fromkeys(never_ran, "it never ran on the PMU") if self._enabled_ns else {},
             "user_only_counters": [name for name in totals if self._counters[name].user_only],
             "multiplexed_counters": {
                 name: share for name in totals if self._counters[name].multiplexable and share < 1
             },
-            "estimated_function_counters": [name for name in totals if name in self._estimated],
+            "estimated_function_counters": [name for name in self._counters if name in self._estimated - never_ran],
             "threads": threads,
-            "functions": self.functions.as_json(never_ran),
-            "unnamed_modules": self.functions.unnamed,
+            "functions": self._functions.as_json(never_ran),
+            "stack_ends": {end.name.lower(): int(self._ends[end]) for end in StackEnd},
+            "unnamed_modules": self._names.unnamed,
+            "python_frames_missing": self._names.has_interpreter and not self._names.has_python,
         }
         if self._sampled_ns is not None and CPU_TIME in totals:
             result["unsampled_ns"] = max(0, totals[CPU_TIME] - self._sampled_ns)
+        if self._python.columns:
+            result["python_functions"] = self._python.as_json()
+        if self._waiters.columns:
+            result["off_cpu"] = {name: sum(thread[name] for thread in threads) for name in _WAITS} | {
+                "functions": self._waiters_json()
+            }
         return result
+
+    def _threads_json(self, left_out: set[str]) -> list[dict[str, Any]]:
+        threads: list[dict[str, Any]] = [
+            {
+                "tid": tid,
+                "comm": row.comm,
+                "samples": row.samples,
+                "counters": {name: value for name, value in row.counters.items() if name not in left_out},
+                **{name: row.waits[name] for name in self._waiters.columns},
+            }
+            for tid, row in self._threads.items()
+        ]
+        return sorted(threads, key=lambda t: (-t["counters"].get(CPU_TIME, 0), -t["samples"], t["tid"]))
+
+    def _waiters_json(self) -> list[dict[str, Any]]:
+        column = self._time_column
+        running = {row.callee: (row.own.get(column), row.total.get(column)) for row in self._functions.rows()}
+        functions: list[dict[str, Any]] = []
+        for callee, own, total, call, _ in self._waiters.rows():
+            row = {"name": callee.name, "module": callee.module, "call": call, **own}
+            row |= {f"total_{name}": value for name, value in total.items()}
+            if self._sampled_ns is not None:
+                row["on_cpu_ns"], row["total_on_cpu_ns"] = running.get(callee, (0, 0))
+            functions.append(row)
+        return sorted(
+            functions, key=lambda f: (-sum(f[n] for n in _WAITS), -sum(f[f"total_{n}"] for n in _WAITS), f["name"])
+        )

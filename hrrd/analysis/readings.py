@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hrrd.archive.arrays import join_readings
-from hrrd.archive.segment import Segment
+from hrrd.archive.arrays import Readings
 from hrrd.records import Series
 
 MAX_SERIES = 10_000
@@ -25,8 +25,8 @@ class ReadingTable:
     def __init__(self) -> None:
         self._rows: dict[Series, _Row] = {}
 
-    def add(self, segment: Segment) -> None:
-        for series, readings in join_readings([segment]).items():
+    def add(self, by_series: Mapping[Series, Readings]) -> None:
+        for series, readings in by_series.items():
             if series in self._rows or len(self._rows) < MAX_SERIES:
                 row = self._rows.setdefault(series, _Row())
                 row.covered_ns += int(readings.span_ns.sum())
@@ -34,11 +34,9 @@ class ReadingTable:
                 row.weighted += float(readings.value.astype(float) @ readings.span_ns.astype(float))
                 row.peak, row.last = max(row.peak, int(readings.value.max())), int(readings.value[-1])
 
-    def as_json(self, prefix: str) -> list[dict[str, Any]]:
+    def as_json(self) -> list[dict[str, Any]]:
         """A counter has a `total`, and a time its `share` too. A gauge has `mean`, `peak` and `last`."""
-        return [
-            _describe(series, self._rows[series]) for series in sorted(self._rows) if series.name.startswith(prefix)
-        ]
+        return [_describe(series, self._rows[series]) for series in sorted(self._rows)]
 
 
 def _describe(series: Series, row: _Row) -> dict[str, Any]:

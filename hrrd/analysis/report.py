@@ -7,12 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
+from hrrd.analysis.curves import Steps
 from hrrd.analysis.hip import summarise_calls
+from hrrd.analysis.history import History, last_minutes
 from hrrd.analysis.profile import Profile
+from hrrd.analysis.query import SECOND_NS, Query, of_threads
 from hrrd.analysis.readings import ReadingTable
-from hrrd.archive.segment import Ints, Segment
+from hrrd.archive.arrays import join_readings
+from hrrd.archive.segment import Segment
 from hrrd.archive.source import Source
 from hrrd.archive.window import Window
 from hrrd.records import CaptureInfo, Note
@@ -21,50 +23,76 @@ SCHEMA_VERSION = 1
 MAX_GAPS = 1000
 MAX_ROLLUPS = 500
 _MAX_SOURCES = 100
+_MAX_CAPTURES = 20
+_TIMELINE_STEPS = 60
 
 
-def report_process(source: Source, window: Window) -> Iterator[dict[str, Any]]:
-    """The process, and then one entry with pid 0 for each roll-up of its short-lived children."""
-    story = _Story()
-    profiles: dict[str | None, Profile] = defaultdict(Profile, {None: Profile()})
-    readings = ReadingTable()
-    for segment in source.segments(window):
+def report(query: Query) -> Iterator[dict[str, Any]]:
+    """Each process, and after it one entry with pid 0 for each roll-up of its short-lived children."""
+    for source, segments in query.read():
+        yield from _report_process(query, source, segments)
+
+
+def _report_process(query: Query, source: Source, segments: Iterator[Segment]) -> Iterator[dict[str, Any]]:
+    identity = _identity(source, query.window)
+    start_ns, end_ns = identity.get("start_ns", 0), identity.get("end_ns", 0)
+    steps = Steps(start_ns, end_ns, SECOND_NS // 4, _TIMELINE_STEPS)
+    story, readings, history = _Story(), ReadingTable(), History(steps)
+    profiles: dict[str | None, Profile] = defaultdict(lambda: Profile(query.names()))
+    for segment in segments:
         story.add(segment)
-        readings.add(segment)
-        samples, counts = (_by_owner(segment, rows.thread) for rows in (segment.samples, segment.counts))
-        nothing = np.zeros(0, np.int64)
-        for owner in dict.fromkeys([None, *counts, *samples]):
-            name = owner if owner in profiles or len(profiles) < MAX_ROLLUPS else "[other]"
-            profiles[name].add(segment, samples.get(owner, nothing), counts.get(owner, nothing))
-    common = _identity(source, window) | story.capture_json()
-    process = common | profiles.pop(None).as_json() | story.as_json()
-    process["gpu"] = readings.as_json("gpu_")
+        readings.add(by_series := join_readings([segment]))
+        for owner, part in _by_owner(segment):
+            profiles[owner if owner in profiles or len(profiles) < MAX_ROLLUPS else "[other]"].add(part)
+            if owner is None and steps.count > 1:
+                history.add(part, by_series)
+    common = identity | story.capture_json()
+    process = common | profiles[None].as_json() | story.as_json()
+    series = readings.as_json()
+    process["gpu"] = [row for row in series if row["name"].startswith("gpu_")]
+    process["resources"] = [row for row in series if not row["name"].startswith("gpu_")]
     process["absent_counters"] |= story.capture.absent_counters if story.capture else {}
+    if (summary := source.entry.summary) and not source.entry.is_being_written:
+        process["end"] = summary.end or (process["end"] if end_ns == summary.last_ns else None)
+        process["last_seen_ns"] = summary.last_ns
+        if end_ns == summary.last_ns and steps.count >= 4 and (query.window.since or not _ended_well(process["end"])):
+            process["last_minutes"] = last_minutes(query, source.entry, start_ns, end_ns)
+    if steps.count > 1:
+        process["timeline"] = history.as_json()
     with source.hrr_file() as file:
         if file and file.version:
-            process["hip"] = summarise_calls(file.calls(*source.bounds(window)))
+            process["hip"] = summarise_calls(file.calls(*source.bounds(query.window)))
     hrr_alone_complete = source.entry.route is None and bool(file and file.closed)
     state = {"complete": source.complete or hrr_alone_complete, "problems": source.problems}
-    yield process | state
+    if process["threads"] or not query.chooses_threads:
+        yield process | state
+    common.pop("command_line", None)
     for name, profile in profiles.items():
-        count = story.rolled_up[name or ""]
-        identity = {"pid": 0, "parent_pid": source.entry.pid, "comm": name, "rolled_up": count, "lost": 0}
-        common.pop("command_line", None)
-        yield common | profile.as_json() | identity | state | {"threads": [], "gaps": [], "sources": [], "gpu": []}
+        if name is not None and (rollup := profile.as_json())["threads"]:
+            whose = {"pid": 0, "parent_pid": source.entry.pid, "comm": name, "rolled_up": story.rolled_up[name]}
+            empty = {"lost": 0, "threads": [], "gaps": [], "sources": [], "gpu": [], "resources": []}
+            yield common | rollup | whose | state | empty
 
 
-def _by_owner(segment: Segment, threads: Ints) -> dict[str | None, Ints]:
-    """Row numbers: the process's own under None, and each roll-up's under its name."""
-    rollups = {number: thread.name for number, thread in segment.definitions.threads.items() if thread.tid == 0}
-    if not rollups:
-        return {None: np.arange(len(threads))}
-    keys = np.where(np.isin(threads, list(rollups)), threads, -1)
-    order = np.argsort(keys, kind="stable")
-    numbers, starts = np.unique(keys[order], return_index=True)
-    parts: dict[str | None, list[Ints]] = defaultdict(list)
-    for number, rows in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
-        parts[rollups.get(number)].append(rows)
-    return {name: np.concatenate(rows) for name, rows in parts.items()}
+def _ended_well(end: dict[str, Any] | None) -> bool:
+    return (
+        end is not None
+        and end["reason"] != "interrupted"
+        and not any(map(end.get, ("exit_code", "signal", "oom_kill")))
+    )
+
+
+def _by_owner(segment: Segment) -> Iterator[tuple[str | None, Segment]]:
+    """The process's own rows under None, and each roll-up's under its name."""
+    rollups: dict[str, list[int]] = defaultdict(list)
+    for number, thread in segment.definitions.threads.items():
+        if thread.tid == 0:
+            rollups[thread.name if thread.name in rollups or len(rollups) < MAX_ROLLUPS else "[other]"].append(number)
+    others = [number for numbers in rollups.values() for number in numbers]
+    yield None, of_threads(segment, others, invert=True) if others else segment
+    rest = of_threads(segment, others) if others else segment
+    for name, numbers in rollups.items():
+        yield name, of_threads(rest, numbers)
 
 
 def _identity(source: Source, window: Window) -> dict[str, Any]:
@@ -92,6 +120,7 @@ class _Story:
     def __init__(self) -> None:
         self.capture: CaptureInfo | None = None
         self.rolled_up: Counter[str] = Counter()
+        self._captures: list[dict[str, Any]] = []
         self._lost = 0
         self._gaps: list[dict[str, Any]] = []
         self._sources: dict[str, dict[str, str]] = {}
@@ -99,6 +128,9 @@ class _Story:
 
     def add(self, segment: Segment) -> None:
         self.capture = segment.head.capture
+        if (capture := _describe_capture(self.capture)) in self._captures:
+            self._captures.remove(capture)
+        self._captures = [*self._captures[-_MAX_CAPTURES:], capture]
         for status in segment.head.process.sources:
             self._add_source(status._asdict())
         self._end = None  # an end before this segment was a pause
@@ -125,14 +157,12 @@ class _Story:
             self._sources[status["source"]] = {key: status[key] for key in ("source", "state", "reason")}
 
     def capture_json(self) -> dict[str, Any]:
-        if self.capture is None:
-            return {}
-        capture = self.capture
-        rate = {"frequency_hz": capture.frequency_hz} if capture.frequency_hz else {"period": capture.period}
-        return {
-            "capture": {"strategy": capture.strategy, "trigger": capture.counters[0].name, "stacks": capture.stacks}
-            | rate
-        }
+        return {"capture": self._captures[-1], "earlier_captures": self._captures[:-1]} if self._captures else {}
 
     def as_json(self) -> dict[str, Any]:
         return {"lost": self._lost, "gaps": self._gaps, "sources": list(self._sources.values()), "end": self._end}
+
+
+def _describe_capture(capture: CaptureInfo) -> dict[str, Any]:
+    rate = {"frequency_hz": capture.frequency_hz} if capture.frequency_hz else {"period": capture.period}
+    return {"strategy": capture.strategy, "trigger": capture.counters[0].name, "stacks": capture.stacks} | rate

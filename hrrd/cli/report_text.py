@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import heapq
-import shutil
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, is_time
 from hrrd.archive.window import to_datetime
-from hrrd.cli.terminal import duration, plural, printable, size, table
+from hrrd.cli.report_functions import amount, in_python, more, off_cpu, on_cpu
+from hrrd.cli.report_life import curves, last_minutes, resources
+from hrrd.cli.report_life import describe_end as describe_end
+from hrrd.cli.terminal import duration, percent, plural, printable, size, table
 
 Json = dict[str, Any]
 
-_CPU = "task-clock"
-_CLOCKS = (_CPU, "cpu-clock")
 _DETAILED = 3
+_DEATH_KEYS = ("pid", "comm", "end", "last_seen_ns", "wall_offset_ns")
 _MAX_REMARKS = 5
+_STRATEGIES = {
+    "cgroup": "sampled through its cgroup, so functions have no figures for the other counters",
+    "threads": "only its busy threads were sampled, so functions have no figures for the other counters",
+    "counting": "counted but not sampled, so there are no functions",
+    "procfs": "read from procfs, as perf_event was not open to the recorder, so there are no functions",
+}
 
 
-def render(processes: Iterable[Json], remarks: list[str], top: int, everything: bool) -> Iterator[str]:
+def render(processes: Iterable[Json], top: int, everything: bool, weight: str | None = None) -> Iterator[str]:
     by_name: dict[str, Counter[str]] = defaultdict(Counter)
-    details: list[tuple[int, int, list[str]]] = []
+    details: list[tuple[tuple[bool, int], int, list[str]]] = []
+    deaths: list[Json] = []
     count = 0
     for count, process in enumerate(processes, 1):
-        cpu_ns = process["counters"].get(_CPU, 0)
+        cpu_ns = process["counters"].get(CPU_TIME, 0)
         by_name[process["comm"]].update(
             processes=process.get("rolled_up", 1),
             cpu=cpu_ns,
@@ -33,29 +42,43 @@ def render(processes: Iterable[Json], remarks: list[str], top: int, everything: 
             unsampled=process.get("unsampled_ns", 0),
             incomplete=not process["complete"] and not process["running"] and process["pid"] != 0,
         )
-        if everything or len(details) < _DETAILED or cpu_ns > details[0][0]:
-            heapq.heappush(details, (cpu_ns, -count, list(_process(process, top))))
+        if (end := process.get("end") or {}).get("oom_kill") or end.get("signal") not in (None, signal.SIGPIPE):
+            deaths = [*deaths[-top:], {key: process.get(key, 0) for key in _DEATH_KEYS}]
+        interest = (bool(end.get("oom_kill")), _weigh(process, weight))
+        if everything or len(details) < _DETAILED or interest > details[0][0]:
+            heapq.heappush(details, (interest, -count, list(_process(process, top, weight))))
         if not everything and len(details) > _DETAILED:
             heapq.heappop(details)
     if count > 1:
         yield from _overview(by_name, top)
-    for position, (_, _, lines) in enumerate(sorted(details, reverse=True)):
+        if deaths:
+            rows = [[_when(p, p["last_seen_ns"]), str(p["pid"]), p["comm"], describe_end(p["end"])] for p in deaths]
+            yield from ["", *table(["ended", "pid", "name", "how"], sorted(rows)[-top:], "<><<", "  ")]
+    details.sort(reverse=True)
+    if not everything:
+        details = [detail for detail in details if detail[0][0] or detail[0][1] * 100 >= details[0][0][1]]
+    for position, (_, _, lines) in enumerate(details):
         yield from [""] * (count > 1 or position > 0) + lines
     if count > len(details):
-        remarks = [f"{count - len(details):,} more are left out; choose with --pid or --comm, or add --all.", *remarks]
-    if remarks:
-        yield from ["", *map(printable, remarks)]
+        yield from ["", f"{count - len(details):,} more are left out; choose with --pid or --comm, or add --all."]
 
 
-def _percent(part: float, whole: float) -> str:
-    return f"{100 * part / whole:.1f}%" if whole else "-"
+def _weigh(process: Json, weight: str | None) -> int:
+    if weight == OFF_CPU:
+        return sum(process.get("off_cpu", {}).get(key, 0) for key in ("slept_ns", "preempted_ns"))
+    counters = process["counters"]
+    return int(counters.get(weight, counters.get(CPU_TIME, process["samples"])))
+
+
+def _when(process: Json, time_ns: int) -> str:
+    return f"{to_datetime(time_ns + process.get('wall_offset_ns', 0)):%F %T}"
 
 
 def _overview(by_name: dict[str, Counter[str]], top: int) -> Iterator[str]:
     total = sum(by_name.values(), Counter())
     yield (
         f"{plural(total['processes'], 'process')} used {duration(total['cpu'])} of CPU time, of which "
-        f"{duration(total['unsampled'])} ({_percent(total['unsampled'], total['cpu'])}) was counted but not sampled."
+        f"{duration(total['unsampled'])} ({percent(total['unsampled'], total['cpu'])}) was counted but not sampled."
     )
     if total["incomplete"]:
         yield f"Incomplete archives: {total['incomplete']:,}. hrrd archive verify says why."
@@ -67,40 +90,26 @@ def _overview(by_name: dict[str, Counter[str]], top: int) -> Iterator[str]:
     yield from table(["processes", "CPU time", "not sampled", "samples", "name"], rows, ">>>><", "  ")
 
 
-def describe_end(end: Json | None) -> str:
-    if not end:
-        return "end unknown"
-    if end.get("oom_kill"):
-        return "killed: out of memory"
-    if isinstance(number := end.get("signal"), int):
-        known = {member.value: member.name for member in signal.Signals}
-        return f"killed by {known.get(number, f'signal {number}')}"
-    if "exit_code" in end:
-        return f"exited with {end['exit_code']}"
-    texts = {"exited": "ended, status unknown", "detached": "still running when the capture ended"}
-    return texts.get(end["reason"], "the recorder died before it did")
-
-
-def _process(process: Json, top: int) -> Iterator[str]:
+def _process(process: Json, top: int, weight: str | None) -> Iterator[str]:
     yield printable(_title(process))
-    for line in _facts(process):
-        yield f"  {printable(line)}"
-    names = list(process["counters"])
-    if len(process["threads"]) > 1:
-        rows = [
-            [str(t["tid"]), f"{t['samples']:,}", *(_amount(n, t["counters"].get(n)) for n in names), t["comm"]]
-            for t in process["threads"][:top]
-        ]
-        yield from ["", *table(["tid", "samples", *names, "thread"], rows, ">" * (len(names) + 2) + "<", "  ")]
-        yield from _more(len(process["threads"]) - top, "thread")
-    if process["functions"]:
-        yield from ["", *_functions(process, top)]
-    if process["gpu"]:
-        yield from ["", *_gpu(process["gpu"], top)]
-    if "hip" in process:
-        yield from ["", *_hip(process["hip"], top)]
-    if warnings := list(_warnings(process)):
-        yield from ["", *(f"  {printable(line)}" for line in warnings)]
+    yield from (f"  {printable(line)}" for line in _facts(process))
+    profiles = {
+        None: on_cpu(process, top, weight) if process["functions"] else (),
+        PYTHON: in_python(process, top) if "python_functions" in process else (),
+        OFF_CPU: off_cpu(process, top) if "off_cpu" in process else (),
+    }
+    sections = [
+        curves(process.get("timeline", {})),
+        last_minutes(process) if "last_minutes" in process else (),
+        _threads(process, top) if len(process["threads"]) > 1 else (),
+        profiles.pop(weight, ()),
+        *profiles.values(),
+        _gpu(process["gpu"], top),
+        _hip(process["hip"], top) if "hip" in process else (),
+        (f"  {printable(line)}" for line in _warnings(process)),
+    ]
+    for lines in filter(None, map(list, sections)):
+        yield from ["", *lines]
 
 
 def _title(process: Json) -> str:
@@ -108,12 +117,34 @@ def _title(process: Json) -> str:
         return f"{process['comm']}  {process['rolled_up']:,} short-lived, rolled up under pid {process['parent_pid']}"
     parts = [process["comm"], f"pid {process['pid']}"]
     if "start_ns" in process:
-        start = to_datetime(process["start_ns"] + process["wall_offset_ns"])
-        parts.append(f"{start:%F %T} for {duration(process['end_ns'] - process['start_ns'])}")
+        parts.append(
+            f"{_when(process, process['start_ns'])} for {duration(max(0, process['end_ns'] - process['start_ns']))}"
+        )
     if process["running"]:
         return "  ".join([*parts, "being captured"])
-    ending = [describe_end(process["end"])] if process["end"] else []
-    return "  ".join([*parts, *ending, *([] if process["complete"] else ["INCOMPLETE"])])
+    if process["end"]:
+        is_later = process.get("last_seen_ns", 0) > process.get("end_ns", 0)
+        parts.append(
+            describe_end(process["end"]) + (f" at {_when(process, process['last_seen_ns'])}" if is_later else "")
+        )
+    return "  ".join([*parts, *([] if process["complete"] else ["INCOMPLETE"])])
+
+
+def _threads(process: Json, top: int) -> Iterator[str]:
+    names, waits = list(process["counters"]), ["slept", "preempted"] * ("off_cpu" in process)
+    rows = [
+        [
+            str(thread["tid"]) if thread["tid"] > 0 else "-",
+            f"{thread['samples']:,}",
+            *(amount(name, thread["counters"].get(name)) for name in names),
+            *(duration(thread[f"{wait}_ns"]) for wait in waits),
+            thread["comm"],
+        ]
+        for thread in process["threads"][:top]
+    ]
+    header = ["tid", "samples", *names, *waits, "thread"]
+    yield from table(header, rows, ">" * (len(header) - 1) + "<", "  ")
+    yield from more(len(process["threads"]) - top, "thread")
 
 
 def _facts(process: Json) -> Iterator[str]:
@@ -126,55 +157,43 @@ def _facts(process: Json) -> Iterator[str]:
         share = process["multiplexed_counters"].get(name)
         remark = " (user mode only)" if name in process["user_only_counters"] else ""
         totals.append(
-            f"{name} {_amount(name, value)}{remark}" + (f" (scaled from {share:.0%} of the time)" if share else "")
+            f"{name} {amount(name, value)}{remark}" + (f" (scaled from {share:.0%} of the time)" if share else "")
         )
     if totals:
         yield ", ".join(totals)
     if isinstance(rusage_ns := (process.get("end") or {}).get("rusage_cpu_ns"), int):
         yield f"getrusage, with its children and with start-up and exit, which no event sees: {duration(rusage_ns)}"
+    yield from resources(process)
     if capture := process.get("capture"):
-        rate = f"at {capture['frequency_hz']} Hz" if "frequency_hz" in capture else f"every {capture['period']}"
-        line = f"{plural(process['samples'], 'sample')} of {capture['trigger']} {rate}, {process['lost']:,} lost"
+        yield from _sampling(process, capture)
+
+
+def _sampling(process: Json, capture: Json) -> Iterator[str]:
+    if capture.get("period") == 1 and not is_time(capture["trigger"]):
+        verdict = f"{process['lost']:,} lost, so its counts are too low" if process["lost"] else "its counts are exact"
+        yield f"{plural(process['samples'], 'sample')}, one for every event of {capture['trigger']}: {verdict}"
+    elif process["samples"] or _rate(capture):
+        line = (
+            f"{plural(process['samples'], 'sample')} of {capture['trigger']}{_rate(capture)}, {process['lost']:,} lost"
+        )
         if "unsampled_ns" in process:
-            share = _percent(process["unsampled_ns"], process["counters"][_CPU])
+            share = percent(process["unsampled_ns"], process["counters"][CPU_TIME])
             line += f"; {duration(process['unsampled_ns'])} ({share}) counted but not sampled"
         yield line
-
-
-def _amount(counter: str, value: int | None) -> str:
-    return "-" if value is None else duration(value) if counter in _CLOCKS else f"{value:,}"
-
-
-def _more(count: int, noun: str) -> list[str]:
-    return [f"  ... and {plural(count, f'more {noun}')}"] if count > 0 else []
-
-
-def _functions(process: Json, top: int) -> Iterator[str]:
-    functions, trigger = process["functions"], process["capture"]["trigger"]
-    names = list(functions[0]["counters"])
-    marks = {name: "~" * (name in process["estimated_function_counters"]) for name in names}
-    whole = sum(function["counters"].get(trigger, 0) for function in functions)
-    # A caller with no samples of its own is shown only if it holds a fair part of the time.
-    notable = [f for f in functions if f["self_samples"] or f["total_samples"] * 10 >= process["samples"]]
-    chosen = sorted(notable, key=lambda function: -function["counters"].get(trigger, 0))[:top]
-    width = max(40, shutil.get_terminal_size((160, 0)).columns - 42 - sum(len(name) + 2 for name in names))
-    rows = [
-        [
-            _percent(function["counters"].get(trigger, 0), whole),
-            _percent(function["total_counters"].get(trigger, 0), whole),
-            *(marks[name] + _amount(name, function["counters"][name]) for name in names),
-            function["name"] if len(function["name"]) <= width else function["name"][: width - 3] + "...",
-            function["module"][:60],
-        ]
-        for function in chosen
-    ]
-    yield from table(["self", "total", *names, "function", "module"], rows, ">" * (len(names) + 2) + "<<", "  ")
-    yield from _more(len(functions) - len(chosen), "function")
-    if estimated := [name for name in names if marks[name]]:
-        example = next((name for name in estimated if name not in _CLOCKS), estimated[0])
-        yield printable(
-            f"  ~ is an estimate: it goes to whatever the next sample hits. For exact figures: -e {example}"
+    if earlier := process["earlier_captures"]:
+        yield "for part of the time: " + ", ".join(
+            other["strategy"] + _rate(other) for other in earlier[-_MAX_REMARKS:]
         )
+        if any(other["strategy"] != capture["strategy"] for other in earlier):
+            yield "a function's figure for a counter covers only the time in which the samples carried it"
+    elif capture["strategy"] in _STRATEGIES:
+        yield _STRATEGIES[capture["strategy"]]
+
+
+def _rate(capture: Json) -> str:
+    if "frequency_hz" in capture:
+        return f" at {capture['frequency_hz']} Hz"
+    return f" every {amount(capture['trigger'], capture['period'])}" if capture["period"] else ""
 
 
 def _gpu(readings: list[Json], top: int) -> Iterator[str]:
@@ -189,9 +208,12 @@ def _gpu(readings: list[Json], top: int) -> Iterator[str]:
             continue
         whose = labels.get("child", "this process") if reading["name"].startswith("gpu_process_") else "whole device"
         rows.append((-reading.get("share", 0), [labels.get("pci_bdf", ""), whose, what, value]))
-    chosen = sorted(row for _, row in sorted(rows)[:top])
-    yield from table(["GPU", "whose", "engine or memory", ""], chosen, "<<<>", "  ")
-    yield from _more(len(rows) - top, "row")
+    if rows:
+        used = [(order, row) for order, row in rows if row[3] != "0.0% busy"] or rows
+        chosen = sorted(row for _, row in sorted(used)[:top])
+        yield from table(["GPU", "whose", "engine or memory", ""], chosen, "<<<>", "  ")
+        yield from more(len(used) - top, "row")
+        yield "  For what filled the GPU's idle time, add --gpu-idle."
 
 
 def _hip(hip: Json, top: int) -> Iterator[str]:
@@ -205,10 +227,10 @@ def _hip(hip: Json, top: int) -> Iterator[str]:
 def _warnings(process: Json) -> Iterator[str]:
     yield from (f"Damage: {problem}" for problem in process["problems"][:_MAX_REMARKS])
     for gap in process["gaps"][:_MAX_REMARKS]:
-        start = to_datetime(gap["start_ns"] + process.get("wall_offset_ns", 0))
         lost = f", {plural(gap['lost'], 'record')} lost" if gap["lost"] else ""
-        yield f"Gap at {start:%F %T} for {duration(gap['end_ns'] - gap['start_ns'])}: {gap['reason']}{lost}"
-    yield from (line.strip() for line in _more(len(process["gaps"]) - _MAX_REMARKS, "gap"))
+        span = duration(gap["end_ns"] - gap["start_ns"])
+        yield f"Gap at {_when(process, gap['start_ns'])} for {span}: {gap['reason']}{lost}"
+    yield from (line.strip() for line in more(len(process["gaps"]) - _MAX_REMARKS, "gap"))
     for heading, reasons in (("Not counted", process["absent_counters"]), ("No names in", process["unnamed_modules"])):
         by_reason = defaultdict(list)
         for name, reason in reasons.items():

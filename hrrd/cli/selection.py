@@ -6,13 +6,14 @@ import argparse
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from typing import Any
 
 from hrrd.archive.folder import Tree
 from hrrd.archive.listing import Entry, Selection, find_entries, open_root
-from hrrd.archive.window import Window
+from hrrd.archive.window import Window, to_datetime
 from hrrd.cli.arguments import RECORD_FOLDER, label, pattern, positive, service_folder, typed
 from hrrd.errors import ArchiveError, UsageError
 from hrrd.quantities import parse_duration
@@ -43,20 +44,37 @@ def add_archive_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
     add_archive_argument(parser)
-    group = parser.add_argument_group("which processes, and when")
-    group.add_argument("--pid", type=positive, action="append", default=[], metavar="N")
-    group.add_argument("--comm", type=pattern, metavar="REGEX", help="by name")
-    group.add_argument(
-        "--label",
-        type=label,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="such as unit=, container=, pod=, pod_uid= or slurm_job=",
-    )
-    group.add_argument("--descendants", action="store_true", help="add those of each chosen process")
-    group.add_argument("--since", type=typed(parse_moment), metavar="T", help="-10m, 03:12 or an ISO date and time")
-    group.add_argument("--until", type=typed(parse_moment), metavar="T")
+    add_filter_arguments(parser.add_argument_group("which processes, and when"))
+
+
+def add_filter_arguments(group: argparse._ArgumentGroup, prefix: str = "") -> None:
+    """With a `prefix`, such as `a-`, the options are left out of the help, which names them as a family."""
+
+    def add(name: str, text: str, **options: Any) -> None:
+        group.add_argument(f"--{prefix}{name}", help=argparse.SUPPRESS if prefix else text, **options)
+
+    labels = {"action": "append", "default": [], "dest": f"{prefix.replace('-', '_')}label"}
+    add("pid", "may be repeated", type=positive, action="append", default=[], metavar="N")
+    add("comm", "by name", type=pattern, metavar="REGEX")
+    add("pod", "a Kubernetes pod", type=_label_named("pod"), metavar="NAME", **labels)
+    add("job", "a Slurm job", type=_label_named("slurm_job"), metavar="ID", **labels)
+    add("rank", "one rank of a job", type=_label_named("rank"), metavar="N", **labels)
+    add("label", "any label, such as unit=, container= or run=", type=label, metavar="NAME=VALUE", **labels)
+    add("descendants", "add those of each chosen process", action="store_true")
+    add("since", "-10m, 03:12 or an ISO date and time", type=typed(parse_moment), metavar="T")
+    add("until", "written like --since", type=typed(parse_moment), metavar="T")
+    add("last", "the end of the chosen processes' lives, such as 5m", type=_positive_duration, metavar="TIME")
+
+
+def _label_named(name: str) -> Callable[[str], tuple[str, str]]:
+    return lambda value: label(f"{name}={value}")
+
+
+@typed
+def _positive_duration(text: str) -> timedelta:
+    if not 0 < (seconds := parse_duration(text)) < 10**9:
+        raise ValueError(f"{text!r} is not a duration above 0 and under 30 years")
+    return timedelta(seconds=seconds)
 
 
 def archive_path(args: argparse.Namespace) -> str:
@@ -93,10 +111,17 @@ class Chosen:
 def choose(args: argparse.Namespace) -> Iterator[Chosen]:
     if args.since and args.until and args.since >= args.until:
         raise UsageError(f"--since ({args.since:%F %T}) must come before --until ({args.until:%F %T})")
+    if args.since and args.last:
+        raise UsageError("give --since or --last, not both")
     window = Window(args.since, args.until)
     selection = Selection(args.pid, args.comm and args.comm.pattern, dict(args.label), window, args.descendants)
     with contextlib.closing(open_root(archive_path(args))) as root:
         problems: list[str] = []
         entries = find_entries(root, problems)
         is_filtered = bool(args.pid or args.comm or args.label or args.since or args.until)
-        yield Chosen(root, selection.apply(entries), window, len(entries), problems, is_filtered)
+        chosen = selection.apply(entries)
+        if args.last and (ends := [e.summary.last_ns + e.summary.wall_offset_ns for e in chosen if e.summary]):
+            end = to_datetime(max(ends))
+            window = Window(min(end, args.until or end) - args.last, args.until)
+            chosen = Selection(window=window).apply(chosen)
+        yield Chosen(root, chosen, window, len(entries), problems, is_filtered)

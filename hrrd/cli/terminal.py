@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import sys
+import time
+import unicodedata
 from collections.abc import Iterable, Sequence
 
+from hrrd.analysis.text import printable as printable
 
-def printable(text: str) -> str:
-    """Spell out control characters, so that a process's name cannot drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def width_of(text: str) -> int:
+    """In a terminal's cells."""
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str, indent: str = "") -> list[str]:
     """The lines of a table. `align` holds `<` or `>` for each column."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     columns = list(zip(align, widths, strict=True))
     return [
-        indent + "  ".join(f"{c:{side}{width}}" for c, (side, width) in zip(row, columns, strict=True)).rstrip()
+        indent
+        + "  ".join(
+            f"{c:{side}{width + len(c) - width_of(c)}}" for c, (side, width) in zip(row, columns, strict=True)
+        ).rstrip()
         for row in cells
     ]
 
@@ -39,3 +49,38 @@ def size(count: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def percent(part: float, whole: float) -> str:
+    return f"{100 * part / whole:.1f}%" if whole else "-"
+
+
+def sparkline(values: Sequence[float | None], top: float) -> str:
+    """A blank is unknown."""
+    bars = _BARS if (sys.stdout.encoding or "").lower().startswith("utf") else "_.,-=+*#"
+    return "".join(" " if v is None else bars[round(min(1, max(0, v / top)) * 7) if top else 0] for v in values)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """What the terminal's encoding lacks is spelt out."""
+    encoding = sys.stdout.encoding or "utf-8"
+    for line in lines:
+        print(line.encode(encoding, "backslashreplace").decode(encoding))
+
+
+class Progress:
+    """One line on standard error, if that is a terminal and the work has taken more than half a second."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + 0.5 if sys.stderr and sys.stderr.isatty() else float("inf")
+        self._is_shown = False
+
+    def show(self, done: float) -> None:
+        if time.monotonic() >= self._due:
+            print(f"\rReading the archive: {done:4.0%}", end="", file=sys.stderr, flush=True)
+            self._due, self._is_shown = time.monotonic() + 0.1, True
+
+    def clear(self) -> None:
+        if self._is_shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            self._is_shown = False

@@ -1,0 +1,60 @@
+"""Groups processes into jobs: a process with its descendants, or several that were launched together."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from hrrd.archive.listing import Entry
+from hrrd.records import ProcessInfo
+
+_JOB_LABELS = ("run", "slurm_job", "pod_uid")
+
+
+@dataclass(eq=False)
+class Member:
+    entry: Entry
+    process: ProcessInfo
+    children: list[Member] = field(default_factory=list)
+
+
+def with_descendants(members: Iterable[Member], without: Iterable[Member] = ()) -> list[Member]:
+    """The descent stops at each of `without`."""
+    found = list(members)
+    seen = {*found, *without}
+    for member in found:
+        new = [child for child in member.children if child not in seen]
+        seen.update(new)
+        found += new
+    return found
+
+
+def find_jobs(entries: list[Entry]) -> list[list[Member]]:
+    """Each job starts with its oldest process."""
+    members = [Member(entry, entry.summary.process) for entry in entries if entry.summary]
+    owners: dict[tuple[str, int], list[Member]] = defaultdict(list)
+    for member in sorted(members, key=_birth):
+        owners[member.process.id[:2]].append(member)
+    roots: dict[Hashable, list[Member]] = defaultdict(list)
+    for member in members:
+        # Pids are reused: the parent is the last owner of that pid to start before the child did.
+        candidates = owners.get((member.process.id.boot_id, member.process.parent_pid), [])
+        if at := bisect.bisect_right(candidates, _birth(member), key=_birth):
+            candidates[at - 1].children.append(member)
+        else:
+            roots[member.process.id.boot_id, _launch(member.process)].append(member)
+    return [with_descendants(group) for group in roots.values()]
+
+
+def _birth(member: Member) -> int:
+    return member.process.id.start_ticks
+
+
+def _launch(process: ProcessInfo) -> Hashable:
+    """What the ranks of one job have in common where their launcher was not captured."""
+    for label in _JOB_LABELS:
+        if label in process.labels:
+            return label, process.labels[label]
+    return process.parent_pid if "rank" in process.labels else process.id

@@ -1,0 +1,178 @@
+"""Which data a question is about, and that data in the form that every answer starts from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from hrrd.analysis.names import Names, Resolver
+from hrrd.archive.folder import Tree
+from hrrd.archive.listing import Entry
+from hrrd.archive.segment import Ints, Segment
+from hrrd.archive.source import Source
+from hrrd.archive.window import ALL_TIME, Window
+from hrrd.errors import UsageError
+from hrrd.records import Thread
+
+SECOND_NS = 10**9
+CPU_TIME = "task-clock"
+CLOCKS = (CPU_TIME, "cpu-clock")
+# What stacks can be weighed by, besides the counters.
+SAMPLES, OFF_CPU, PYTHON = "samples", "off-cpu", "python"
+_Table = TypeVar("_Table", bound=tuple[Any, ...])
+
+
+class Stacks(NamedTuple):
+    """The samples, waits or Python samples of a segment, with each row's value by every weight."""
+
+    kind: str
+    time_ns: Ints
+    span_ns: Ints
+    thread: Ints
+    stack: Ints
+    weights: dict[str, Ints]
+
+
+def is_time(weight: str) -> bool:
+    return weight.partition(":")[0] in (*CLOCKS, OFF_CPU, PYTHON)
+
+
+def sample_weights(segment: Segment) -> dict[str, Ints]:
+    """The trigger comes first. Only it is known to have happened where the sample points."""
+    rows, counters, counts = segment.samples, segment.head.capture.counters, segment.counts
+    never_ran = counts.enabled_ns.any() and not counts.running_ns.any()
+    weights = {counters[0].name: rows.weight}
+    for counter, deltas in zip(counters[1:], rows.deltas[1:], strict=False):
+        if not (counter.multiplexable and never_ran):
+            weights[counter.name] = deltas
+    return weights | {SAMPLES: np.ones(len(rows.weight), np.int64)}
+
+
+def sample_times(segment: Segment) -> Ints | None:
+    """The CPU time that each sample stands for, if that is known."""
+    if segment.head.capture.counters[0].is_time:
+        return segment.samples.weight
+    return sample_weights(segment).get(CPU_TIME)
+
+
+def stacks_of(segment: Segment) -> Iterator[Stacks]:
+    """Those of the three kinds that the segment has."""
+    samples, waits, python = segment.samples, segment.waits, segment.python_samples
+    if len(samples.time_ns):
+        instant = np.zeros_like(samples.time_ns)
+        yield Stacks(SAMPLES, samples.time_ns, instant, samples.thread, samples.stack, sample_weights(segment))
+    if len(waits.time_ns):
+        yield Stacks(OFF_CPU, waits.time_ns, waits.span_ns, waits.thread, waits.stack, {OFF_CPU: waits.weight_ns})
+    if len(python.time_ns):
+        instant = np.zeros_like(python.time_ns)
+        yield Stacks(PYTHON, python.time_ns, instant, python.thread, python.stack, {PYTHON: python.weight})
+
+
+def unknown_weight(weight: str, known: Collection[str]) -> UsageError:
+    advice = {OFF_CPU: "; record with --off-cpu", PYTHON: "; record with --python"}.get(weight, "")
+    choices = f"the weights here are {', '.join(known)}" if known else "there are no samples"
+    return UsageError(f"no stack was weighed by {weight}: {choices}{advice}")
+
+
+def wall_span(entry: Entry, window: Window) -> tuple[int, int] | None:
+    """The part of a process's life that lies in a window, in nanoseconds since the epoch."""
+    if not (summary := entry.summary):
+        return None
+    since_ns, until_ns = window.bounds(offset := summary.wall_offset_ns)
+    start_ns = max(summary.first_ns, since_ns)
+    return start_ns + offset, max(start_ns, min(summary.last_ns, until_ns)) + offset
+
+
+@dataclass(frozen=True)
+class Query:
+    """`on_progress` is told how much of the entries has been read, from 0 to 1, and `on_problem` of damage."""
+
+    root: Tree
+    entries: list[Entry]
+    window: Window = ALL_TIME
+    tids: Collection[int] = ()
+    thread_name: re.Pattern[str] | None = None
+    all_frames: bool = False
+    resolver: Resolver | None = None
+    on_progress: Callable[[float], None] = lambda _: None
+    on_problem: Callable[[str], None] = lambda _: None
+
+    @property
+    def chooses_threads(self) -> bool:
+        return bool(self.tids or self.thread_name)
+
+    def names(self, *, by_address: bool = False) -> Names:
+        return Names(self.resolver, all_frames=self.all_frames, by_address=by_address)
+
+    def read(self) -> Iterator[tuple[Source, Iterator[Segment]]]:
+        """Each process, with its segments. One segment is in memory at a time."""
+        for position, entry in enumerate(self.entries):
+            source = Source(self.root, entry)
+            yield source, self._segments(source, position)
+
+    def segments(self) -> Iterator[Segment]:
+        for _, segments in self.read():
+            yield from segments
+
+    def spans(self) -> list[tuple[int, int]]:
+        return [span for entry in self.entries if (span := wall_span(entry, self.window))]
+
+    def _segments(self, source: Source, position: int) -> Iterator[Segment]:
+        start_ns, end_ns = wall_span(source.entry, self.window) or (0, 0)
+        for segment in source.segments(self.window):
+            yield self._of_chosen_threads(segment) if self.chooses_threads else segment
+            reached_ns = int(segment.counts.time_ns.max(initial=0)) + segment.head.wall_offset_ns
+            within = min(1, max(0, reached_ns - start_ns) / max(1, end_ns - start_ns))
+            self.on_progress((position + within) / len(self.entries))
+        for problem in source.problems:
+            self.on_problem(problem)
+
+    def _of_chosen_threads(self, segment: Segment) -> Segment:
+        chosen = [
+            number
+            for number, thread in segment.definitions.threads.items()
+            if (not self.tids or thread.tid in self.tids)
+            and (not self.thread_name or self.thread_name.search(thread.name))
+        ]
+        return of_threads(segment, chosen)
+
+
+def of_threads(segment: Segment, numbers: Collection[int], *, invert: bool = False) -> Segment:
+    """Only the rows of these threads, or of the others. Readings and notes belong to the whole process, and stay."""
+
+    def keep(rows: _Table, threads: Ints) -> _Table:
+        wanted = np.isin(threads, list(numbers), invert=invert)
+        columns = ([part[wanted] for part in column] if isinstance(column, list) else column[wanted] for column in rows)
+        return type(rows)(*columns)
+
+    return replace(
+        segment,
+        samples=keep(segment.samples, segment.samples.thread),
+        counts=keep(segment.counts, segment.counts.thread),
+        waits=keep(segment.waits, segment.waits.thread),
+        python_samples=keep(segment.python_samples, segment.python_samples.thread),
+    )
+
+
+def owner_names(segment: Segment, threads: Ints) -> Iterator[tuple[str, Ints]]:
+    """Rows by the name of their process, which for a roll-up of short-lived children is not the segment's."""
+    rollups = [number for number, thread in segment.definitions.threads.items() if thread.tid == 0]
+    for number, rows in grouped(np.where(np.isin(threads, rollups), threads, -1)):
+        yield segment.head.process.comm if number < 0 else segment.definitions.thread(number).name, rows
+
+
+def grouped(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each key, with the rows that have it."""
+    order = np.argsort(keys, kind="stable")
+    unique, starts = np.unique(keys[order], return_index=True)
+    return zip(unique.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def owner_of(segment: Segment, number: int) -> tuple[int, str, Thread]:
+    """A thread, with its process's pid and name. As in the report, a roll-up has pid 0."""
+    thread, process = segment.definitions.thread(number), segment.head.process
+    return (0, thread.name, thread) if thread.tid == 0 else (process.id.pid, process.comm, thread)
