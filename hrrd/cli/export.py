@@ -1,0 +1,120 @@
+"""hrrd export"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+from hrrd.analysis.query import Query
+from hrrd.cli.reading import add_stack_arguments, open_reading, warn
+from hrrd.cli.selection import add_selection_arguments
+from hrrd.errors import HrrdError, UsageError
+
+FORMATS = {
+    "html": (".html", ".htm"),
+    "folded": (".folded", ".collapsed"),
+    "pprof": (".pprof", ".pb.gz"),
+    "perfetto": (".pftrace", ".perfetto-trace"),
+    "parquet": (".parquet",),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=FORMATS, help="left out, it follows from the output's suffix")
+    parser.add_argument(
+        "-o",
+        "--output",
+        default="-",
+        metavar="FILE",
+        help="(standard output); for parquet, a folder gets every table and FILE.parquet the samples alone",
+    )
+    parser.add_argument("--host", metavar="NAME", help="names a Parquet folder's partition (the boot id)")
+    add_selection_arguments(parser)
+    add_stack_arguments(
+        parser, "a counter, samples, off-cpu or python: folded's value, and what html and pprof show first"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    name = args.format or next((name for name, ends in FORMATS.items() if args.output.lower().endswith(ends)), None)
+    if not name:
+        raise UsageError(f"give --format {'|'.join(FORMATS)}, or an output such as -o profile.html")
+    is_file = args.output == "-" or (args.output.lower().endswith(".parquet") and not os.path.isdir(args.output))
+    is_dataset = name == "parquet" and not is_file
+    if not args.output:
+        raise UsageError("-o needs a name")
+    if args.host and not is_dataset:
+        raise UsageError("--host goes with --format parquet and a folder as the output")
+    if args.weight and name in ("perfetto", "parquet"):
+        raise UsageError(f"--weight does not apply to {name}, which holds every sample as it was taken")
+    if args.output == "-" and name != "folded" and sys.stdout.isatty():
+        raise UsageError(f"{name} is not for a terminal; add -o profile{FORMATS[name][0]}")
+    if name == "parquet" and not importlib.util.find_spec("pyarrow"):
+        raise HrrdError("Parquet needs pyarrow; install hrrd's extra `parquet`, or: pip install pyarrow")
+    exporter = importlib.import_module(f"hrrd.export.{name}")
+    with open_reading(args) as reading, contextlib.ExitStack() as files:
+        reading.chosen.require_some()
+        _refuse_to_replace_the_archive(reading.query, args.output)
+        if is_dataset:
+            part = _part_name(reading.query, args)
+
+            def create(folder: str) -> IO[bytes]:
+                os.makedirs(args.output, 0o700, exist_ok=True)
+                os.makedirs(os.path.join(args.output, folder), exist_ok=True)
+                return files.enter_context(_output(os.path.join(args.output, folder, part)))
+
+            remarks = exporter.write_dataset(reading.query, create, args.host)
+        else:
+            options = {"weight": args.weight} if args.weight else {}
+            remarks = exporter.write(reading.query, files.enter_context(_output(args.output)), **options)
+    for warning in remarks + reading.warnings():
+        warn(warning)
+    return 0
+
+
+def _refuse_to_replace_the_archive(query: Query, output: str) -> None:
+    archive, target = os.path.realpath(query.root.path), os.path.realpath(output)
+    inside = os.path.relpath(target, archive)
+    if output != "-" and re.match(
+        r"\.$|pid-[0-9]+(\.prev-[0-9]+)?(/|$)|(events\.bin|manifest\.json)$|segments/", inside
+    ):
+        raise UsageError(f"{output} is part of the archive that is being read; choose another output")
+
+
+def _part_name(query: Query, args: argparse.Namespace) -> str:
+    """The same choice from the same archive replaces its earlier files, so that no row is there twice."""
+    choice = [getattr(args, name) for name in ("pid", "comm", "label", "descendants", "tid", "thread")]
+    facts = (os.path.realpath(query.root.path), query.window.bounds(0), choice)
+    return f"part-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}.parquet"
+
+
+@contextlib.contextmanager
+def _output(path: str) -> Iterator[IO[bytes]]:
+    """A file appears whole or not at all, and is as private as the archive is."""
+    if path == "-":
+        yield sys.stdout.buffer
+    elif os.path.exists(path) and (not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/", "/proc/"))):
+        with open(path, "wb") as file:
+            yield file
+    else:
+        target = os.path.realpath(path)
+        try:
+            fd, partial = tempfile.mkstemp(prefix=".hrrd-", dir=os.path.dirname(target))
+        except OSError as error:
+            raise HrrdError(f"cannot write {path}: {error.strerror}") from None
+        try:
+            with open(fd, "wb") as file:
+                yield file
+            os.replace(partial, target)
+        except BaseException:
+            os.unlink(partial)
+            raise
