@@ -1,4 +1,7 @@
-"""Text that comes from a process."""
+"""Wording that every output shares."""
+
+import signal
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -6,3 +9,17 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def describe_end(end: dict[str, Any] | None) -> str:
+    if not end:
+        return "end unknown"
+    if end.get("oom_kill"):
+        return "killed: out of memory"
+    if isinstance(number := end.get("signal"), int):
+        known = {member.value: member.name for member in signal.Signals}
+        return f"killed by {known.get(number, f'signal {number}')}"
+    if "exit_code" in end:
+        return f"exited with {end['exit_code']}"
+    texts = {"exited": "ended, status unknown", "detached": "still running when the capture ended"}
+    return texts.get(end["reason"], "the recorder died before it did")

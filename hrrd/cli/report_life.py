@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterator
 from typing import Any
 
+from hrrd.analysis.text import describe_end
 from hrrd.archive.window import to_datetime
 from hrrd.cli.report_functions import fitted
 from hrrd.cli.terminal import duration, percent, size, sparkline, table
@@ -14,20 +14,6 @@ Json = dict[str, Any]
 
 _FEWEST_STEPS = 4
 _NO_LIMIT = 2**62
-
-
-def describe_end(end: Json | None) -> str:
-    if not end:
-        return "end unknown"
-    if end.get("oom_kill"):
-        return "killed: out of memory"
-    if isinstance(number := end.get("signal"), int):
-        known = {member.value: member.name for member in signal.Signals}
-        return f"killed by {known.get(number, f'signal {number}')}"
-    if "exit_code" in end:
-        return f"exited with {end['exit_code']}"
-    texts = {"exited": "ended, status unknown", "detached": "still running when the capture ended"}
-    return texts.get(end["reason"], "the recorder died before it did")
 
 
 def resources(process: Json) -> Iterator[str]:

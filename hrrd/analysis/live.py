@@ -1,0 +1,59 @@
+"""What running processes are doing, from the last seconds in their archives."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections import Counter
+
+from hrrd.analysis.functions import FunctionTable
+from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, stacks_of
+from hrrd.archive import layout
+from hrrd.archive.listing import find_entries, open_root
+from hrrd.archive.window import Window
+from hrrd.errors import ArchiveError
+
+RECENT_S = 10
+_FRESH_S = 3
+
+
+class HottestFunctions:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._answers: dict[int, tuple[float, tuple[str, float] | None]] = {}
+
+    def problem(self) -> str | None:
+        """Why the archive cannot be read."""
+        try:
+            with os.scandir(self.path):
+                return None
+        except OSError as error:
+            return f"{self.path}: {error.strerror}"
+
+    def of(self, pid: int, comm: str) -> tuple[str, float] | None:
+        """The function with the most own time, and its share. Python's goes before the interpreter's."""
+        now = time.monotonic()
+        self._answers = {known: answer for known, answer in self._answers.items() if now - answer[0] < _FRESH_S}
+        if pid not in self._answers:
+            try:
+                self._answers[pid] = (now, self._read(pid, comm))
+            except (ArchiveError, OSError):
+                return None
+        return self._answers[pid][1]
+
+    def _read(self, pid: int, comm: str) -> tuple[str, float] | None:
+        with contextlib.closing(open_root(os.path.join(self.path, layout.process_folder(pid)))) as root:
+            entry = next(iter(find_entries(root, [])), None)
+            if not entry or not entry.is_being_written or not entry.summary or entry.summary.process.comm != comm:
+                return None  # an archive of another daemon, or of an earlier owner of the pid
+            query = Query(root, [entry], Window(entry.summary.last_ns - RECENT_S * SECOND_NS))
+            table = FunctionTable(query.names())
+            for segment in query.segments():
+                own = [number for number, thread in segment.definitions.threads.items() if thread.tid]
+                for rows in stacks_of(of_threads(segment, own)):
+                    if rows.kind != OFF_CPU:
+                        table.add(segment.definitions, rows.stack, {rows.kind: next(iter(rows.weights.values()))})
+        kind = PYTHON if PYTHON in table.columns else SAMPLES
+        weights = Counter({row.callee: row.own[kind] for row in table.rows()})
+        return next(((callee.name, n / weights.total()) for callee, n in weights.most_common(1) if n), None)

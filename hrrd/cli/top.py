@@ -1,0 +1,115 @@
+"""hrrd top"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import itertools
+import os
+import select
+import shutil
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator
+
+from hrrd.analysis.live import HottestFunctions
+from hrrd.cli.arguments import positive, service_folder, typed
+from hrrd.cli.terminal import print_lines, printable
+from hrrd.cli.top_scrape import Scraper
+from hrrd.cli.top_text import ORDERS, render
+from hrrd.errors import HrrdError
+from hrrd.quantities import parse_duration
+
+DEFAULT_URL = "http://127.0.0.1:9713"
+_KEYS = {order[0]: order for order in ORDERS}
+
+
+@typed
+def _interval(text: str) -> float:
+    if not 0.1 <= (seconds := parse_duration(text)) <= 3600:
+        raise ValueError(f"{text!r} is not between 0.1 s and an hour")
+    return seconds
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archive", nargs="?", metavar="DIR", help="the daemon's archive, for the hottest functions")
+    parser.add_argument("--url", default=DEFAULT_URL, help="the daemon (%(default)s)")
+    parser.add_argument("--interval", type=_interval, default=2.0, metavar="SECONDS", help="between updates (2)")
+    parser.add_argument("--count", type=positive, metavar="N", help="print this many updates as plain text, and end")
+    parser.add_argument("--sort", choices=ORDERS, default="cpu", help="also chosen by its first letter while running")
+    parser.add_argument("--top", type=positive, metavar="N", help="processes shown (what fits, or else 30)")
+    group = parser.add_argument_group("for a daemon that uses TLS")
+    group.add_argument("--ca", metavar="FILE", help="the certificate that signed the daemon's")
+    group.add_argument("--cert", metavar="FILE", help="a client certificate")
+    group.add_argument("--key", metavar="FILE", help="its key, unless that is in the same file")
+
+
+def run(args: argparse.Namespace) -> int:
+    scraper = Scraper(args.url, args.ca, args.cert, args.key)
+    hottest = HottestFunctions(args.archive or service_folder())
+    scraper.update()  # rates need two scrapes
+    if args.count is None and sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb":
+        with _whole_screen():
+            _interact(scraper, hottest, args)
+        return 0
+    for number in range(args.count) if args.count else itertools.count():
+        time.sleep(args.interval)
+        print_lines([""] * bool(number) + render(scraper.update(), hottest, args.sort, args.top or 30))
+        sys.stdout.flush()
+    return 0
+
+
+def _interact(scraper: Scraper, hottest: HottestFunctions, args: argparse.Namespace) -> None:
+    order, view, problem = args.sort, None, f"Measuring {scraper.url} ..."
+    due = time.monotonic() + min(args.interval, 1.5)
+    while True:
+        columns, rows = shutil.get_terminal_size()
+        lines = render(view, hottest, order, args.top or rows, rows - 2, columns) if view else []
+        lines += ["", problem or "q quits; sort by " + ", ".join(f"{key} {name}" for key, name in _KEYS.items())]
+        sys.stdout.write("\x1b[H" + "\n".join(f"\x1b[K{line}" for line in lines[:rows]) + "\x1b[J")
+        sys.stdout.flush()
+        if select.select([sys.stdin], [], [], max(0, due - time.monotonic()))[0]:
+            key = os.read(sys.stdin.fileno(), 64).decode(errors="replace")
+            if key[:1] in ("q", "Q", "\x04", ""):
+                return
+            order = _KEYS.get(key.lower(), order)
+        if time.monotonic() >= due:
+            try:
+                view, problem = scraper.update(), ""
+            except HrrdError as error:  # the daemon may be restarting
+                view, problem = None, printable(f"{error}; trying again")
+            due = time.monotonic() + args.interval
+
+
+@contextlib.contextmanager
+def _whole_screen() -> Iterator[None]:
+    """The alternate screen, with no cursor and no wrapping, and keys as they are pressed."""
+    settings = termios.tcgetattr(sys.stdin)
+
+    def enter(*_: object) -> None:
+        tty.setcbreak(sys.stdin)
+        os.write(sys.stdout.fileno(), b"\x1b[?1049h\x1b[?25l\x1b[?7l")
+
+    def leave() -> None:
+        with contextlib.suppress(OSError, termios.error):  # the terminal may have gone
+            os.write(sys.stdout.fileno(), b"\x1b[?7h\x1b[?25h\x1b[?1049l")
+            termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, settings)
+
+    def suspend(*_: object) -> None:
+        leave()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        enter()
+
+    signal.signal(signal.SIGTSTP, suspend)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    enter()
+    try:
+        yield
+    finally:
+        leave()

@@ -1,0 +1,109 @@
+"""One update of `hrrd top`: the GPUs, and then the processes."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hrrd.analysis.live import HottestFunctions
+from hrrd.cli.report_functions import fitted
+from hrrd.cli.terminal import plural, printable, size, table
+from hrrd.cli.top_scrape import View
+
+ORDERS = ("cpu", "gpu", "memory", "faults")
+_BAR = 20
+_MAX_PROBLEMS = 3
+
+Figures = dict[str, float]
+
+
+def render(view: View, hottest: HottestFunctions, order: str, top: int, height: int = 10**6, width: int = 160) -> list[str]:
+    processes = _processes(view)
+    lost = sum(rate or 0 for _, rate in view.rates("lost_samples_total"))
+    cpus = sum(figures.get("cpu", 0) for figures in processes.values())
+    title = f"{time.strftime('%T')}  {view.url}  {plural(len(processes), 'process')} using {cpus:.1f} CPUs"
+    gpus = list(_gpus(view))
+    head = [printable(title + (f"  LOSING {lost:,.0f} samples/s" if lost else "")), "", *gpus, ""]
+    foot = [*_problems(view)][:_MAX_PROBLEMS]
+    if problem := hottest.problem():
+        foot.append(printable(f"Function names are private, and come only from the archive. Cannot read {problem}."))
+        foot.append("Run as the daemon's user or root, and name the archive if it is elsewhere: hrrd top DIR")
+    shown = sorted(processes, key=lambda key: (-processes[key].get(order, -1), -processes[key].get("cpu", 0), key))
+    rows = []
+    for pid, comm in shown[: max(1, min(top, height - len(head) - len(foot) - 2))]:
+        figures = processes[pid, comm]
+        found = hottest.of(int(pid), comm) if not problem and pid.isdecimal() and len(pid) < 11 else None
+        rows.append(
+            [
+                pid,
+                comm,
+                *(_share(figures.get(name)) for name in ("cpu", "gpu")),
+                *(size(figures[name]) if name in figures else "-" for name in ("memory", "gpu_memory")),
+                f"{figures['faults']:,.0f}" if "faults" in figures else "-",
+                f"{found[1]:4.0%} {fitted(found[0], max(20, width - 80))}" if found else "-",
+            ]
+        )
+    header = ["PID", "COMMAND", "CPU", "GPU", "MEMORY", "GPU MEM", "FAULTS/S", "HOTTEST FUNCTION"]
+    return [*head, *table(header, rows, "><>>>>><"), *[""] * bool(foot), *foot]
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0%}"
+
+
+def _processes(view: View) -> dict[tuple[str, str], Figures]:
+    processes: dict[tuple[str, str], Figures] = defaultdict(dict)
+    sources = {
+        "cpu": view.rates("process_cpu_seconds_total"),
+        "faults": view.rates("process_page_faults_total"),
+        "gpu": view.rates("gpu_process_busy_seconds_total"),
+        "memory": view.levels("process_resident_bytes"),
+        "gpu_memory": view.levels("gpu_process_memory_bytes"),
+    }
+    for name, values in sources.items():
+        for labels, value in values:
+            figures = processes[labels.get("pid", ""), labels.get("comm", "")]
+            if value is not None:  # of the classes of engines, the busiest
+                figures[name] = max(figures.get(name, 0), min(1, value)) if name == "gpu" else figures.get(name, 0) + value
+    return processes
+
+
+def _gpus(view: View) -> Iterator[str]:
+    def whole(name: str) -> dict[str, float | None]:
+        rates = view.rates(f"gpu_group_{name}_seconds_total")
+        return {of.get("pci_bdf", ""): rate for of, rate in rates if of.get("group") == "ALL" and not of.get("tile")}
+
+    active, observed, rows = whole("active"), whole("observed"), []
+    for labels, _ in sorted(view.levels("gpu_info"), key=lambda pair: pair[0].get("pci_bdf", "")):
+        bdf = labels.get("pci_bdf", "")
+
+        def of_device(values: Iterator[tuple[dict[str, str], float | None]], bdf: str = bdf) -> list[tuple[str, float]]:
+            return [(of.get("engine", ""), v) for of, v in values if of.get("pci_bdf") == bdf and v is not None]
+
+        seen, rate = observed.get(bdf), active.get(bdf)
+        busy = min(1, rate / seen) if seen and rate is not None else None
+        engines = sorted(of_device(view.rates("gpu_engine_busy_seconds_total")), key=lambda pair: -pair[1])
+        memory = of_device(view.levels("gpu_memory_used_bytes"))
+        is_asleep = any(value for _, value in of_device(view.levels("gpu_suspended")))
+        rows.append(
+            [
+                bdf,
+                labels.get("driver", ""),
+                f"[{'|' * round((busy or 0) * _BAR):{_BAR}}] {_share(busy):>4}",
+                size(sum(value for _, value in memory)) if memory else "-",
+                "  ".join(f"{name} {min(1, value / seen):.0%}" for name, value in engines) if seen else "suspended" if is_asleep else "not read",
+            ]
+        )
+    if rows:
+        yield from table(["GPU", "DRIVER", "BUSY", "MEMORY", "ENGINES"], rows, "<<<><")
+    else:
+        reasons = (of.get("reason") for of, _ in view.levels("source_problem") if of.get("source") == "gpu")
+        yield printable(f"No GPU: {next(reasons, 'the daemon reports none')}")
+
+
+def _problems(view: View) -> Iterator[str]:
+    failed = {of.get("source") for of, value in view.levels("source_state") if value and of.get("state") == "failed"}
+    for labels, _ in view.levels("source_problem"):
+        if labels.get("source") in failed:
+            yield printable(f"{labels['source']} failed: {labels.get('reason')}")
