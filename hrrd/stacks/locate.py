@@ -2,63 +2,107 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
+import fcntl
+import io
 import mmap
 import os
 import stat
+import struct
 
 from hrrd.host.files import read_bytes
 from hrrd.host.procfs import parse_mappings
-from hrrd.stacks.maps import FileIdentity
+from hrrd.stacks.elf import Elf, ElfError
+from hrrd.stacks.messages import FileIdentity, Whereabouts
+
+_QUERY = struct.Struct("=3Q40xQ12xI8xQ")  # procmap_query: size, flags, address; inode; build id's size and buffer
+_PROCMAP_QUERY = 3 << 30 | _QUERY.size << 16 | ord("f") << 8 | 17
 
 
 class NotFoundError(Exception):
-    """The message says why, for the report."""
+    """The message says why, for the report. The kernel may still have told the file's build id."""
+
+    def __init__(self, reason: str, build_id: str | None = None) -> None:
+        super().__init__(reason)
+        self.build_id = build_id
 
 
-def open_regular(path: bytes) -> int:
+class _File(io.FileIO):
+    """It is meant to close with its last reference, which lets threads share it without a lock."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def open_regular(path: bytes, flags: int = 0) -> io.FileIO:
     """Never opens a device or a FIFO, which could have effects or block."""
-    handle = os.open(path, os.O_PATH | os.O_CLOEXEC)
+    handle = os.open(path, os.O_PATH | os.O_CLOEXEC | flags)
     try:
         if not stat.S_ISREG(os.fstat(handle).st_mode):
             raise OSError(errno.EINVAL, "not a regular file")
-        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
+        return _File(os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK))
     finally:
         os.close(handle)
 
 
-def open_mapped(identity: FileIdentity, pids: list[int], start: int, end: int) -> int:
+def open_mapped(where: Whereabouts) -> io.FileIO:
+    identity, pids, start, end = where
     candidates = [b"/proc/%d/root%s" % (pid, identity.path) for pid in pids]
     candidates += [identity.path, b"/proc/%d/exe" % pids[0], b"/proc/%d/map_files/%x-%x" % (pids[0], start, end)]
-    denied = False
+    denied, others = False, []
     for position, path in enumerate(candidates):
         try:
-            fd = open_regular(path)
+            file = open_regular(path)
         except OSError as error:
             denied |= error.errno == errno.EACCES and position <= len(pids)
             continue
-        if _is_same_file(fd, identity):
-            return fd
-        os.close(fd)
+        if _is_same_file(file, identity):
+            return file
+        others.append(file)
+    if build_id := _mapped_build_id(where):
+        for file in others:  # a copy, as when a container has the same package as the host
+            with contextlib.suppress(ElfError):
+                if Elf.of_file(file).build_id == build_id:
+                    return file
     if denied:
-        raise NotFoundError("it may not be read; another user's files need CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH")
-    raise NotFoundError("it was deleted or replaced, or its process ended in another mount namespace")
+        reason = "it may not be read; another user's files need CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+    else:
+        reason = "it was deleted or replaced, or its process ended in another mount namespace"
+    raise NotFoundError(reason, build_id)
 
 
-def _is_same_file(fd: int, identity: FileIdentity) -> bool:
-    found = os.fstat(fd)
-    # Rewritten since it was mapped. A modification time in the future alone is only a wrong clock.
-    if min(found.st_mtime_ns, found.st_ctime_ns) > identity.seen_wall_ns:
+def _mapped_build_id(where: Whereabouts) -> str | None:
+    """From Linux 6.11, whoever may read a process's mappings may ask for their build ids."""
+    found = ctypes.create_string_buffer(64)
+    query = bytearray(_QUERY.pack(_QUERY.size, 0, where.start, 0, len(found), ctypes.addressof(found)))
+    try:
+        with open(f"/proc/{where.pids[0]}/maps", "rb", buffering=0) as maps:
+            fcntl.ioctl(maps, _PROCMAP_QUERY, query)
+    except OSError:
+        return None
+    *_, inode, size, _ = _QUERY.unpack(query)
+    return found.raw[:size].hex() if size and inode == where.identity.inode else None
+
+
+def _is_same_file(file: io.FileIO, identity: FileIdentity) -> bool:
+    found = os.fstat(file.fileno())
+    if was_rewritten(found, identity):
         return False
     if (found.st_dev, found.st_ino) == (identity.device, identity.inode):
         return True
     # On overlayfs and btrfs, stat and a mapping give different numbers for one file. So map it, and compare
     # like with like.
     try:
-        with mmap.mmap(fd, 1, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE) as mapped:
+        with mmap.mmap(file.fileno(), 1, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE) as mapped:
             address = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
             own = [m for m in parse_mappings(read_bytes("/proc/self/maps"), b"w") if m.start == address]
     except (OSError, ValueError):
         return False
     return any((mapping.device, mapping.inode) == (identity.device, identity.inode) for mapping in own)
+
+
+def was_rewritten(found: os.stat_result, identity: FileIdentity) -> bool:
+    """Since it was mapped. A modification time in the future alone is only a wrong clock."""
+    return min(found.st_mtime_ns, found.st_ctime_ns) > identity.seen_wall_ns

@@ -3,48 +3,47 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import time
+import weakref
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hrrd.host.files import to_text
 from hrrd.host.procfs import Mapping
-from hrrd.records import Frame, Function, Module, Stack
+from hrrd.records import Frame, Function, Module, Stack, StackEnd
+from hrrd.stacks.messages import KERNEL, MARKERS, USER, VDSO, Author, FileIdentity, Region, Whereabouts
 
-KERNEL = b"[kernel]"
-VDSO = b"[vdso]"
 _DELETED = b" (deleted)"
-_CONTEXT_MARKERS = 2**64 - 4095
+_SHARED_ANONYMOUS = (b"/dev/zero", b"/anon_hugepage", b"/memfd:doublemapper")
 _KERNEL_HALF = 2**63
-_MAX_STACKS = 20_000
 _MAX_FRAMES = 100_000
+_MAX_AUTHORS = 4
+_CACHE_BYTES = 12 << 20
+_ENTRY_BYTES = 200
 _SHARE_NS = 5 * 10**9
-
-
-class FileIdentity(NamedTuple):
-    """What was mapped. `seen_wall_ns` tells the file from a later one that got the same inode."""
-
-    path: bytes
-    device: int
-    inode: int
-    seen_wall_ns: int
+_ENDS = {MARKERS + end: end for end in StackEnd}
+_serials = itertools.count()
 
 
 @dataclass(eq=False)
 class MappedFile:
-    """`identity` is None for code that no file backs."""
+    """`identity` is None for code that no file backs. `authors` may have named such code in a perf map."""
 
     module: Module
     identity: FileIdentity | None
+    authors: tuple[Author, ...] = ()
     frames: dict[int, Frame] = field(default_factory=dict)
+    was_asked_for: bool = False
 
 
 class Unnamed(NamedTuple):
-    """A frame that needs a name, and where its file might be found: in `pid`, mapped from `start` to `end`."""
+    """A frame that needs a name, its place in the file or in memory, and a process's mapping of the file."""
 
     file: MappedFile
     frame: Frame
+    place: int
     pid: int
     start: int
     end: int
@@ -59,102 +58,175 @@ class Files:
         identity = FileIdentity(KERNEL, 0, 0, 0) if kernel_names else None
         self.kernel = MappedFile(Module(to_text(KERNEL), problem=problem), identity)
         self.unknown = MappedFile(Module("[unknown]"), None)
-        self._anonymous = MappedFile(Module("[anonymous]"), None)
         self._recent: dict[tuple[bytes, int, int, int], MappedFile] = {}
         self._recent_since_ns = 0
+        self._caching: weakref.WeakSet[Layout] = weakref.WeakSet()
+        self._cached_bytes = 0
 
-    def get(self, mapping: Mapping, generation: int = 0) -> MappedFile:
-        if not mapping.inode and mapping.path != VDSO:
-            return self._anonymous
+    def get(self, mapping: Mapping, generation: int = 0) -> MappedFile | None:
+        """None for anonymous memory."""
+        path = mapping.path.removesuffix(_DELETED)
+        if (not mapping.inode and path != VDSO) or path in _SHARED_ANONYMOUS:
+            return None
         # A file that is overwritten in place keeps its inode, so sharing must not last.
         if (now_ns := time.time_ns()) - self._recent_since_ns > _SHARE_NS:
             self._recent, self._recent_since_ns = {}, now_ns
-        path = mapping.path.removesuffix(_DELETED)
         key = (path, mapping.device, mapping.inode, generation)
         if key not in self._recent:
             self._recent[key] = MappedFile(Module(to_text(path)), FileIdentity(*key[:3], now_ns))
         return self._recent[key]
+
+    def make_room(self, layout: Layout, size_bytes: int) -> None:
+        """The stacks that all processes have cached share one budget."""
+        self._cached_bytes += size_bytes
+        if self._cached_bytes > _CACHE_BYTES:
+            while self._caching:
+                self._caching.pop().forget_stacks()
+            self._cached_bytes = 0
+        if not layout.stacks:
+            self._caching.add(layout)
 
 
 class _Range(NamedTuple):
     start: int
     end: int
     file_offset: int
-    file: MappedFile
+    file: MappedFile | None
+
+
+class Layout:
+    """Mappings that only grow: what it says of an address, it says for good. So a sample can be unwound later."""
+
+    def __init__(self, files: Files, generated: MappedFile, ranges: list[_Range]) -> None:
+        self.serial, self.version = next(_serials), 0
+        self.stacks: dict[bytes, Stack] = {}
+        self.generated, self.ranges = generated, ranges
+        self.starts = [piece.start for piece in ranges]
+        self._files, self._pid = files, generated.authors[0].pid
+        self._callers: dict[int, Frame] = {}
+        self._tails: dict[bytes, Stack] = {}
+
+    def regions(self) -> list[Region]:
+        return [
+            Region(
+                start,
+                end,
+                offset,
+                Whereabouts(file.identity, (self._pid,), start, end) if file and file.identity else None,
+            )
+            for start, end, offset, file in self.ranges.copy()
+        ]
+
+    def forget_stacks(self) -> None:
+        for cache in (self.stacks, self._callers, self._tails):
+            cache.clear()
+
+    def stack(self, chain: bytes) -> Stack:
+        """The stack for a callchain, given as the kernel's 64-bit words. A last marker may say how it ended."""
+        stack = self.stacks.get(chain)
+        if stack is None:
+            self._files.make_room(self, _ENTRY_BYTES + 2 * len(chain))
+            stack = self.stacks[chain] = self._new_stack(chain)
+        return stack
+
+    def _new_stack(self, chain: bytes) -> Stack:
+        kernel_part, marker, user_part = chain.partition(USER)
+        if not marker and chain[7:8] < b"\x80":  # a bare address
+            kernel_part, user_part = b"", chain
+        frames = self._kernel_frames(kernel_part) if kernel_part else ()
+        address = int.from_bytes(user_part[:8], "little")
+        if not 0 < address < MARKERS:
+            return Stack(frames, _ENDS.get(address, StackEnd.NOT_UNWOUND))
+        # Many samples differ only in where their innermost function was.
+        tail = self._tails.get(user_part[8:]) or self._new_tail(user_part[8:])
+        if leaf := self._user_frame(address):
+            return Stack((*frames, leaf, *tail.frames), tail.end)
+        return Stack((*frames, self._frame(self._files.unknown, 0)), tail.end)
+
+    def _new_tail(self, words: bytes) -> Stack:
+        addresses = array("Q", words)
+        end = _ENDS[addresses.pop()] if addresses and addresses[-1] in _ENDS else StackEnd.NOT_UNWOUND
+        frames = []
+        known = self._callers
+        for address in addresses:
+            if address not in known:
+                # A return address may lie just past its function, so callers are looked up one byte earlier.
+                frame = self._user_frame(address - 1)
+                if frame is None:
+                    break  # without frame pointers the kernel walks into data; no code is mapped there
+                known[address] = frame
+            frames.append(known[address])
+        self._files.make_room(self, _ENTRY_BYTES + 2 * len(words))
+        tail = self._tails[words] = Stack(tuple(frames), end)
+        return tail
+
+    def _kernel_frames(self, words: bytes) -> tuple[Frame, ...]:
+        kernel = self._files.kernel
+        offsets = [address - _KERNEL_HALF for address in array("Q", words) if _KERNEL_HALF <= address < MARKERS]
+        offsets = [*offsets[:1], *(max(0, offset - 1) for offset in offsets[1:] if kernel.identity)]
+        return tuple([kernel.frames.get(offset) or self._frame(kernel, offset) for offset in offsets])
+
+    def _user_frame(self, address: int) -> Frame | None:
+        at = bisect.bisect_right(self.starts, address) - 1
+        if at < 0 or address >= self.ranges[at].end:
+            return None
+        start, end, file_offset, file = self.ranges[at]
+        if file is None:
+            return self._frame(self.generated, address)
+        return self._frame(file, address - start + file_offset, start, end)
+
+    def _frame(self, file: MappedFile, place: int, start: int = 0, end: int = 0) -> Frame:
+        has_names = file.identity or file.authors
+        frame = file.frames.get(place if has_names else 0)
+        if frame is None:
+            if len(file.frames) >= _MAX_FRAMES:
+                file.frames.clear()
+            # Without a file there is nothing to look up later, and an address would reveal the memory layout.
+            frame = file.frames[place if has_names else 0] = Frame(
+                file.module, place % _KERNEL_HALF if file.identity else 0
+            )
+            if has_names:
+                self._files.unnamed.append(Unnamed(file, frame, place, self._pid, start, end))
+            else:
+                frame.function = Function(0, None)
+        return frame
 
 
 class AddressSpace:
-    def __init__(self, files: Files, pid: int) -> None:
-        self._files, self._pid = files, pid
-        self._ranges: list[_Range] = []
-        self._starts: list[int] = []
-        self._stacks: dict[bytes, Stack] = {}
+    def __init__(self, files: Files, pid: int, parent: Layout | None = None) -> None:
+        self._files = files
+        authors = (Author(pid, time.time_ns()), *(parent.generated.authors if parent else ()))[:_MAX_AUTHORS]
+        generated = MappedFile(Module("[anonymous]"), None, authors)
+        self.layout = Layout(files, generated, parent.ranges.copy() if parent else [])
 
     def fork(self, pid: int) -> AddressSpace:
-        child = AddressSpace(self._files, pid)
-        child._ranges, child._starts = self._ranges.copy(), self._starts.copy()
-        return child
+        return AddressSpace(self._files, pid, self.layout)
+
+    def stack(self, chain: bytes) -> Stack:
+        return self.layout.stack(chain)
 
     def add(self, mapping: Mapping, generation: int = 0) -> None:
         """A new mapping replaces whatever part of older ones it covers."""
-        start, end = mapping.start, mapping.end
-        first, last = bisect.bisect_right(self._starts, start), bisect.bisect_left(self._starts, end)
-        if first and self._ranges[first - 1].end > start:
+        layout, (start, end) = self.layout, mapping[:2]
+        first, last = bisect.bisect_right(layout.starts, start), bisect.bisect_left(layout.starts, end)
+        if first and layout.ranges[first - 1].end > start:
             first -= 1
-        pieces = [_Range(start, end, mapping.file_offset, self._files.get(mapping, generation))]
-        if first < last:
-            left, right = self._ranges[first], self._ranges[last - 1]
+        new = _Range(start, end, mapping.file_offset, self._files.get(mapping, generation))
+        pieces = [new]
+        if covered := layout.ranges[first:last]:
+            left, right = covered[0], covered[-1]
+            if not all(_agree(old, new) for old in covered):
+                layout = self.layout = Layout(self._files, layout.generated, layout.ranges.copy())
+            elif left.start <= start and end <= left.end:
+                return  # a JIT that switches its code between writable and executable reports it each time
             if left.start < start:
                 pieces.insert(0, left._replace(end=start))
             if right.end > end:
                 pieces.append(right._replace(start=end, file_offset=right.file_offset + end - right.start))
-            self._stacks.clear()
-        self._ranges[first:last] = pieces
-        self._starts[first:last] = [piece.start for piece in pieces]
+        layout.ranges[first:last] = pieces
+        layout.starts[first:last] = [piece.start for piece in pieces]
+        layout.version += 1
 
-    def stack(self, chain: bytes) -> Stack:
-        """The stack for a callchain, given as the kernel's 64-bit words."""
-        stack = self._stacks.get(chain)
-        if stack is None:
-            if len(self._stacks) >= _MAX_STACKS:
-                self._stacks.clear()
-            stack = self._stacks[chain] = Stack(tuple(self._frames(array("Q", chain))))
-        return stack
 
-    def _frames(self, addresses: array[int]) -> list[Frame]:
-        frames: list[Frame] = []
-        back = 0  # a return address may lie just past its function, so callers are looked up one byte earlier
-        in_user = False
-        for address in addresses:
-            if address >= _CONTEXT_MARKERS:
-                back = 0
-                continue
-            if address >= _KERNEL_HALF and not in_user:
-                frame = self._frame(self._files.kernel, address - back - _KERNEL_HALF, 0, 0)
-                if not frames or self._files.kernel.identity:
-                    frames.append(frame)
-            elif (at := bisect.bisect_right(self._starts, address) - 1) >= 0 and address < self._ranges[at].end:
-                start, end, file_offset, file = self._ranges[at]
-                frames.append(self._frame(file, max(0, address - back - start + file_offset), start, end))
-                in_user = True
-            else:
-                # Without frame pointers the kernel walks into data; no code is mapped there.
-                if not back:
-                    frames.append(self._frame(self._files.unknown, 0, 0, 0))
-                break
-            back = 1
-        return frames
-
-    def _frame(self, file: MappedFile, offset: int, start: int, end: int) -> Frame:
-        if file.identity is None:
-            offset = 0  # there is nothing to look up later, and an address would reveal the memory layout
-        frame = file.frames.get(offset)
-        if frame is None:
-            if len(file.frames) >= _MAX_FRAMES:
-                file.frames.clear()
-            frame = file.frames[offset] = Frame(file.module, offset % _KERNEL_HALF)
-            if file.identity is None:
-                frame.function = Function(0, None)
-            else:
-                self._files.unnamed.append(Unnamed(file, frame, self._pid, start, end))
-        return frame
+def _agree(old: _Range, new: _Range) -> bool:
+    return old.file is new.file and (old.file is None or old.start - old.file_offset == new.start - new.file_offset)

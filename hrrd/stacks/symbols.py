@@ -3,107 +3,89 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import struct
 from array import array
+from collections.abc import Callable
+from typing import NamedTuple
 
 from hrrd.host.files import to_text
 from hrrd.records import Function
-from hrrd.stacks.elf import PT_GNU_EH_FRAME, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, Elf, ReadAt, address_of
+from hrrd.stacks.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, ReadAt, Segment, address_of
 
-MAX_SYMBOLS = 4_000_000
+MAX_SYMBOLS = 3_000_000
 _SYMBOL = struct.Struct("<IBBHQQ")
-_CHUNK_SYMBOLS = 40_000
+_RUN_SYMBOLS = 50_000
 _FUNCTION_TYPES = (2, 10)  # STT_FUNC, STT_GNU_IFUNC
+_GLOBAL = 1
 _MAX_NAME_BYTES = 4096
-_MAX_FUNCTION_BYTES = 2**32 - 1
-_USUAL_EH_FRAME_HDR = b"\x01\x1b\x03\x3b"  # version 1, with a sorted table of 32-bit offsets
+_MAX_FUNCTION_BYTES = 2**31 - 1
 
 
 class SymbolTable:
-    """Sorted addresses only. The names stay in the file, as few of them are ever wanted."""
+    """Addresses only. The names stay in the file, as few of them are ever wanted.
+
+    The table is sorted in runs. One sort of it all would need several times the memory, and would hold the GIL
+    against the thread that unwinds.
+    """
 
     def __init__(self, elf: Elf) -> None:
         tables = [s for kind in (SHT_SYMTAB, SHT_DYNSYM) for s in elf.sections if s.type == kind and s.size]
         self.is_full = bool(tables) and tables[0].type == SHT_SYMTAB
+        self.size_bytes = 0
         self._strings_at = 0
-        rows = []
+        self._runs: list[tuple[array[int], array[int]]] = []
         if tables and tables[0].link < len(elf.sections):
             table = tables[0]
             self._strings_at = elf.sections[table.link].file_offset
             count = min(table.size // _SYMBOL.size, MAX_SYMBOLS)
-            for first in range(0, count, _CHUNK_SYMBOLS):
-                data = elf.read_at(
-                    table.file_offset + first * _SYMBOL.size, min(_CHUNK_SYMBOLS, count - first) * _SYMBOL.size
-                )
-                # One integer for each symbol sorts faster, and in less memory, than tuples. Among
-                # aliases a global name sorts last, and so wins over a weak or local one.
-                rows += [
-                    address << 65 | (info >> 4 == 1) << 64 | min(size, _MAX_FUNCTION_BYTES) << 32 | name
-                    for name, info, _, section, address, size in _SYMBOL.iter_unpack(
-                        data[: len(data) - len(data) % _SYMBOL.size]
-                    )
-                    if info & 15 in _FUNCTION_TYPES and section and size
-                ]
-        rows.sort()
-        self._addresses = array("Q", (row >> 65 for row in rows))
-        self._sizes_and_names = array("Q", (row & (2**64 - 1) for row in rows))
+            for first in range(0, count, _RUN_SYMBOLS):
+                length = min(_RUN_SYMBOLS, count - first) * _SYMBOL.size
+                self._add_run(elf.read_at(table.file_offset + first * _SYMBOL.size, length))
 
-    def __len__(self) -> int:
-        return len(self._addresses)
+    def _add_run(self, data: bytes) -> None:
+        # Among aliases a global name sorts last, and so wins over a weak or local one.
+        details: dict[int, int] = {}
+        for name, info, _, section, address, size in _SYMBOL.iter_unpack(data[: len(data) - len(data) % _SYMBOL.size]):
+            if info & 15 in _FUNCTION_TYPES and section and 0 < size <= _MAX_FUNCTION_BYTES:
+                detail = (info >> 4 == _GLOBAL) << 63 | size << 32 | name
+                if address not in details or detail > details[address]:
+                    details[address] = detail
+        if details:
+            addresses = sorted(details)
+            self._runs.append((array("Q", addresses), array("Q", map(details.__getitem__, addresses))))
+            self.size_bytes += 16 * len(addresses)
 
     def find(self, read_at: ReadAt, address: int) -> tuple[int, str] | None:
         """The start and name of the symbol that covers an address; never a neighbour that merely comes before it."""
-        at = bisect.bisect_right(self._addresses, address) - 1
-        if at < 0:
+        covering = [
+            (starts[at], details[at])
+            for starts, details in self._runs
+            if (at := bisect.bisect_right(starts, address) - 1) >= 0
+            and address < starts[at] + (details[at] >> 32 & _MAX_FUNCTION_BYTES)
+        ]
+        if not covering:
             return None
-        size, name_offset = divmod(self._sizes_and_names[at], 2**32)
-        if address >= self._addresses[at] + size:
-            return None
-        name = read_at(self._strings_at + name_offset, _MAX_NAME_BYTES).partition(b"\0")[0]
-        return (self._addresses[at], to_text(name)) if name else None
+        start, detail = max(covering)
+        name = read_at(self._strings_at + detail % 2**32, _MAX_NAME_BYTES).partition(b"\0")[0]
+        return (start, to_text(name)) if name else None
 
 
-class FunctionBounds:
-    """Where functions begin and end according to the unwind tables, which stripping leaves in place."""
+class Symbols(NamedTuple):
+    """A table, and the means to read the names in it."""
 
-    def __init__(self, elf: Elf) -> None:
-        self._elf = elf
-        self._base = 0
-        self._table = array("i")
-        header = next((segment for segment in elf.segments if segment.type == PT_GNU_EH_FRAME), None)
-        if header:
-            data = elf.read_at(header.file_offset, min(header.file_size, 12 + 8 * MAX_SYMBOLS))
-            if data.startswith(_USUAL_EH_FRAME_HDR):
-                self._base = header.address
-                self._table.frombytes(data[12 : 12 + (len(data) - 12) // 8 * 8])
-        self._starts = self._table[::2]
-
-    def start_of(self, address: int) -> int | None:
-        at = bisect.bisect_right(self._starts, address - self._base) - 1
-        if at < 0:
-            return None
-        start, entry = self._base + self._starts[at], self._base + self._table[2 * at + 1]
-        for segment in self._elf.segments:
-            if segment.type == PT_LOAD and 0 <= entry - segment.address < segment.file_size:
-                with contextlib.suppress(struct.error):
-                    size = struct.unpack("<12xI", self._elf.read_at(entry - segment.address + segment.file_offset, 16))
-                    return start if address < start + size[0] else None
-        return None
+    table: SymbolTable
+    read_at: ReadAt
 
 
-def name_offsets(elf: Elf, symbols: SymbolTable, names_from: ReadAt, offsets: list[int]) -> list[Function]:
-    """`symbols` may come from a separate debug file, which `names_from` then reads."""
-    bounds: FunctionBounds | None = None
-    functions = []
-    for offset in offsets:
-        address = address_of(elf.segments, offset)
-        if address is None:
-            functions.append(Function(offset, None))
-        elif found := symbols.find(names_from, address):
-            functions.append(Function(max(0, offset - (address - found[0])), found[1]))
-        else:
-            bounds = bounds or FunctionBounds(elf)
-            start = bounds.start_of(address)
-            functions.append(Function(offset if start is None else max(0, offset - (address - start)), None))
-    return functions
+def name_offset(
+    offset: int, segments: list[Segment], sources: list[Symbols], start_of: Callable[[int], int | None]
+) -> Function:
+    """Nameless code is grouped by `start_of`, which gives the start of the function around an address."""
+    address = address_of(segments, offset)
+    if address is None:
+        return Function(offset, None)
+    for table, read_at in sources:
+        if found := table.find(read_at, address):
+            return Function(max(0, offset - (address - found[0])), found[1])
+    start = start_of(address)
+    return Function(offset if start is None else max(0, offset - (address - start)), None)

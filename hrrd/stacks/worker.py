@@ -1,117 +1,146 @@
-"""The names worker: a process of its own, because sorting one large symbol table holds the GIL for most of a second.
+"""The worker process. It reads binaries, which are untrusted and may be huge, so that the drain never has to.
 
-It keeps no file open between requests, so it never stops a filesystem from being unmounted.
+One thread names frames and one unwinds stacks, so a long read of symbols does not hold up the stack copies.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
+import gc
+import mmap
 import os
 import pickle
 import resource
 import sys
-from collections import OrderedDict
-from typing import NamedTuple
+import threading
+from array import array
+from collections.abc import Callable
+from typing import Any
 
-from hrrd.host.procfs import Procfs
 from hrrd.records import Function
-from hrrd.stacks.elf import Elf, ElfError, ReadAt, file_reader, memory_reader
+from hrrd.stacks.binaries import Binaries, Opened
+from hrrd.stacks.code import Binary, Code
+from hrrd.stacks.debugfiles import SymbolFinder, installed_debug_files
+from hrrd.stacks.elf import ElfError
+from hrrd.stacks.holder import Holder
 from hrrd.stacks.kernel import KernelSymbols
-from hrrd.stacks.locate import NotFoundError, open_mapped, open_regular
-from hrrd.stacks.maps import KERNEL, VDSO, FileIdentity
-from hrrd.stacks.symbols import SymbolTable, name_offsets
+from hrrd.stacks.locate import NotFoundError
+from hrrd.stacks.machines import NATIVE
+from hrrd.stacks.messages import END_MARKERS, KERNEL, USER, Names, NamesRequest, UnwindRequest, Whereabouts
+from hrrd.stacks.perfmap import PerfMaps
+from hrrd.stacks.symbols import name_offset
+from hrrd.stacks.unwind import unwind
 
-_MAX_CACHED_SYMBOLS = 2_000_000
-_MAX_CACHED_TABLES = 512
 _MEMORY_LIMIT = 1 << 30
+_MAX_HELD_FILES = 8192
+_MAX_STEPS = 150_000
+_MAX_FRAMES = 1024
+_READ_ERRORS = (OSError, MemoryError, OverflowError)
 
 
-class Request(NamedTuple):
-    identity: FileIdentity
-    pids: list[int]
-    start: int
-    end: int
-    offsets: list[int]
-
-
-class Answer(NamedTuple):
-    functions: list[Function]
-    build_id: str | None = None
-    problem: str | None = None
-
-
-def unanswered(request: Request, problem: str) -> Answer:
-    return Answer([Function(offset, None) for offset in request.offsets], problem=problem)
-
-
-@functools.cache
-def _own_vdso() -> bytes:
-    """Every 64-bit process on a kernel has the same one."""
-    mapping = next((m for m in Procfs().executable_mappings(os.getpid()) if m.path == VDSO), None)
-    return ctypes.string_at(mapping.start, mapping.end - mapping.start) if mapping else b""
-
-
-class Lookup:
-    def __init__(self) -> None:
-        self._tables: OrderedDict[tuple[int, ...], SymbolTable] = OrderedDict()
+class Naming:
+    def __init__(self, binaries: Binaries) -> None:
+        self._binaries = binaries
+        self._finder = SymbolFinder()
+        self._perf_maps = PerfMaps(binaries.holder)
         self._kernel: KernelSymbols | None = None
 
-    def answer(self, request: Request) -> Answer:
+    def answer(self, request: NamesRequest) -> Names:
         try:
-            if request.identity.path == KERNEL:
+            if request.where is None:
+                names, problem = self._perf_maps.names(request.authors, request.places)
+                return Names([Function(0, name) for name in names], problem=problem)
+            if request.where.identity.path == KERNEL:
                 self._kernel = self._kernel or KernelSymbols()
-                return Answer([self._kernel.find(offset) for offset in request.offsets])
-            if request.identity.path == VDSO:
-                if request.start < 2**32:
-                    return unanswered(request, "it is a 32-bit process's")
-                elf = Elf(memory_reader(_own_vdso()))
-                return Answer(name_offsets(elf, SymbolTable(elf), elf.read_at, request.offsets), elf.build_id())
-            with contextlib.ExitStack() as files:
-                fd = open_mapped(request.identity, request.pids, request.start, request.end)
-                files.callback(os.close, fd)
-                elf = Elf(file_reader(fd))
-                symbols, names_from = self._best_symbols(elf, fd, request.pids[0], files)
-                return Answer(name_offsets(elf, symbols, names_from, request.offsets), elf.build_id())
-        except (NotFoundError, ElfError) as error:
-            return unanswered(request, str(error))
-        except (OSError, MemoryError, OverflowError) as error:
-            return unanswered(request, f"reading it failed: {error!r}")
+                return Names([self._kernel.find(offset) for offset in request.places])
+            return self._from_file(request, request.where)
+        except ElfError as error:
+            return Names.none(request, str(error))
+        except _READ_ERRORS as error:
+            return Names.none(request, f"reading it failed: {error!r}")
 
-    def _best_symbols(self, elf: Elf, fd: int, pid: int, files: contextlib.ExitStack) -> tuple[SymbolTable, ReadAt]:
-        symbols = self._symbols(elf, fd)
-        if not symbols.is_full and (build_id := elf.build_id()):
-            for root in (f"/proc/{pid}/root", ""):
-                with contextlib.suppress(OSError, ElfError):
-                    debug_fd = open_regular(
-                        f"{root}/usr/lib/debug/.build-id/{build_id[:2]}/{build_id[2:]}.debug".encode()
-                    )
-                    files.callback(os.close, debug_fd)
-                    debug = Elf(file_reader(debug_fd))
-                    if debug.build_id() == build_id and (fuller := self._symbols(debug, debug_fd)).is_full:
-                        return fuller, debug.read_at
-        return symbols, elf.read_at
+    def _from_file(self, request: NamesRequest, where: Whereabouts) -> Names:
+        roots, problem = (b"/proc/%d/root" % where.pids[0], b""), None
+        try:
+            elf = self._binaries.open(where)
+            segments = elf.segments
+        except NotFoundError as error:
+            debug = next(installed_debug_files(error.build_id, roots), None) if error.build_id else None
+            if debug is None:
+                return Names.none(request, str(error), error.build_id)
+            elf, segments, problem = debug, debug.original_segments(), str(error)
+        sources = self._finder.best(elf, where.identity.path, roots)
 
-    def _symbols(self, elf: Elf, fd: int) -> SymbolTable:
-        found = os.fstat(fd)
-        key = (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns)
-        if key not in self._tables:
-            self._tables[key] = SymbolTable(elf)
-            while len(self._tables) > 1 and (
-                len(self._tables) > _MAX_CACHED_TABLES or sum(map(len, self._tables.values())) > _MAX_CACHED_SYMBOLS
-            ):
-                self._tables.popitem(last=False)
-        self._tables.move_to_end(key)
-        return self._tables[key]
+        def start_of(address: int) -> int | None:
+            return self._binaries.frames(elf).start_of(elf, address)
+
+        return Names([name_offset(at, segments, sources, start_of) for at in request.places], elf.build_id, problem)
 
 
-def serve() -> None:
-    """Answer requests on standard input until it ends."""
+class Unwinding:
+    def __init__(self, binaries: Binaries, words: memoryview) -> None:
+        self._binaries, self._words = binaries, words
+        self._layouts: dict[int, Code] = {}
+        self._open: dict[Whereabouts, Binary | None] = {}
+
+    def answer(self, request: UnwindRequest) -> list[bytes]:
+        layouts, words, count = self._layouts, self._words, len(NATIVE.sampled)
+        for serial, regions in request.layouts.items():
+            if regions is None:
+                layouts.pop(serial, None)
+            else:
+                layouts.setdefault(serial, Code(NATIVE, self._open_binary)).set_regions(regions)
+        chains = []
+        for serial, first, last in request.samples:
+            chain, end = unwind(layouts[serial], words[first : first + count], words[first + count + 1 : last])
+            chains.append(USER + array("Q", chain[:_MAX_FRAMES]).tobytes() + END_MARKERS[end])
+        if self._open:
+            self._open = {}
+            self._trim()
+        return chains
+
+    def _open_binary(self, where: Whereabouts) -> Binary | None:
+        if where not in self._open:
+            self._open[where] = None
+            with contextlib.suppress(NotFoundError, ElfError, *_READ_ERRORS):
+                elf = self._binaries.open(where)
+                self._open[where] = Binary(elf, self._binaries.frames(elf))
+        return self._open[where]
+
+    def _trim(self) -> None:
+        self._binaries.tables.trim()
+        if sum(len(code.steps) + len(code.calls) for code in self._layouts.values()) > _MAX_STEPS:
+            for code in self._layouts.values():
+                code.steps.clear()
+                code.calls.clear()
+
+
+def _answer_all(requests_fd: int, answers_fd: int, answer: Callable[[Any], object]) -> None:
+    try:
+        with open(requests_fd, "rb", closefd=False) as requests, open(answers_fd, "wb") as answers:
+            while True:
+                pickle.dump(answer(pickle.load(requests)), answers)
+                answers.flush()
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError, MemoryError):
+        pass
+    except Exception as error:
+        print(f"hrrd: the stacks worker failed, and will be started again: {error!r}", file=sys.stderr)
+    finally:
+        os._exit(0)
+
+
+def serve(names_in: int, names_out: int, unwind_in: int, unwind_out: int, copies: int) -> None:
+    """Answer requests on two pairs of pipes until they end. `copies` is the shared memory, or -1."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    lookup = Lookup()
-    with contextlib.suppress(EOFError, BrokenPipeError), open(1, "wb") as answers:
-        while True:
-            pickle.dump(lookup.answer(pickle.load(sys.stdin.buffer)), answers)
-            answers.flush()
+    holder: Holder[Opened] = Holder(min(_MAX_HELD_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2))
+    binaries = Binaries(holder)
+    shared = memoryview(mmap.mmap(copies, 0, prot=mmap.PROT_READ) if copies >= 0 else b"").cast("Q")
+    gc.freeze()
+    for arguments in (
+        (names_in, names_out, Naming(binaries).answer),
+        (unwind_in, unwind_out, Unwinding(binaries, shared).answer),
+    ):
+        threading.Thread(target=_answer_all, args=arguments, daemon=True).start()
+    holder.watch(until_closed=names_in)
+    os._exit(0)

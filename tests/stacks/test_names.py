@@ -10,10 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hrrd.analysis.names import _system_demangler, demangle
 from hrrd.host.procfs import Mapping, parse_stat
-from hrrd.stacks.maps import AddressSpace, FileIdentity, Files
-from hrrd.stacks.worker import Lookup, Request
+from hrrd.stacks.binaries import Binaries
+from hrrd.stacks.holder import Holder
+from hrrd.stacks.maps import AddressSpace, Files
+from hrrd.stacks.messages import FileIdentity, NamesRequest, Whereabouts
+from hrrd.stacks.worker import Naming
 from tests import programs
 from tests.running import function, record
 from tests.support import hrrd, report, require_program, require_root
@@ -57,8 +59,8 @@ def test_another_mount_namespace_with_a_decoy_at_the_same_path(tmp_path, workloa
     require_root()
     (tmp_path / "bin").mkdir()
     programs.build(tmp_path / "bin", "-Dhot=decoy", name="program")
-    inside = f"mount -t tmpfs tmpfs {tmp_path}/bin && cp {workload} {tmp_path}/bin/program && exec {tmp_path}/bin/program forever"
-    target = spawn("unshare", "--mount", "sh", "-c", inside, ready=True)
+    inside = f"mount -t tmpfs tmpfs bin && cp {workload} bin/program && exec bin/program forever"
+    target = spawn("unshare", "--mount", "sh", "-c", inside, ready=True, cwd=tmp_path)
     assert top_function(tmp_path, target.pid)[0] == "hot"
 
 
@@ -72,11 +74,11 @@ def test_names_outlive_the_binary(tmp_path, workload):
 def request_for(path, offsets, seen_wall_ns=None):
     found = os.stat(path)
     identity = FileIdentity(os.fsencode(path), found.st_dev, found.st_ino, seen_wall_ns or time.time_ns())
-    return Request(identity, [os.getpid()], 0, 0, offsets)
+    return NamesRequest(Whereabouts(identity, (os.getpid(),), 0, 0), offsets)
 
 
 def test_a_file_rewritten_in_place_is_not_believed(workload):
-    answer = Lookup().answer(request_for(workload, [0x1200], seen_wall_ns=1))
+    answer = Naming(Binaries(Holder(0))).answer(request_for(workload, [0x1200], seen_wall_ns=1))
     assert "replaced" in answer.problem and answer.functions == [(0x1200, None)]
 
 
@@ -89,7 +91,7 @@ def test_a_malformed_binary_gives_an_answer(workload, session_path, changes):
         data[at % len(data) : at % len(data) + len(new)] = new
     (session_path / "odd").write_bytes(data)
     offsets = list(range(0, 0x3000, 0x100))
-    assert len(Lookup().answer(request_for(session_path / "odd", offsets)).functions) == len(offsets)
+    assert len(Naming(Binaries(Holder(0))).answer(request_for(session_path / "odd", offsets)).functions) == len(offsets)
 
 
 def test_a_later_mapping_replaces_only_what_it_covers():
@@ -111,8 +113,3 @@ def test_a_later_mapping_replaces_only_what_it_covers():
 def test_a_name_cannot_shift_the_fields_of_stat(name):
     stat = parse_stat(b"41 (" + name + b") S 7" + b" 0" * 15 + b" 3 0 999 0 0")
     assert (stat.parent_pid, stat.thread_count, stat.start_ticks) == (7, 3, 999)
-
-
-@pytest.mark.parametrize("demangler", [demangle, _system_demangler()])
-def test_cxx_names(demangler):
-    assert demangler("_ZN2at6native3addEii") == "at::native::add(int, int)"

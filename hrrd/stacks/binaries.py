@@ -1,0 +1,66 @@
+"""The worker's access to what processes have mapped."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import io
+import os
+from typing import NamedTuple
+
+from hrrd.host.procfs import Procfs
+from hrrd.stacks.cache import Cache
+from hrrd.stacks.eh_frame import FrameTable
+from hrrd.stacks.elf import Elf, memory_reader
+from hrrd.stacks.holder import Holder
+from hrrd.stacks.locate import NotFoundError, open_mapped, was_rewritten
+from hrrd.stacks.messages import VDSO, Whereabouts
+
+_TABLE_CACHE_BYTES = 16 << 20
+
+
+class Opened(NamedTuple):
+    file: io.FileIO
+    elf: Elf | None = None
+    only_through_process: bool = False
+
+
+@functools.cache
+def _own_vdso() -> Elf:
+    """Every 64-bit process on a kernel has the same one."""
+    mapping = next((m for m in Procfs().executable_mappings(os.getpid()) if m.path == VDSO), None)
+    return Elf(memory_reader(ctypes.string_at(mapping.start, mapping.end - mapping.start) if mapping else b""), VDSO)
+
+
+class Binaries:
+    """Shared by the worker's threads."""
+
+    def __init__(self, holder: Holder[Opened]) -> None:
+        self.tables: Cache[FrameTable] = Cache(_TABLE_CACHE_BYTES)
+        self.holder = holder
+
+    def open(self, where: Whereabouts) -> Elf:
+        """Raises NotFoundError, ElfError or OSError. The file stays open while the result is referred to."""
+        identity, pid = where.identity, where.pids[0]
+        if identity.path == VDSO:
+            if where.start < 2**32:
+                raise NotFoundError("it is a 32-bit process's")
+            return _own_vdso()
+        opened = self.holder.get(identity)
+        if opened is None or was_rewritten(os.fstat(opened.file.fileno()), identity):
+            file = open_mapped(where)
+            opened = Opened(file, Elf.of_file(file), not is_at(file, identity.path))
+        if not self.holder.is_held_for(pid, identity):
+            self.holder.hold(pid, identity, opened, identity.inode, lingers=opened.only_through_process)
+        assert opened.elf
+        return opened.elf
+
+    def frames(self, elf: Elf) -> FrameTable:
+        return self.tables.get(elf.key, lambda: FrameTable(elf))
+
+
+def is_at(file: io.FileIO, path: bytes) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except OSError:
+        return False

@@ -1,0 +1,67 @@
+"""Fetches debug files by build id from debuginfod servers, and keeps them in the user's cache."""
+
+from __future__ import annotations
+
+import http.client
+import logging
+import os
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path
+
+from hrrd.errors import UsageError
+from hrrd.stacks.debugfiles import open_elf
+
+log = logging.getLogger(__name__)
+
+_MAX_BYTES = 8 << 30
+_SILENCE_S = 30
+_MAX_DOWNLOAD_S = 900
+
+
+class Debuginfod:
+    def __init__(self, urls: Sequence[str]) -> None:
+        for url in urls:
+            if not url.startswith(("http://", "https://")):
+                raise UsageError(f"{url!r} is not a debuginfod server: it must start with http:// or https://")
+        self._urls = [url.rstrip("/") for url in urls]
+        self._cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "hrrd", "debuginfod")
+
+    def fetch(self, build_id: str) -> Path | None:
+        """A server that fails is named in the log, and is not asked again."""
+        path = self._cache / f"{build_id}.debug"
+        for url in list(self._urls):
+            try:
+                if path.exists() or self._download(f"{url}/buildid/{build_id}/debuginfo", build_id, path):
+                    return path
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                log.warning("No debug files from %s: %s", url, getattr(error, "reason", error))
+                self._urls.remove(url)
+        return None
+
+    def _download(self, url: str, build_id: str, path: Path) -> bool:
+        try:
+            response = urllib.request.urlopen(url, timeout=_SILENCE_S)
+        except urllib.error.HTTPError as error:
+            if error.code == http.HTTPStatus.NOT_FOUND:
+                return False
+            raise
+        self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        deadline = time.monotonic() + _MAX_DOWNLOAD_S
+        with response, tempfile.TemporaryDirectory(dir=self._cache) as folder:
+            partial = Path(folder, "partial")
+            with partial.open("wb") as file:
+                while chunk := response.read1(1 << 20):
+                    file.write(chunk)
+                    if file.tell() > _MAX_BYTES or time.monotonic() > deadline:
+                        raise ValueError(f"a file took more than {_MAX_BYTES >> 30} GiB or {_MAX_DOWNLOAD_S} s")
+            if response.length:
+                raise ValueError("a file was cut short")
+            elf = open_elf(bytes(partial))
+            if elf is None or elf.build_id != build_id:
+                raise ValueError(f"what it sent for build id {build_id} is another file")
+            partial.replace(path)
+        return True

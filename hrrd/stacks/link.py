@@ -1,0 +1,124 @@
+"""The recorder's side of the worker process: it starts when it is needed, and again if it dies or hangs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pickle
+import select
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+NAMES, UNWIND = range(2)
+IDLE_S = 60
+_ANSWER_TIMEOUT_S = 30
+_BOOTSTRAP = (
+    "import sys; sys.path[:] = sys.argv[6:]; from hrrd.stacks.worker import serve; serve(*map(int, sys.argv[1:6]))"
+)
+
+
+class WorkerError(Exception):
+    """The message says why there is no answer, for the report."""
+
+
+class _Process:
+    def __init__(self, copies_fd: int) -> None:
+        self.pipes = []
+        theirs: list[int] = []
+        try:
+            for _ in (NAMES, UNWIND):
+                theirs.append((requests := os.pipe())[0])
+                writer = open(requests[1], "wb", buffering=0)  # noqa: SIM115
+                theirs.append((answers := os.pipe())[1])
+                self.pipes.append((writer, open(answers[0], "rb")))  # noqa: SIM115
+            arguments = [*map(str, [*theirs, copies_fd]), *map(os.path.abspath, sys.path)]
+            # A session of its own keeps Ctrl-C away from it, so that the last frames still get names.
+            self.popen = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[fd for fd in (*theirs, copies_fd) if fd >= 0],
+                start_new_session=True,
+                cwd="/",
+            )
+        finally:
+            for fd in theirs:
+                os.close(fd)
+
+    def ask(self, channel: int, request: object) -> Any:
+        requests, answers = self.pipes[channel]
+        os.set_blocking(requests.fileno(), False)
+        unsent = memoryview(pickle.dumps(request))
+        while unsent := unsent[requests.write(unsent) or 0 :]:
+            _await(requests.fileno(), select.POLLOUT)
+        _await(answers.fileno(), select.POLLIN)
+        return pickle.load(answers)
+
+
+def _await(fd: int, event: int) -> None:
+    poller = select.poll()
+    poller.register(fd, event)
+    if not poller.poll(_ANSWER_TIMEOUT_S * 1000):
+        raise TimeoutError
+
+
+class Worker:
+    """Each channel is for one thread, which waits for the answers. `copies_fd` is memory to share with it."""
+
+    def __init__(self, copies_fd: int = -1) -> None:
+        self._copies_fd = copies_fd
+        self._process: _Process | None = None
+        self._lock = threading.Lock()
+        self._used_s = 0.0
+        self._is_closed = False
+
+    @property
+    def pid(self) -> int | None:
+        return process.popen.pid if (process := self._process) else None
+
+    def ask(self, channel: int, make_request: Callable[[object], object]) -> Any:
+        """`make_request` is given what stands for the present process; a new one remembers nothing."""
+        for _ in range(2):  # it may have been killed while it was idle, or because of the other channel
+            process = None
+            try:
+                process = self._start()
+                return process.ask(channel, make_request(process))
+            except TimeoutError:
+                self._stop(process)
+                raise WorkerError(f"reading it took more than {_ANSWER_TIMEOUT_S} s") from None
+            except (OSError, EOFError, pickle.UnpicklingError) as error:
+                log.debug("The stacks worker failed: %r", error)
+                self._stop(process)
+        raise WorkerError("the stacks worker failed on it")
+
+    def stop_if_idle(self) -> None:
+        if time.monotonic() - self._used_s > IDLE_S:
+            self._stop(self._process)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._stop(self._process)
+
+    def _start(self) -> _Process:
+        with self._lock:
+            if self._is_closed:
+                raise EOFError
+            self._process = self._process or _Process(self._copies_fd)
+            self._used_s = time.monotonic()
+            return self._process
+
+    def _stop(self, process: _Process | None) -> None:
+        with self._lock:
+            if self._process is process:
+                self._process = None
+        if process:
+            process.popen.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck on a dead mount
+                process.popen.wait(1)

@@ -1,0 +1,121 @@
+"""What unwinding must know about x86-64 and arm64. Registers have their DWARF numbers."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hrrd.stacks.cfi import AT_EXPRESSION, AT_OFFSET, Rule
+
+INDIRECT = 0
+CALL_BYTES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """A sample holds the registers of `perf_mask`, which are `sampled` in that order.
+
+    `call_target` is given the `CALL_BYTES` before an address, and the address. It says where the call that ends
+    there leads: INDIRECT if a register decides, None if it is no call. `is_stub` is given the bytes at a call's
+    target, and says whether they only jump on, as a PLT entry does. `signal_return` is the code that a signal
+    handler returns to, and `signal_rule` its rule, for where the file has none.
+    """
+
+    elf_machine: int
+    perf_mask: int
+    sampled: tuple[int, ...]
+    sp: int
+    fp: int
+    pc: int
+    link: int | None
+    address_mask: int
+    call_target: Callable[[bytes, int], int | None]
+    is_stub: Callable[[bytes], bool]
+    signal_return: bytes
+    signal_rule: Rule
+    trampoline_rules: tuple[Rule, Rule]
+    """For CPython's perf trampolines while they call: without a frame pointer of their own, and with one."""
+
+    @functools.cached_property
+    def places(self) -> tuple[int, int, int]:
+        """Where among a sample's registers the stack pointer, the frame pointer and the address are."""
+        return self.sampled.index(self.sp), self.sampled.index(self.fp), self.sampled.index(self.pc)
+
+
+def _x86_call_target(code: bytes, address: int) -> int | None:
+    if code[-5] == 0xE8:
+        return address + int.from_bytes(code[-4:], "little", signed=True)
+    for length in (2, 3, 4, 6, 7):
+        mode, operation, base = code[1 - length] >> 6, code[1 - length] >> 3 & 7, code[1 - length] & 7
+        if code[-length] == 0xFF and operation == 2:
+            has_index = mode != 3 and base == 4
+            base = code[2 - length] & 7 if has_index else base
+            if length == 2 + has_index + (4 if base == 5 else 0, 1, 4, 0)[mode]:
+                return INDIRECT
+    return None
+
+
+def _x86_is_stub(code: bytes) -> bool:
+    return code.removeprefix(b"\xf3\x0f\x1e\xfa").removeprefix(b"\xf2").startswith(b"\xff\x25")  # endbr64; bnd jmp *
+
+
+def _arm_call_target(code: bytes, address: int) -> int | None:
+    instruction = int.from_bytes(code[-4:], "little")
+    if instruction >> 26 == 0b100101:  # bl
+        return address - 4 + 4 * ((instruction & 0x1FFFFFF) - (instruction & 0x2000000))
+    return INDIRECT if instruction & 0xFEFFF000 == 0xD63F0000 else None  # blr, and its authenticating forms
+
+
+def _arm_is_stub(code: bytes) -> bool:
+    first = int.from_bytes(code.removeprefix(b"\x5f\x24\x03\xd5")[:4], "little")  # after bti c
+    return first & 0x9F00001F == 0x90000010  # adrp x16
+
+
+def _signal_rule(sp: int, pc: int, first_offset: int, registers: tuple[int, ...]) -> Rule:
+    """The kernel has stored `registers` one after the other, from `first_offset` above the stack pointer."""
+    places = {}
+    for position, register in enumerate(registers):
+        offset = first_offset + 8 * position
+        places[register] = bytes([0x70 + sp, offset & 127 | 128, offset >> 7])  # DW_OP_breg
+    cfa = places.pop(sp) + b"\x06"  # DW_OP_deref
+    return Rule(sp, 0, cfa, tuple((register, (AT_EXPRESSION, 0, at)) for register, at in places.items()), pc, True)
+
+
+def _two_words(sp: int, return_register: int, *others: int) -> Rule:
+    saved = ((register, (AT_OFFSET, -8 * slot, b"")) for slot, register in enumerate((return_register, *others), 1))
+    return Rule(sp, 16, b"", tuple(saved), return_register)
+
+
+X86_64 = Machine(
+    elf_machine=62,
+    perf_mask=0xFF01FF,
+    sampled=(0, 3, 2, 1, 4, 5, 6, 7, 16, *range(8, 16)),
+    sp=7,
+    fp=6,
+    pc=16,
+    link=None,
+    address_mask=2**63 - 1,
+    call_target=_x86_call_target,
+    is_stub=_x86_is_stub,
+    signal_return=bytes.fromhex("48c7c00f0000000f05"),  # mov $15, %rax; syscall
+    signal_rule=_signal_rule(7, 16, 40, (*range(8, 16), 5, 4, 6, 3, 1, 0, 2, 7, 16)),
+    trampoline_rules=(_two_words(7, 16), _two_words(7, 16, 6)),
+)
+ARM64 = Machine(
+    elf_machine=183,
+    perf_mask=2**33 - 1,
+    sampled=tuple(range(33)),
+    sp=31,
+    fp=29,
+    pc=32,
+    link=30,
+    address_mask=2**48 - 1,  # pointer authentication keeps its signature above
+    call_target=_arm_call_target,
+    is_stub=_arm_is_stub,
+    signal_return=bytes.fromhex("681180d2010000d4"),  # mov x8, #139; svc #0
+    signal_rule=_signal_rule(31, 32, 312, tuple(range(33))),
+    trampoline_rules=(_two_words(31, 30, 29), _two_words(31, 30, 29)),
+)
+NATIVE = ARM64 if os.uname().machine == "aarch64" else X86_64

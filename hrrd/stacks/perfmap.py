@@ -1,0 +1,122 @@
+"""Names for generated code, from the `/tmp/perf-PID.map` that CPython's trampolines and JIT compilers write."""
+
+from __future__ import annotations
+
+import io
+import os
+import time
+from array import array
+
+from hrrd.host.files import to_text
+from hrrd.host.procfs import TICK_NS, Procfs
+from hrrd.stacks.binaries import Opened, is_at
+from hrrd.stacks.cache import Cache
+from hrrd.stacks.holder import Holder
+from hrrd.stacks.locate import open_regular
+from hrrd.stacks.messages import Author
+
+_CACHE_BYTES = 16 << 20
+_MAX_ROWS = 1_000_000
+_MAX_FILE_BYTES = 256 << 20
+_CHUNK_BYTES = 1 << 20
+_MAX_NAME_BYTES = 4096
+_PAGE_BITS = 12
+_MAX_PAGES = 1024
+_PAGE_BYTES = 200
+_CLOCK_SLACK_NS = 2 * 10**9
+
+
+class _Index:
+    """For each page of addresses, the lines about it in the order of the file: start, end, place of the name."""
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self._pages: dict[int, array[int]] = {}
+        self._read_up_to = 0
+
+    def catch_up(self, fd: int) -> None:
+        if os.fstat(fd).st_size < self._read_up_to:  # it was written anew, as a JVM does
+            self._pages, self._read_up_to, self.size_bytes = {}, 0, 0
+        while self._read_up_to < _MAX_FILE_BYTES and self.size_bytes < 24 * _MAX_ROWS:
+            chunk = os.pread(fd, _CHUNK_BYTES, self._read_up_to)
+            *lines, _ = chunk.split(b"\n")  # what follows the last newline is still being written
+            for line in lines:
+                if self.size_bytes < 24 * _MAX_ROWS:
+                    self._add(line)
+                self._read_up_to += len(line) + 1
+            if not lines:
+                return
+
+    def _add(self, line: bytes) -> None:
+        try:
+            start_text, size_text, name = line.split(None, 2)
+            start, size = int(start_text, 16), int(size_text, 16)
+            row = array("Q", (start, start + size, self._read_up_to + len(line) - len(name)))
+        except (ValueError, OverflowError):
+            return
+        for page in range(start >> _PAGE_BITS, (start + size - 1 >> _PAGE_BITS) + 1)[:_MAX_PAGES]:
+            self.size_bytes += 24 if page in self._pages else _PAGE_BYTES
+            self._pages.setdefault(page, array("Q")).extend(row)
+
+    def find(self, fd: int, address: int) -> str | None:
+        rows = self._pages.get(address >> _PAGE_BITS, ())
+        for at in range(len(rows) - 3, -1, -3)[:4096]:  # addresses are used again, so the latest line holds
+            if rows[at] <= address < rows[at + 1]:
+                return to_text(os.pread(fd, _MAX_NAME_BYTES, rows[at + 2]).partition(b"\n")[0].rstrip()) or None
+        return None
+
+
+class PerfMaps:
+    def __init__(self, holder: Holder[Opened]) -> None:
+        self._holder, self._procfs = holder, Procfs()
+        self._indexes: Cache[_Index] = Cache(_CACHE_BYTES)
+
+    def names(self, authors: tuple[Author, ...], addresses: list[int]) -> tuple[list[str | None], str | None]:
+        """`authors` are the process and then those that it was forked from. Also gives any problem."""
+        names: list[str | None] = [None] * len(addresses)
+        problem = None
+        for author in authors:
+            try:
+                file = self._open(author)
+            except PermissionError:
+                problem = "its perf map, if any, may not be read; that needs CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+                continue
+            if file:
+                fd = file.fileno()
+                index = self._indexes.get((author, os.fstat(fd).st_ino), _Index)
+                index.catch_up(fd)
+                names = [name or index.find(fd, address) for name, address in zip(names, addresses, strict=True)]
+            if all(names):
+                break
+        self._indexes.trim()
+        return names, None if all(names) else problem
+
+    def _open(self, author: Author) -> io.FileIO | None:
+        held = self._holder.get(author)
+        if held and os.fstat(held.file.fileno()).st_nlink:
+            return held.file
+        pid, ids = author.pid, self._procfs.effective_ids(author.pid)
+        here = b"/tmp/perf-%d.map" % pid
+        denied = None
+        for path in (b"/proc/%d/root/tmp/perf-%d.map" % (pid, self._procfs.inner_pid(pid)), here):
+            try:
+                file = open_regular(path, os.O_NOFOLLOW)
+            except PermissionError as error:
+                denied = error
+                continue
+            except OSError:
+                continue
+            # Anyone may put a file in /tmp, and an earlier owner of the pid may have left one.
+            found = os.fstat(file.fileno())
+            is_own = ids is None or found.st_uid in (0, ids[0])
+            if is_own and found.st_mtime_ns > self._start_wall_ns(author) - _CLOCK_SLACK_NS:
+                self._holder.hold(pid, author, Opened(file), None, lingers=not is_at(file, here))
+                return file
+        if denied and not held:
+            raise denied
+        return held.file if held else None
+
+    def _start_wall_ns(self, author: Author) -> int:
+        stat = self._procfs.stat(author.pid)
+        boot_wall_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+        return min(author.seen_wall_ns, boot_wall_ns + stat.start_ticks * TICK_NS) if stat else author.seen_wall_ns

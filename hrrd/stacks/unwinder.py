@@ -1,0 +1,170 @@
+"""Queues stack copies for the worker process, in shared memory of a fixed size. It never makes the caller wait."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import heapq
+import mmap
+import os
+import queue
+import resource
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from hrrd.records import Stack, StackEnd
+from hrrd.stacks.link import UNWIND, Worker, WorkerError
+from hrrd.stacks.maps import Layout
+from hrrd.stacks.messages import END_MARKERS, USER, Region, UnwindRequest
+
+T = TypeVar("T")
+
+_BLOCK_BYTES = 1 << 20
+_BLOCKS = 16
+_WARM_BLOCKS = 3
+_SHRINK_AFTER_S = 5
+_MAX_LAYOUTS = 512
+_UNREADABLE = END_MARKERS[StackEnd.UNREADABLE]
+
+
+@dataclass
+class _Block(Generic[T]):
+    """`used` is a place in the shared memory, not a length."""
+
+    number: int
+    used: int
+    rows: list[tuple[int, int, int]] = field(default_factory=list)
+    items: list[tuple[T, Layout, bytes]] = field(default_factory=list)
+    chains: list[bytes] | None = None
+
+
+def by_frame_pointers(layout: Layout, chain: bytes, end: StackEnd) -> Stack:
+    """The kernel's own chain, for a sample that is not unwound."""
+    return layout.stack(chain + (b"" if USER in chain else USER) + END_MARKERS[end])
+
+
+class Unwinder(Generic[T]):
+    """Each copy goes in with a token, and the tokens come out in the same order, each with its stack."""
+
+    def __init__(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # it holds for memory that is shared this way, too
+        self._block_bytes = (
+            _BLOCK_BYTES if limit < 0 else min(_BLOCK_BYTES, limit // _BLOCKS // mmap.PAGESIZE * mmap.PAGESIZE)
+        )
+        self._fd = -1
+        self._free: list[int] = []
+        if self._block_bytes:
+            self._fd = os.memfd_create("hrrd-stacks")
+            os.ftruncate(self._fd, _BLOCKS * self._block_bytes)
+            self._memory = mmap.mmap(self._fd, 0)
+            self._memory.madvise(mmap.MADV_DONTDUMP)
+            self._free = list(range(_BLOCKS))
+        self.worker = Worker(self._fd)
+        self._filling: _Block[T] | None = None
+        self._under_way = 0
+        self._crowded_s: float | None = None
+        self._sent: queue.SimpleQueue[_Block[T] | None] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[_Block[T]] = queue.SimpleQueue()
+        self._versions: OrderedDict[int, int] = OrderedDict()
+        self._told: object = None
+        threading.Thread(target=self._run, name="unwind", daemon=True).start()
+
+    @property
+    def fullness(self) -> float:
+        return self._under_way / _BLOCKS
+
+    def submit(self, token: T, layout: Layout, chain: bytes, copy: bytes | memoryview) -> bool:
+        """`chain` is the kernel's. `copy` has the registers, one word more, and the stack. False if it is full."""
+        block = self._filling
+        if block is None or block.used + len(copy) > (block.number + 1) * self._block_bytes:
+            self._send()
+            if not self._free or len(copy) > self._block_bytes:
+                return False
+            number = heapq.heappop(self._free)
+            block = self._filling = _Block(number, number * self._block_bytes)
+            if number >= _WARM_BLOCKS:
+                self._crowded_s = time.monotonic()
+        start = block.used
+        block.used = end = start + len(copy)
+        self._memory[start:end] = copy
+        block.rows.append((layout.serial, start >> 3, end >> 3))
+        block.items.append((token, layout, chain))
+        return True
+
+    def flush(self) -> None:
+        """Send what has been submitted, without waiting for more. While the worker is busy, more can join it."""
+        if not self._under_way:
+            self._send()
+            if self._crowded_s and not self._under_way and time.monotonic() - self._crowded_s > _SHRINK_AFTER_S:
+                self._crowded_s = None
+                self._memory.madvise(mmap.MADV_REMOVE)
+
+    def _send(self) -> None:
+        if self._filling:
+            self._sent.put(self._filling)
+            self._filling, self._under_way = None, self._under_way + 1
+
+    def take(self, wait_s: float = 0) -> list[tuple[T, Stack]]:
+        """What the worker has finished. With `wait_s`, all that was submitted, unless that takes longer."""
+        stacks: list[tuple[T, Stack]] = []
+        deadline_s = time.monotonic() + wait_s
+        if wait_s:
+            self._send()
+        with contextlib.suppress(queue.Empty):
+            while self._under_way:
+                block = self._done.get(timeout=max(0, deadline_s - time.monotonic()))
+                self._under_way -= 1
+                heapq.heappush(self._free, block.number)
+                stacks += _stacks_of(block)
+        return stacks
+
+    def close(self) -> None:
+        self._sent.put(None)
+        self.worker.close()
+        if self._fd >= 0:
+            self._memory.close()
+            os.close(self._fd)
+
+    def _run(self) -> None:
+        while block := self._sent.get():
+            with contextlib.suppress(WorkerError):
+                block.chains = self.worker.ask(UNWIND, functools.partial(self._request, block))
+            self._done.put(block)
+
+    def _request(self, block: _Block[T], process: object) -> UnwindRequest:
+        if process is not self._told:
+            self._told, self._versions = process, OrderedDict()
+        news: dict[int, list[Region] | None] = {}
+        layouts = dict.fromkeys(layout for _, layout, _ in block.items)
+        for layout in layouts:
+            if self._versions.get(layout.serial) != layout.version:
+                self._versions[layout.serial] = layout.version
+                news[layout.serial] = layout.regions()
+            self._versions.move_to_end(layout.serial)
+        while len(self._versions) > max(_MAX_LAYOUTS, len(layouts)):
+            news[self._versions.popitem(last=False)[0]] = None
+        return UnwindRequest(block.rows, news)
+
+
+def _stacks_of(block: _Block[T]) -> list[tuple[T, Stack]]:
+    if block.chains is None:
+        return [(token, by_frame_pointers(layout, chain, StackEnd.CUT_SHORT)) for token, layout, chain in block.items]
+    stacks = []
+    for (token, layout, chain), unwound in zip(block.items, block.chains, strict=True):
+        kernel_part, _, followed = chain.partition(USER)
+        if unwound.endswith(_UNREADABLE):
+            unwound = USER + _joined(unwound[8:-8], followed) + _UNREADABLE
+        stacks.append((token, layout.stack(kernel_part + unwound)))
+    return stacks
+
+
+def _joined(unwound: bytes, followed: bytes) -> bytes:
+    """Where unwinding stopped at a binary that cannot be read, the kernel's frame pointers may go on."""
+    for at in range(0, len(followed), 8):
+        if followed[at : at + 8] == unwound[-8:]:
+            return unwound + followed[at + 8 :]
+    # They leave out the caller of a function without a frame, and then join the chain further up, if at all.
+    return unwound + followed[8:] if followed[8:16] not in unwound else unwound
