@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -9,7 +11,11 @@ from hypothesis import settings
 
 from hrrd.errors import PerfError
 from tests import programs
+from tests.cgroups import own_cgroup
+from tests.running import Daemon, unique_name
 from tests.support import require, require_program
+
+os.environ["HRRD_NETLINK"] = "false"  # as root the daemon would listen to the whole host; the lab tests that
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -79,6 +85,33 @@ def spawn():
 
 
 @pytest.fixture
+def serve(spawn, shared_path):
+    """Starts daemons, each with the same archive."""
+    return functools.partial(Daemon, spawn, shared_path)
+
+
+@pytest.fixture
+def named(spawn, workload, shared_path):
+    """Starts copies of the workload under a name that no other process has, which is `named.name`."""
+    name = unique_name()
+    path = shutil.copy(workload, shared_path / name)
+
+    def start(*args, prefix=(), ready=True, **options):
+        return spawn(*prefix, path, *args, ready=ready, **options)
+
+    start.name, start.path = name, path
+    return start
+
+
+@pytest.fixture
+def cgroup():
+    """Makes cgroups, and at the end kills what is in them."""
+    require(os.geteuid() == 0, "needs root")
+    with contextlib.ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(own_cgroup(*args, **options))
+
+
+@pytest.fixture
 def small_disk(shared_path):
     """A 2 MB filesystem."""
     require(os.geteuid() == 0, "needs root")
@@ -88,3 +121,11 @@ def small_disk(shared_path):
     require(mounted.returncode == 0, "cannot mount a tmpfs")
     yield path
     subprocess.run(["umount", "--lazy", path], check=False, capture_output=True)
+
+
+@pytest.fixture(scope="session")
+def sandbox(session_path):
+    """A program that runs its arguments with perf_event_open refused by seccomp."""
+    path = session_path / "sandbox"
+    subprocess.run([require_program("cc"), programs.SOURCE.with_name("sandbox.c"), "-o", path], check=True)
+    return path

@@ -1,5 +1,6 @@
 """Running hrrd beside a workload."""
 
+import contextlib
 import os
 import re
 import signal
@@ -61,8 +62,8 @@ class Daemon:
     def log(self):
         return self._log.read_text()
 
-    def get(self, path="/metrics", **handlers):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *handlers.values())
+    def get(self, path="/metrics", *handlers):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), *handlers)
         with opener.open(self.url + path, timeout=30) as response:
             return response.read().decode()
 
@@ -76,6 +77,41 @@ class Daemon:
 
     def wait_for_capture(self, pid):
         wait_for(lambda: self.series("hrrd_process_cpu_seconds_total", pid=pid), f"the capture of {pid}")
+
+    def is_capturing(self, pid):
+        return bool(self.series("hrrd_process_info", pid=pid))
+
+    def wait_for_cpu(self, pid, more_s=0.2):
+        """Until so much more of a process's time has been counted."""
+        self.wait_for_capture(pid)
+        enough = self.value("hrrd_process_cpu_seconds_total", pid=pid) + more_s
+        wait_for(lambda: self.value("hrrd_process_cpu_seconds_total", pid=pid) >= enough, "CPU time")
+
+    def wait_for_samples(self, pid, more=10):
+        self.wait_for_capture(pid)
+        enough = (self.value("hrrd_process_samples_total", pid=pid) or 0) + more
+        wait_for(lambda: (self.value("hrrd_process_samples_total", pid=pid) or 0) >= enough, "samples")
+
+    def wait_for_strategy(self, strategy):
+        wait_for(lambda: self.value("hrrd_strategy_processes", strategy=strategy), f"the strategy {strategy}")
+
+    def signal(self, number, answer):
+        """Send a signal, and wait for its answer in the log."""
+        before = self.log.count(answer)
+        self.process.send_signal(number)
+        wait_for(lambda: self.log.count(answer) > before, answer)
+
+    def descriptors(self):
+        links = []
+        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                links.append(os.readlink(path))
+        return links
+
+    def finish(self):
+        """Stop, and give the report's processes."""
+        self.stop()
+        return report(self.out)["processes"]
 
     def stop(self):
         self.process.send_signal(signal.SIGTERM)

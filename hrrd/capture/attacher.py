@@ -10,18 +10,20 @@ from __future__ import annotations
 import errno
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from hrrd.capture.attachment import Attachment
 from hrrd.capture.descriptors import Descriptors
+from hrrd.capture.ledger import METER_SHARE
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.tracker import Tracker
-from hrrd.discovery.family import descendants
 from hrrd.errors import PerfError
-from hrrd.host.procfs import Procfs, Stat
+from hrrd.host.procfs import Procfs, Stat, ticks_at
 from hrrd.records import SourceStatus
 
 log = logging.getLogger(__name__)
+
+FindDescendants = Callable[[Stat], Iterable[Stat]]
 
 _MAX_ROUNDS = 8
 _SETTLE_NS = 500_000_000
@@ -35,22 +37,30 @@ class Attacher:
         self._settling: dict[Attachment, int] = {}
         self._drained_ns = 0
 
-    def attach(self, stat: Stat, attachment: Attachment) -> CapturedProcess:
+    def attach(self, stat: Stat, attachment: Attachment, descendants: FindDescendants) -> CapturedProcess:
         """Cover a process and its descendants. Raises PerfError if the process itself is refused."""
         root = self._adopt(stat, attachment)
         for _ in range(2):  # a child may be forked while its parent is being attached
             self._drain()
-            for child in descendants(self._procfs, stat):
-                if child.pid not in self._tracker.processes and child.parent_pid in self._tracker.processes:
-                    try:
-                        self._adopt(child, attachment).parent = self._tracker.processes.get(child.parent_pid)
-                    except PerfError as error:
-                        log.log(logging.DEBUG if error.errno == errno.ESRCH else logging.WARNING, "%s", error)
-            if sum(process.attachment is attachment for process in self._tracker.processes.values()) == 1:
+            if not sum(self._adopt_child(child, attachment) for child in descendants(stat)):
                 break
-        self._settle(attachment)
-        self._settling[attachment] = time.monotonic_ns() + _SETTLE_NS
+        self.begin_settling(attachment)
         return root
+
+    def begin_settling(self, attachment: Attachment) -> None:
+        if attachment.plan.inherits:
+            self._settle(attachment)
+            self._settling[attachment] = time.monotonic_ns() + _SETTLE_NS
+
+    def _adopt_child(self, child: Stat, attachment: Attachment) -> bool:
+        parent = self._tracker.processes.get(child.parent_pid)
+        if child.pid in self._tracker.processes or parent is None or parent.attachment is not attachment:
+            return False
+        try:
+            self._adopt(child, attachment)
+        except PerfError as error:
+            log.log(logging.DEBUG if error.errno == errno.ESRCH else logging.WARNING, "%s", error)
+        return True
 
     def attach_before_exec(self, stat: Stat, attachment: Attachment) -> CapturedProcess:
         """Cover a child of ours, which has one thread and is waiting, from its exec on."""
@@ -73,6 +83,8 @@ class Attacher:
 
     def _adopt(self, stat: Stat, attachment: Attachment) -> CapturedProcess:
         process = self._tracker.adopt(stat, attachment, time.monotonic_ns())
+        process.parent = self._tracker.processes.get(stat.parent_pid)
+        process.claim = process.parent.claim if process.parent else None
         try:
             self._tracker.read_maps(process, process.start_ns)  # for the samples that are drained on the way
             self.reattach(process)
@@ -84,7 +96,7 @@ class Attacher:
     def _settle(self, attachment: Attachment) -> None:
         for _ in range(_MAX_ROUNDS):
             self._drain()
-            family = [process for process in self._tracker.processes.values() if process.attachment is attachment]
+            family = [] if attachment.is_closed else list(attachment.members)
             if not sum(self._cover_new_threads(process, strict=False) for process in family if process.threads):
                 return
 
@@ -113,23 +125,33 @@ class Attacher:
             return False
         start_ns = time.monotonic_ns()
         try:
-            process.attachment.cover(tid)
+            if process.plan.inherits:
+                process.attachment.cover(tid)
         except PerfError as error:
             if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                 raise
-            self._skip(process, error, start_ns)
+            self.skip(process, error.reason)
         if (ledger := process.threads.get(tid)) is None:
             ledger = process.add_thread(tid, stat.comm, start_ns, None)
-            ledger.start_from(usage)
+            # Where no record tells of births, a child is found late, and yet all its life was ours to count.
+            parent = process.parent if process.plan.is_polled and process.cpu_ns is None else None
+            is_new = parent and stat.start_ticks > ticks_at(parent.start_ns)
+            (ledger.note_usage if is_new else ledger.start_from)(usage)
         elif not ledger.has_meter:
             ledger.note_usage(usage)
         ledger.open_meter(self._descriptors)
+        if (
+            not ledger.has_meter
+            and process.plan.strategy == "threads"
+            and not self._descriptors.has_room(16, METER_SHARE)
+        ):
+            self.skip(process, self._descriptors.problem, "are read only from procfs, once a second")
         ledger.covered_ns = time.monotonic_ns()
         return True
 
-    def _skip(self, process: CapturedProcess, error: PerfError, now_ns: int) -> None:
-        reason = f"some threads are counted but not sampled: {error.reason}"
-        if not self.skipped_threads:
-            log.warning("In process %d, %s", process.pid, reason)
+    def skip(self, process: CapturedProcess, why: str, what: str = "are counted but not sampled") -> None:
+        status = SourceStatus("threads", "failed", f"some threads {what}: {why}")
+        if process.sources.get(status.source) != status:
+            log.warning("In process %d, %s", process.pid, status.reason)
         self.skipped_threads += 1
-        process.set_source(now_ns, SourceStatus("threads", "failed", reason))
+        process.set_source(time.monotonic_ns(), status)

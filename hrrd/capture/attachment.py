@@ -5,15 +5,22 @@ from __future__ import annotations
 import errno
 import select
 import time
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.plan import Plan
 from hrrd.capture.rings import Rings
 from hrrd.errors import PerfError
-from hrrd.perf import Attr, Group
+from hrrd.perf import Attr, Event
 
-_SAMPLING_SHARE = 0.8
+if TYPE_CHECKING:
+    from hrrd.capture.process import CapturedProcess
+
+SAMPLING_SHARE = 0.8
+MAX_EVENTS = 8000  # for one family: about 12 MB in the kernel, and 0.12 s to open
 _ID_GRACE_NS = 5 * 10**9
 
 
@@ -25,70 +32,113 @@ class Origin(NamedTuple):
     places: tuple[int, ...]
 
 
+@dataclass
+class Wiring:
+    """What all attachments share. An id is kept for a while after its event, whose records may still be unread."""
+
+    rings: Rings
+    descriptors: Descriptors
+    origins: dict[int, Origin] = field(default_factory=dict)
+    retired: deque[tuple[int, list[int]]] = field(default_factory=deque)
+
+    def forget_retired(self) -> None:
+        while self.retired and self.retired[0][0] + _ID_GRACE_NS < time.monotonic_ns():
+            for event_id in self.retired.popleft()[1]:
+                del self.origins[event_id]
+
+
 class _Anchor:
     """The groups opened on one thread. They outlive it for as long as anything that inherited them lives."""
 
-    def __init__(self) -> None:
-        self.groups: list[Group] = []
+    def __init__(self, target: int) -> None:
+        self.target = target
+        self.groups: list[tuple[tuple[int, ...], list[Event]]] = []
         self.ids: list[int] = []
         self.lost = 0
 
-    def is_over(self) -> bool:
-        poller = select.poll()
-        poller.register(self.groups[0].leader, 0)
-        return bool(poller.poll(0))
-
 
 class Attachment:
-    def __init__(self, plan: Plan, rings: Rings, descriptors: Descriptors, origins: dict[int, Origin]) -> None:
+    """`totals` adds up the counters of all its members, past and present."""
+
+    def __init__(self, plan: Plan, wiring: Wiring) -> None:
         self.plan = plan
+        self.members: dict[CapturedProcess, None] = {}
+        self.totals = [0] * len(plan.counters)
+        self.max_events = MAX_EVENTS
+        self.births = 0
         self.lost_in_records = 0
         self.strays = 0
         """Samples of processes that came and went while records were being lost."""
-        self._rings, self._descriptors, self._origins = rings, descriptors, origins
+        self.is_closed = False
+        self.successor: Attachment | None = None
+        self._wiring = wiring
         self._anchors: list[_Anchor] = []
-        self._retired: list[tuple[int, list[int]]] = []
+        self._opened = 0
         self._lost_by_closed = self._lost_reported = 0
         self._lost_is_readable = plan.counts_lost
 
     @property
     def is_over(self) -> bool:
-        return not self._anchors and not self._retired
+        return not self.members and not self._anchors
+
+    @property
+    def events_for_a_thread(self) -> int:
+        return self.plan.event_count(self._wiring.rings.by_cpu)
+
+    @property
+    def events(self) -> int:
+        """How many events the kernel holds for it, inherited copies included."""
+        threads = sum(len(process.threads) for process in self.members) if self.plan.inherits else 0
+        return max(self._opened, threads * self.events_for_a_thread)
 
     def cover(self, tid: int, *, on_exec: bool = False) -> None:
         """Open a thread's groups, on every CPU or on none."""
-        members = {cpu: found for cpu in self._rings.by_cpu if (found := self.plan.members(cpu, on_exec=on_exec))}
+        self._open(tid, f"events on task {tid}", on_exec=on_exec)
+
+    def uncover(self, tid: int) -> None:
+        for anchor in [anchor for anchor in self._anchors if anchor.target == tid]:
+            self._release(anchor)
+
+    def _open(self, target: int, name: str, *, on_exec: bool = False, flags: int = 0) -> None:
+        rings, descriptors = self._wiring.rings.by_cpu, self._wiring.descriptors
+        members = {cpu: found for cpu in rings if (found := self.plan.members(cpu, on_exec=on_exec))}
         needed = sum(map(len, members.values()))
-        self._descriptors.take(needed, _SAMPLING_SHARE)
-        anchor = _Anchor()
+        descriptors.take(needed, SAMPLING_SHARE)
+        anchor, before = _Anchor(target), self._opened
         try:
             for cpu, found in members.items():
-                self._open_group(anchor, tid, cpu, found)
+                try:
+                    self._open_group(anchor, cpu, found, name, flags)
+                except PerfError as error:
+                    if error.errno != errno.ENODEV:  # which means that the CPU has gone offline
+                        raise
             if not on_exec:
-                for group in anchor.groups:
-                    group.leader.enable()
+                for _, group in anchor.groups:
+                    group[0].enable()
         except PerfError:
+            descriptors.give_back(needed - (self._opened - before))
             self._close(anchor)
             raise
-        finally:
-            self._descriptors.give_back(needed - sum(len(group.events) for group in anchor.groups))
+        descriptors.give_back(needed - (self._opened - before))
         if anchor.groups:
             self._anchors.append(anchor)
 
-    def _open_group(self, anchor: _Anchor, tid: int, cpu: int, members: list[tuple[int, Attr]]) -> None:
+    def _open_group(self, anchor: _Anchor, cpu: int, members: list[tuple[int, Attr]], name: str, flags: int) -> None:
         places = tuple(place for place, _ in members)
-        try:
-            group = Group([attr for _, attr in members], tid, cpu, name=f"events on task {tid}")
-        except PerfError as error:
-            if error.errno == errno.ENODEV:  # the CPU has gone offline
-                return
-            raise
-        anchor.groups.append(group)
-        for place, event in zip(places, group.events, strict=True):
+        events: list[Event] = []
+        for place, attr in members:
+            event = Event(attr, anchor.target, cpu, leader=events[0] if events else None, flags=flags, name=name)
+            if not events:
+                anchor.groups.append((places, events))
+            events.append(event)
+            self._opened += 1
             # Members too: each writes its own exit record, and the leader's no longer holds their values.
-            event.redirect(self._rings.by_cpu[cpu].event)
+            event.redirect(self._wiring.rings.by_cpu[cpu].event)
             anchor.ids.append(event.id)
-            self._origins[anchor.ids[-1]] = Origin(self, place, places)
+            self._wiring.origins[anchor.ids[-1]] = Origin(self, place, places)
+
+    def _groups(self) -> Iterator[tuple[tuple[int, ...], list[Event]]]:
+        return (pair for anchor in self._anchors for pair in anchor.groups)
 
     def take_lost(self) -> int:
         """How many records the kernel has dropped since the last call."""
@@ -102,33 +152,38 @@ class Attachment:
     def _read_lost(self, anchor: _Anchor) -> int:
         if self.plan.counts_lost:
             try:
-                anchor.lost = sum(count.lost or 0 for group in anchor.groups for count in group.read().counts)
+                anchor.lost = sum(count.lost or 0 for _, group in anchor.groups for count in group[0].read().counts)
             except PerfError:  # a thread inherited a group that was not yet whole
                 self._lost_is_readable = False
         return anchor.lost
 
     def release_finished(self) -> None:
-        """Close the groups that nothing is left to inherit from, and later forget their ids."""
-        for anchor in [anchor for anchor in self._anchors if anchor.is_over()]:
-            self._lost_by_closed += self._read_lost(anchor)
-            self._anchors.remove(anchor)
-            self._close(anchor)
-        while self._retired and self._retired[0][0] + _ID_GRACE_NS < time.monotonic_ns():
-            for event_id in self._retired.pop(0)[1]:
-                del self._origins[event_id]
+        """Close the groups that nothing is left to inherit from."""
+        poller, by_fd = select.poll(), {anchor.groups[0][1][0].fileno(): anchor for anchor in self._anchors}
+        for fd in by_fd:
+            poller.register(fd, 0)
+        for fd, _ in poller.poll(0):
+            self._release(by_fd[fd])
 
     def stop(self) -> None:
         """Stop sampling, here and in every inherited copy."""
-        for anchor in self._anchors:
-            for group in anchor.groups:
-                group.leader.disable()
+        for _, group in self._groups():
+            group[0].disable()
 
     def close(self) -> None:
+        self.is_closed = True
         while self._anchors:
             self._close(self._anchors.pop())
 
+    def _release(self, anchor: _Anchor) -> None:
+        self._lost_by_closed += self._read_lost(anchor)
+        self._anchors.remove(anchor)
+        self._close(anchor)
+
     def _close(self, anchor: _Anchor) -> None:
-        for group in anchor.groups:
-            group.close()
-            self._descriptors.give_back(len(group.events))
-        self._retired.append((time.monotonic_ns(), anchor.ids))
+        for _, group in anchor.groups:
+            for event in group:
+                event.close()
+            self._opened -= len(group)
+            self._wiring.descriptors.give_back(len(group))
+        self._wiring.retired.append((time.monotonic_ns(), anchor.ids))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -67,6 +69,11 @@ def choose_counters(names: tuple[str, ...], sys_root: Path) -> tuple[list[Counte
     return list(counters.values()), absent
 
 
+def procfs_counters() -> list[Counter]:
+    """The counters that can be had without perf_event."""
+    return [Counter(CounterInfo(name, is_time=name == CPU_TIME), ()) for name in _DEFAULT_EVENTS]
+
+
 def _resolve(name: str, kernel: bool, sys_root: Path) -> Counter:
     variants = parse_event_variants(name, sys_root)
     if not kernel:
@@ -91,24 +98,36 @@ def _why_not(counter: Counter, chosen: list[Counter]) -> str | None:
         cpu = min(cpus or spec.cpus or allowed)
         group = [*(other for earlier in chosen if (other := earlier.on_cpu(cpu))), spec]
         try:
-            with Group(group, cpu=cpu) as trial:
-                if counter.info.multiplexable and cpus and (reason := _try_counting(trial, cpu, allowed)):
+            with _on_cpu(cpu, allowed) as is_there, Group(group, cpu=cpu if is_there or spec.cpus else -1) as trial:
+                if counter.info.multiplexable and (is_there or not spec.cpus) and (reason := _try_counting(trial)):
                     return reason
         except PerfError as error:
             return error.reason
     return None
 
 
-def _try_counting(trial: Group, cpu: int, allowed: set[int]) -> str | None:
-    os.sched_setaffinity(0, {cpu})
+@contextlib.contextmanager
+def _on_cpu(cpu: int, allowed: set[int]) -> Iterator[bool]:
+    """Gives whether the calling thread could be moved there, which a cpuset or a sandbox may forbid."""
     try:
-        deadline = time.thread_time_ns() + _TRIAL_NS
-        while time.thread_time_ns() < deadline:
-            result = trial.read()
-            if result.time_running and (result.values[-1] or trial.events[-1].name not in _OPTIONAL_EVENTS):
-                return None
+        os.sched_setaffinity(0, {cpu})
+    except OSError:
+        yield False
+        return
+    try:
+        yield True
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def _try_counting(trial: Group) -> str | None:
+    deadline = time.thread_time_ns() + _TRIAL_NS
+    while True:
+        result = trial.read()
+        if result.time_running and (result.values[-1] or trial.events[-1].name not in _OPTIONAL_EVENTS):
+            return None
+        if time.thread_time_ns() > deadline:
+            break
     if result.time_running:
         return "it opens but never counts, as with some virtual PMUs"
     return "it never gets a slot on the PMU; ask for fewer events, or stop the other profiler"

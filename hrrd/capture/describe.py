@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from hrrd.archive.sidecar import HrrSearch
 from hrrd.capture.process import CapturedProcess
-from hrrd.discovery.labels import cgroup_labels, environment_labels, workload_of
+from hrrd.discovery.labels import Pods, cgroup_labels, environment_labels, workload_of
+from hrrd.host.cgroups import Cgroups, main_path
 from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.records import ProcessId, ProcessInfo, SourceStatus
 
@@ -24,9 +25,15 @@ class Describer:
     labels: Mapping[str, str] = field(default_factory=dict)
     hrr_bases: tuple[str, ...] = ()
     trust_environment: bool = False
+    pods: Pods = field(default_factory=Pods)
 
     def __post_init__(self) -> None:
         self._boot_id = self.procfs.boot_id()
+        self.cgroups = Cgroups(self.procfs.root)
+
+    def labels_of(self, cgroup_path: str) -> dict[str, str]:
+        labels = cgroup_labels(cgroup_path)
+        return labels | self.pods.labels(labels.get("pod_uid"))
 
     def is_still_there(self, process: CapturedProcess) -> bool:
         """Whether the pid is still this process's. A start time worked out from a FORK record is made exact."""
@@ -43,7 +50,9 @@ class Describer:
             return None
         environment = self.procfs.environment(process.pid)
         process.uid = ids[0]
-        process.labels = cgroup_labels(self.procfs.cgroup(process.pid) or "") | environment_labels(environment)
+        process.cgroups = self.procfs.cgroups(process.pid) or process.cgroups
+        self.cgroups.borrow(process.pid, process.cgroups)
+        process.labels = self.labels_of(main_path(process.cgroups)) | environment_labels(environment)
         bases = list(self.hrr_bases)
         if self.trust_environment and (named := os.fsdecode(environment.get(HRR_VARIABLE.encode(), b""))).strip():
             bases.append(named)
@@ -58,9 +67,10 @@ class Describer:
         while ancestor and not ancestor.workload:
             ancestor = ancestor.parent
         process.workload = (
-            process.workload
+            workload_of(process.labels)
+            or process.workload
             or (ancestor and ancestor.workload)
-            or workload_of(process.labels, process.comm, process.uid)
+            or f"{process.comm}@{process.uid}"
         )
         return ProcessInfo(
             id=ProcessId(self._boot_id, process.pid, process.start_ticks),

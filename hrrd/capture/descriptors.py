@@ -20,8 +20,14 @@ def raise_limit() -> None:
 
 class Descriptors:
     def __init__(self) -> None:
-        self.limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.used = 0
+        self.set_budget(None)
+
+    def set_budget(self, budget: int | None) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.limit = min(limit, budget or limit)
+        cure = "ulimit -n; systemd: LimitNOFILE=" if self.limit == limit else "max_descriptors"
+        self.problem = f"the limit of {self.limit} open files is reached; raise it ({cure})"
         self._available = self.limit - min(_KEPT_FREE, self.limit // 2)
 
     def has_room(self, count: int, share: float = 1.0) -> bool:
@@ -30,8 +36,7 @@ class Descriptors:
 
     def take(self, count: int, share: float = 1.0) -> None:
         if not self.has_room(count, share):
-            problem = f"the limit of {self.limit} open files is reached; raise it (ulimit -n; systemd: LimitNOFILE=)"
-            raise PerfError(errno.EMFILE, problem)
+            raise PerfError(errno.EMFILE, self.problem)
         self.used += count
 
     def give_back(self, count: int) -> None:

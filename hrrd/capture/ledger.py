@@ -6,6 +6,8 @@ Three sources each give a lower bound, and the largest is the total, so it never
 - the thread's own meter, which is exact for a thread that was attached. A thread born later gets one
   once it has lived a while, and what it had used before comes from procfs;
 - the values in its latest sample on each CPU.
+
+Cgroup events leave no exit records, so there a thread that ends unread has only its samples' weights, an estimate.
 """
 
 from __future__ import annotations
@@ -21,7 +23,9 @@ from hrrd.errors import PerfError
 from hrrd.host.procfs import ThreadUsage
 from hrrd.records import Counts, Thread
 
-_METER_SHARE = 0.9
+METER_SHARE = 0.6  # procfs can stand in for a meter, but nothing for sampling events
+_QUIET_NS = 200_000
+_FASTEST_EVENT_NS = 50
 
 
 class Ledger:
@@ -34,6 +38,11 @@ class Ledger:
         self.exit_ns: int | None = None
         self.streams: dict[int, tuple[int, Sequence[int]]] = {}
         """For each CPU, the one leader whose samples are taken, and the values in its latest sample."""
+        self.weight = 0
+        self.recent_ns = 0
+        """The CPU time that the last `take` found."""
+        self.is_unread = True
+        self.is_quiet = self.is_skipped = self.is_doubtful = False
         self._plan = plan
         self._zeros = [0] * len(plan.counters)
         self._totals = self._before_meter = self._origin = self._zeros
@@ -48,15 +57,25 @@ class Ledger:
 
     def start_from(self, usage: ThreadUsage) -> None:
         """For a thread that is older than the capture: what it had used so far is not ours to count."""
-        self._origin = self._from_procfs(usage)
+        self._origin = self._plan.from_procfs(*usage)
+        self.is_unread = False
 
     def note_usage(self, usage: ThreadUsage) -> None:
-        self._before_meter = list(map(max, self._before_meter, map(sub, self._from_procfs(usage), self._origin)))
+        self._before_meter = list(map(max, self._before_meter, self._since_origin(usage)))
+        self.is_unread = False
+
+    def note_final_usage(self, usage: ThreadUsage) -> None:
+        """From taskstats, at the thread's exit."""
+        if self._meter is None:
+            self.note_usage(usage)
+
+    def _since_origin(self, usage: ThreadUsage) -> list[int]:
+        return list(map(sub, self._plan.from_procfs(*usage), self._origin))
 
     def open_meter(self, descriptors: Descriptors, *, on_exec: bool = False) -> None:
         """Without room or permission for one, procfs goes on standing in for it."""
         needed = Meter.descriptors(self._plan)
-        if self._meter is None and descriptors.has_room(needed, _METER_SHARE):
+        if self._meter is None and needed and descriptors.has_room(needed, METER_SHARE):
             with contextlib.suppress(PerfError):
                 self._meter = Meter(self._plan, self.thread.tid, on_exec=on_exec)
                 descriptors.take(needed)
@@ -74,7 +93,7 @@ class Ledger:
         for at, value in (*values.items(), (-2, enabled_ns), (-1, running_ns)):
             final[at] = max(final[at], value)
 
-    def take(self, now_ns: int) -> Counts | None:
+    def take(self, now_ns: int, *, final: bool = False) -> Counts | None:
         """What the totals have risen by since the last call, if anything."""
         bounds = [self._totals, self._sampled(), self._before_meter]
         times = self._times
@@ -83,10 +102,15 @@ class Ledger:
                 bounds.append(list(map(add, self._before_meter, self._meter.read())))
                 times = max(times, (self._meter.enabled_ns, self._meter.running_ns))
         if self._final:
-            final, final_times = self._from_exit_records()
-            bounds.append(final)
-            times = max(times, final_times)
+            at_exit, exit_times = self._from_exit_records()
+            if self._plan.group_reads or self._are_own(at_exit, now_ns):
+                bounds.append(at_exit)
+                times = max(times, exit_times)
+        if final and self.is_unread and self._plan.strategy == "cgroup":
+            bounds.append([self.weight, *self._zeros[1:]])
         totals = list(map(max, *bounds))
+        self.recent_ns = totals[self._plan.cpu_time_index] - self._totals[self._plan.cpu_time_index]
+        self.is_quiet = self.recent_ns < _QUIET_NS
         end_ns = max(min(now_ns, self.exit_ns or now_ns), self._counted_until_ns)
         span_ns, self._counted_until_ns = end_ns - self._counted_until_ns, end_ns
         if totals == self._totals:
@@ -118,13 +142,18 @@ class Ledger:
         scaled[self._plan.cpu_time_index] = max(values[self._plan.cpu_time_index], enabled_ns)
         return scaled, (enabled_ns, running_ns)
 
-    def _from_procfs(self, usage: ThreadUsage) -> list[int]:
-        known = {
-            "task-clock": usage.cpu_ns or 0,
-            "page-faults": usage.faults,
-            "context-switches": usage.context_switches,
-        }
-        # procfs includes faults taken in kernel mode, so it overstates a user-only count. It is still
-        # better than nothing where samples carry no values.
-        trusted = [not c.info.user_only or not self._plan.group_reads for c in self._plan.counters]
-        return [known.get(c.info.name, 0) * ok for c, ok in zip(self._plan.counters, trusted, strict=True)]
+    def _are_own(self, at_exit: list[int], now_ns: int) -> bool:
+        """Without group reads the kernel swaps related threads' events at a switch, and swaps the counts back in
+        the order of its lists. Another profiler's inherited events can upset that order, until a meter ends the
+        swapping. So a meter and procfs come first, and otherwise the counts must be possible."""
+        known = self._plan.from_procfs(1, 1, 1)
+        if self._meter and all(known):
+            return False
+        cpu_ns = at_exit[self._plan.cpu_time_index]
+        rare = [n for at, n in enumerate(at_exit) if at not in self._plan.multiplexable and not self._is_time(at)]
+        life_ns = (self.exit_ns or now_ns) - self.start_ns
+        self.is_doubtful = cpu_ns > 2 * life_ns + 10**8 or max(rare, default=0) * _FASTEST_EVENT_NS > cpu_ns + 10**5
+        return not self.is_doubtful
+
+    def _is_time(self, at: int) -> bool:
+        return self._plan.counters[at].info.is_time

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-STACKS = ("fp", "none")
-STRATEGIES = ("auto", "group-read", "fallback")
+STACKS = ("full", "fp", "none")
+WAITS = ("exact", "sampled")
+STRATEGIES = ("auto", "group-read", "fallback", "cgroup", "threads", "counting", "procfs")
 
 
 @dataclass(frozen=True)
 class CaptureOptions:
-    """With no `events`, the defaults are used. `period`, if given, replaces `frequency_hz`."""
+    """With no `events`, the defaults are used. `period`, if given, replaces `frequency_hz`.
+
+    `off_cpu` is None where nothing was said; `waits` is how it is measured. docs/serve.md compares the strategies.
+    """
 
     frequency_hz: int = 99
     period: int | None = None
     events: tuple[str, ...] = ()
     stacks: str = "fp"
+    stack_bytes: int = 32 << 10
+    off_cpu: bool | None = None
+    waits: str = "exact"
+    python: bool = False
+    until_exec: bool = False
     strategy: str = "auto"
     command_line: bool = False

@@ -10,17 +10,23 @@ from hrrd.archive.outlet import Outlet
 from hrrd.capture.attachment import Attachment
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.ledger import Ledger
-from hrrd.host.procfs import Procfs, process_cpu_ns
+from hrrd.discovery.rules import Claim
+from hrrd.host.procfs import TICK_NS, Procfs, process_cpu_ns, ticks_at
 from hrrd.records import Batch, Counts, Note, SourceStatus, Thread
 from hrrd.stacks.maps import AddressSpace
 
 EXIT_GRACE_NS = 50_000_000  # a thread's final values follow its EXIT record, and it may be preempted between
-_METER_AFTER_NS = 200_000_000
+_METER_AFTER_NS = 100_000_000
+_READ_ALL_EVERY_NS = 10 * 10**9
+_YOUNG_TICKS = 10**9 // TICK_NS
 
 
 @dataclass(eq=False)
 class CapturedProcess:
-    """`parent` is None for a process that was attached or launched, as against one that a captured process forked."""
+    """`parent` is None for a process that was attached or launched, as against one that a captured process forked.
+
+    One that `is_ignored` has inherited events but is not wanted; it is followed only for its descendants' sake.
+    """
 
     pid: int
     parent_pid: int
@@ -34,36 +40,66 @@ class CapturedProcess:
     batch: Batch = field(default_factory=Batch)
     sources: dict[str, SourceStatus] = field(default_factory=dict)
     uid: int | None = None
+    cgroups: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     workload: str = ""
+    claim: Claim | None = None
     outlet: Outlet | None = None
     rollups: dict[str, Thread] = field(default_factory=dict)
     rolled_up: Counter[str] = field(default_factory=Counter)
     end: Note | None = None
     exit_details: dict[str, int] = field(default_factory=dict)
+    heard_exit: tuple[int, int] | None = None
+    """When netlink last told of a thread's exit, and its status."""
     last_exit_ns: int = 0
     exec_ns: int = 0
     needs_describing: bool = True
-    samples: int = 0
-    lost: int = 0
-    children_cpu_ns: int = 0
-    pmu_has_run: bool = False
-    _cpu_ns: int | None = None
+    needs_judging: bool = True
+    is_ignored: bool = False
+    uses_gpu: bool = False
+    resident_bytes: int | None = None
+    has_run: bool = True
+    """Whether it used the CPU between the last two calls of `account`."""
+    ran_at_ns: int = 0
+    cpu_ns: int | None = None
+    """Its CPU clock, which counts from its birth, when it was last seen alive."""
+    _unread_ns: int = 0
+    _all_read_ns: int = 0
+    _has_unread: bool = True
 
     def __post_init__(self) -> None:
-        self.plan = self.attachment.plan
+        self.ran_at_ns = self.start_ns
+        self.join(self.attachment)
+
+    def join(self, attachment: Attachment) -> None:
+        """Become a member of an attachment. `totals` counts from here."""
+        self.attachment.members.pop(self, None)
+        self.attachment, self.plan = attachment, attachment.plan
+        attachment.members[self] = None
         self.totals = [0] * len(self.plan.counters)
 
     def add_thread(self, tid: int, name: str, start_ns: int, covered_ns: int | None) -> Ledger:
         ledger = self.threads[tid] = Ledger(Thread(tid, name), self.plan, start_ns, covered_ns)
         return ledger
 
+    def meet_thread(self, tid: int, procfs: Procfs, now_ns: int, covered_ns: int | None) -> Ledger:
+        """A thread whose birth no record told of. It counts from then, unless that was long before the capture."""
+        stat = procfs.stat(self.pid, tid)
+        ledger = self.add_thread(tid, stat.comm if stat else self.comm, now_ns, covered_ns)
+        is_older = stat and stat.start_ticks < ticks_at(self.start_ns) - _YOUNG_TICKS
+        if is_older and (usage := procfs.thread_usage(self.pid, tid)):
+            ledger.start_from(usage)
+        return ledger
+
     def retire(self, tid: int, now_ns: int, descriptors: Descriptors) -> None:
         """Take a thread's last counts and forget it."""
         ledger = self.threads.pop(tid)
         self.last_exit_ns = max(self.last_exit_ns, ledger.exit_ns or now_ns)
-        self._count(ledger.take(now_ns))
+        self.count(ledger.take(now_ns, final=True))
         ledger.close(descriptors)
+        if ledger.is_doubtful:
+            reason = "the kernel mixed another profiler's counts into some short threads', which are left out"
+            self.set_source(now_ns, SourceStatus("thread totals", "failed", reason))
 
     def set_source(self, time_ns: int, status: SourceStatus) -> None:
         if self.sources.get(status.source, SourceStatus(status.source, "working")) != status:
@@ -72,23 +108,49 @@ class CapturedProcess:
             self.needs_describing = True
 
     def account(self, now_ns: int, procfs: Procfs, descriptors: Descriptors, *, last: bool = False) -> None:
-        """Bring the totals up to date, and retire the threads that have exited."""
+        """Bring the totals up to date, and retire the threads that have exited.
+
+        Threads that were quiet last time are read only if the others leave part of the process's time unexplained.
+        """
         cpu_ns = process_cpu_ns(self.pid)
-        has_run, self._cpu_ns = cpu_ns != self._cpu_ns or last, cpu_ns
+        self.has_run = cpu_ns != self.cpu_ns
+        ran_ns = (cpu_ns or 0) - (self.cpu_ns or 0)
+        if cpu_ns is not None and self.has_run:
+            self.cpu_ns, self.ran_at_ns = cpu_ns, now_ns
+        should_read, self._has_unread = self.has_run or self._has_unread or last, False
+        before_ns, quiet = self.totals[self.plan.cpu_time_index], []
         for tid, ledger in list(self.threads.items()):
             if ledger.exit_ns is None and cpu_ns is None:
                 ledger.exit_ns = now_ns  # its EXIT record was lost, or is still on its way
             if ledger.exit_ns is not None:
-                if last or ledger.exit_ns + EXIT_GRACE_NS < now_ns:
+                if last or self.plan.is_polled or ledger.exit_ns + EXIT_GRACE_NS < now_ns:
                     self.retire(tid, now_ns, descriptors)
-            elif not ledger.has_meter and not last and now_ns - ledger.start_ns < _METER_AFTER_NS:
-                self._cpu_ns = None  # too young to be worth a meter; come back even if the process sleeps
-            elif has_run:
-                if not ledger.has_meter:
-                    self._catch_up(ledger, now_ns, procfs, None if last else descriptors)
-                self._count(ledger.take(now_ns))
-            else:
+            elif not should_read or self.is_ignored:
                 ledger.note_idle(now_ns)
+            elif not ledger.has_meter and not last and now_ns - ledger.start_ns < _METER_AFTER_NS:
+                self._has_unread = True  # too young to be worth a meter; come back even if the process sleeps
+            elif ledger.is_quiet:
+                quiet.append(ledger)
+            else:
+                self._read(ledger, now_ns, procfs, None if last else descriptors)
+        self._unread_ns += ran_ns - (self.totals[self.plan.cpu_time_index] - before_ns)
+        if last or self._unread_ns >= ran_ns // 50 or not ran_ns or now_ns - self._all_read_ns > _READ_ALL_EVERY_NS:
+            self._unread_ns, self._all_read_ns = 0, now_ns
+            for ledger in quiet:
+                self._read(ledger, now_ns, procfs, None if last else descriptors)
+        elif quiet:
+            self._has_unread = True
+
+    def give_meters(self, now_ns: int, procfs: Procfs, descriptors: Descriptors) -> None:
+        """Sooner than `account` would, for where exit records cannot be relied on."""
+        for ledger in self.threads.values():
+            if ledger.is_unread and ledger.exit_ns is None and now_ns - ledger.start_ns >= _METER_AFTER_NS:
+                self._catch_up(ledger, now_ns, procfs, descriptors)
+
+    def _read(self, ledger: Ledger, now_ns: int, procfs: Procfs, descriptors: Descriptors | None) -> None:
+        if not ledger.has_meter:
+            self._catch_up(ledger, now_ns, procfs, descriptors)
+        self.count(ledger.take(now_ns))
 
     def _catch_up(self, ledger: Ledger, now_ns: int, procfs: Procfs, descriptors: Descriptors | None) -> None:
         usage = procfs.thread_usage(self.pid, ledger.thread.tid)
@@ -99,8 +161,8 @@ class CapturedProcess:
         if descriptors:
             ledger.open_meter(descriptors)
 
-    def _count(self, counts: Counts | None) -> None:
+    def count(self, counts: Counts | None) -> None:
         if counts:
             self.batch.counts.append(counts)
             self.totals = list(map(add, self.totals, counts.deltas))
-            self.pmu_has_run |= counts.running_ns > 0
+            self.attachment.totals = list(map(add, self.attachment.totals, counts.deltas))

@@ -2,81 +2,137 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
+import functools
 import logging
+import os
 import time
-from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 from hrrd.archive.store import Store
-from hrrd.capture.attacher import Attacher
-from hrrd.capture.attachment import Attachment
+from hrrd.capture.attacher import Attacher, FindDescendants
+from hrrd.capture.attachment import Attachment, Wiring
+from hrrd.capture.bystanders import Bystanders
+from hrrd.capture.cgroup_attachment import SHORT_LIVED, CgroupAttachment
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.filing import Filing, Tally
+from hrrd.capture.filing import Filing
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.rings import Rings
 from hrrd.capture.tracker import Tracker
+from hrrd.capture.upkeep import Upkeep
+from hrrd.discovery.family import descendants
 from hrrd.errors import PerfError
 from hrrd.gpu.monitor import GpuMonitor
-from hrrd.host.cpus import online_cpus
+from hrrd.host.cgroups import UNIFIED, Cgroup
+from hrrd.host.cpus import cpu_generations
 from hrrd.host.procfs import Stat
 from hrrd.records import Note, SourceStatus, gap
 from hrrd.stacks.kernel import kernel_names_visible
-from hrrd.stacks.maps import Files
+from hrrd.stacks.maps import AddressSpace, Files
 from hrrd.stacks.namer import Namer
 
 log = logging.getLogger(__name__)
 
-_RING_BYTES = 512 << 10
+RING_BYTES = 512 << 10
 _FLUSH_NS = 900_000_000  # with a late step and the write itself, data is in the file within 2 s
-_RECHECK_EVERY_FLUSHES = 30
+_SLOW_CHORES_EVERY_FLUSHES = 4
+_FIRST_CGROUP_PID = 1 << 22  # above every real pid
+_NOTICEABLE_NS = 100_000_000
 
 
 class Recorder:
-    def __init__(self, store: Store, gpu: GpuMonitor, describer: Describer, *, roll_up: bool) -> None:
+    def __init__(
+        self, store: Store, gpu: GpuMonitor, describer: Describer, *, roll_up: bool, rings: Rings | None = None
+    ) -> None:
         self._gpu, self._describer, self._procfs = gpu, describer, describer.procfs
-        self._descriptors = Descriptors()
-        self.rings = Rings(online_cpus(), _RING_BYTES)
-        self._descriptors.used += len(self.rings.by_cpu)
+        self.descriptors = Descriptors()
+        self.rings = rings or Rings(RING_BYTES)
+        self.cpus = cpu_generations()
+        self.attachments: list[Attachment] = []
+        self.records = 0
+        self.after_drain: Callable[[], None] = lambda: None
+        """Runs in each step, once the kernel's records have been taken in."""
+        self._wiring = Wiring(self.rings, self.descriptors)
         self._files = Files(kernel_names=kernel_names_visible())
         self._namer = Namer()
-        self._tracker = Tracker(self._procfs, self._files, self._descriptors)
-        self._attacher = Attacher(self._tracker, self._procfs, self._descriptors, self.drain)
-        self._filing = Filing(store, describer, self._descriptors, roll_up=roll_up)
-        self._attachments: list[Attachment] = []
+        self._tracker = Tracker(self._procfs, self._files, self._wiring)
+        self._attacher = Attacher(self._tracker, self._procfs, self.descriptors, self.drain)
+        self.filing = Filing(store, describer, self.descriptors, roll_up=roll_up)
+        self.upkeep = Upkeep(self._tracker, self._attacher, self.filing, describer, self.descriptors)
+        self.processes = self._tracker.processes
+        self.tally = self.filing.tally
+        self.filing.host_sources = gpu.statuses()
+        self._logged: list[SourceStatus] | None = None
         self._drained_ns = self._flushed_ns = time.monotonic_ns()
         self._flushes = 0
         self._records_were_lost = False
-        self._note_host_sources(self._drained_ns)
-
-    @property
-    def processes(self) -> dict[int, CapturedProcess]:
-        return self._tracker.processes
-
-    @property
-    def tally(self) -> Tally:
-        return self._filing.tally
 
     @property
     def skipped_threads(self) -> int:
         return self._attacher.skipped_threads
 
-    def attach(self, stat: Stat, plan: Plan, *, before_exec: bool = False) -> CapturedProcess:
+    def follow_bystanders(self) -> Bystanders:
+        """Start to remember every process's new mappings. Raises PerfError."""
+        self._open_rings()
+        bystanders = Bystanders()
+        bystanders.open(self.rings)
+        self.descriptors.used += len(self.rings.by_cpu)
+        self._tracker.bystanders = bystanders
+        return bystanders
+
+    def new_attachment(self, plan: Plan, cgroup: Cgroup | None = None, *, whole: bool = False) -> Attachment:
+        """For processes to be attached or moved to. With `whole`, all that runs in the cgroup joins it by itself."""
+        if plan.samples:
+            self._open_rings()
+        attachment = CgroupAttachment(plan, self._wiring, cgroup) if cgroup else Attachment(plan, self._wiring)
+        self.attachments.append(attachment)
+        if whole and isinstance(attachment, CgroupAttachment):
+            attachment.host = self._host_for(attachment)
+        return attachment
+
+    def attach(
+        self, stat: Stat, attachment: Attachment, find: FindDescendants | None = None, *, before_exec: bool = False
+    ) -> CapturedProcess:
         """Capture a process and its descendants, present and future. Raises PerfError if it is refused."""
-        attachment = Attachment(plan, self.rings, self._descriptors, self._tracker.origins)
-        self._attachments.append(attachment)
         if before_exec:
             return self._attacher.attach_before_exec(stat, attachment)
-        root = self._attacher.attach(stat, attachment)
-        self.open_folder(root)
-        return root
+        return self._attacher.attach(stat, attachment, find or functools.partial(descendants, self._procfs))
 
     def open_folder(self, process: CapturedProcess) -> None:
         """Make a process's folder now, rather than with its first batch."""
         self.drain()
-        self._filing.describe(process)
-        self._filing.store.wake()
+        self.upkeep.open_folder(process)
+        self.filing.wake()
+
+    def move(self, processes: Iterable[CapturedProcess], attachment: Attachment) -> None:
+        """Give processes other events, in the same archives. An attachment that they leave empty is closed."""
+        moving = dict.fromkeys(processes)
+        emptied = {p.attachment for p in moving if p.attachment.members.keys() <= moving.keys()}
+        emptied = {old for old in emptied if not (isinstance(old, CgroupAttachment) and old.host and not old.is_closed)}
+        for old in emptied:
+            old.stop()
+        self.drain()
+        self._note_losses(self._drained_ns)
+        moving |= dict.fromkeys(process for old in emptied for process in old.members)  # born meanwhile
+        family = [process for process in moving if self.processes.get(process.pid) is process]
+        start_ns = time.monotonic_ns()
+        self.upkeep.suspend(family, start_ns)
+        for old in emptied:
+            old.close()
+        for process in family:
+            process.join(attachment)
+        for process in family:
+            self._cover_again(process, start_ns)
+        self._attacher.begin_settling(attachment)
+
+    def release(self, attachment: Attachment) -> None:
+        """Close an attachment whose processes are no longer wanted, or have been moved."""
+        for process in list(attachment.members):
+            self.upkeep.forget(process)
+            self._gpu.unwatch(process.pid)
+        attachment.close()
 
     def discard(self, process: CapturedProcess) -> None:
         """Forget a process that never ran, and so has no folder."""
@@ -89,9 +145,11 @@ class Recorder:
 
     def drain(self) -> None:
         records, horizon_ns = self.rings.drain()
+        self.records += len(records)
         self._tracker.dispatch(records)
         if self.rings.overflowed or self._tracker.saw_loss:
             self.rings.overflowed = self._tracker.saw_loss = False
+            self._records_were_lost = True
             self._note_losses(horizon_ns)
         self._drained_ns = horizon_ns
         if self._files.unnamed:
@@ -100,25 +158,57 @@ class Recorder:
 
     def step(self) -> None:
         self.drain()
+        self.after_drain()
         self._attacher.settle()
         self._take_gpu_readings()
         if self._drained_ns - self._flushed_ns >= _FLUSH_NS:
             self._flush(self._drained_ns)
+            return
+        for attachment in self.attachments:
+            if attachment.plan.strategy == "fallback" and attachment.births:
+                for process in attachment.members:
+                    process.give_meters(self._drained_ns, self._procfs, self.descriptors)
 
     def close(self) -> None:
         """Detach from everything, and hand the last batches to the store."""
-        for attachment in self._attachments:
+        for attachment in self.attachments:
             attachment.stop()
         self._gpu.flush()
         self.drain()
+        self.after_drain()
         self._note_losses(self._drained_ns)
         self._take_gpu_readings()
         self._flush(time.monotonic_ns(), last=True)
-        for attachment in self._attachments:
-            attachment.close()
+        if self._tracker.bystanders:
+            self._tracker.bystanders.close()
         self.rings.close()
-        self._filing.store.close()
+        self.filing.store.close()
         self._namer.close()
+
+    def _open_rings(self) -> None:
+        before = len(self.rings.by_cpu)
+        self.rings.open(self.cpus)
+        self.descriptors.used += len(self.rings.by_cpu) - before
+
+    def _host_for(self, attachment: CgroupAttachment) -> CapturedProcess:
+        """A stand-in process for a cgroup, whose folder holds the short-lived processes that have no parent in it."""
+        cgroup = attachment.cgroup
+        pid, name = _FIRST_CGROUP_PID + cgroup.inode % (1 << 26), f"[{os.path.basename(cgroup.path)[:64]}]"
+        maps = AddressSpace(self._files, pid)
+        host = CapturedProcess(pid, 0, cgroup.inode, name, attachment, maps, time.monotonic_ns())
+        del attachment.members[host]
+        host.labels, host.cgroups = self._describer.labels_of(cgroup.path), {UNIFIED: cgroup.path}
+        return host
+
+    def _cover_again(self, process: CapturedProcess, since_ns: int) -> None:
+        try:
+            if self._describer.is_still_there(process):
+                self._attacher.reattach(process)
+        except PerfError as error:
+            if error.errno != errno.ESRCH:
+                log.warning("Process %d cannot be captured any more: %s", process.pid, error.reason)
+        if (now_ns := time.monotonic_ns()) - since_ns > _NOTICEABLE_NS:
+            process.batch.notes.append(gap(since_ns, now_ns, "its events were being replaced"))
 
     def _take_gpu_readings(self) -> None:
         for born in self._tracker.born:
@@ -127,7 +217,9 @@ class Recorder:
         update = self._gpu.take()
         for pid in update.by_pid.keys() | update.notes_by_pid.keys():
             if process := self.processes.get(pid):
-                process.batch.readings += update.by_pid.get(pid, [])
+                readings = update.by_pid.get(pid, [])
+                process.batch.readings += readings
+                process.uses_gpu = process.uses_gpu or any(r.series.name.startswith("gpu_process_") for r in readings)
                 for note in update.notes_by_pid.get(pid, []):
                     if note.kind == "source":
                         process.set_source(note.time_ns, SourceStatus(**note.details))
@@ -136,26 +228,24 @@ class Recorder:
 
     def _note_losses(self, now_ns: int) -> None:
         """The kernel counts lost records for a family, not a process; the one with most samples is charged."""
-        families: dict[Attachment, list[CapturedProcess]] = defaultdict(list)
-        for process in self.processes.values():
-            families[process.attachment].append(process)
-        for attachment in self._attachments:
+        for attachment in self.attachments:
             if lost := attachment.take_lost():
                 self.tally.lost += lost
                 self._records_were_lost = True
-                busiest = max(families[attachment], key=lambda process: len(process.batch.samples), default=None)
-                if busiest:
-                    busiest.lost += lost
-                    busiest.batch.notes.append(gap(self._drained_ns, now_ns, "a ring overflowed", lost))
+                wanted = (process for process in attachment.members if not process.is_ignored)
+                busiest = max(wanted, key=lambda process: len(process.batch.samples), default=None)
+                if charged := busiest or (isinstance(attachment, CgroupAttachment) and attachment.host):
+                    charged.batch.notes.append(gap(self._drained_ns, now_ns, "a ring overflowed", lost))
 
     def _note_host_sources(self, now_ns: int) -> None:
         statuses = self._gpu.statuses()
-        changed = [status for status in statuses if status not in self._filing.host_sources]
-        for status in changed:
-            if status.state != "working" or self._flushes:
+        for status in statuses:
+            if status not in (self._logged or ()) and (status.state != "working" or self._logged is not None):
                 log.info("%s: %s", status.source, status.reason or status.state)
-        if statuses != self._filing.host_sources:
-            self._filing.host_sources = statuses
+        self._logged = statuses
+        if statuses != self.filing.host_sources:
+            changed = [status for status in statuses if status not in self.filing.host_sources]
+            self.filing.host_sources = statuses
             for process in self.processes.values():
                 process.batch.notes += [Note(now_ns, "source", status._asdict()) for status in changed]
                 process.needs_describing = True
@@ -163,58 +253,72 @@ class Recorder:
     def _flush(self, now_ns: int, *, last: bool = False) -> None:
         self._flushed_ns = now_ns
         self._flushes += 1
-        self._note_host_sources(now_ns)
-        doubtful, self._records_were_lost = self._records_were_lost, False
-        replaced, self._tracker.replaced = self._tracker.replaced, []
-        for process in [*reversed(self.processes.values()), *replaced]:
-            if process.threads and (doubtful or (process.pid + self._flushes) % _RECHECK_EVERY_FLUSHES == 0):
-                self._recheck(process, now_ns, records_were_lost=doubtful)
-            process.account(now_ns, self._procfs, self._descriptors, last=last)
-            if last or not process.threads:
-                process.end = self._end_of(process, now_ns, may_reattach=not last and process not in replaced)
-            self._filing.file(process, now_ns)
-            if process.end:
-                self._forget(process)
-        for attachment in self._attachments:
+        if self.processes or not last:
+            self._note_host_sources(now_ns)
+        lost, self._records_were_lost = self._records_were_lost, False
+        for process in self.upkeep.run(now_ns, records_were_lost=lost, last=last):
+            if process.pid not in self.processes:
+                self._gpu.unwatch(process.pid)
+        is_slow_turn = self._flushes % _SLOW_CHORES_EVERY_FLUSHES == 0
+        for attachment in self.attachments:
             attachment.release_finished()
-        self._attachments = [attachment for attachment in self._attachments if not attachment.is_over]
-        self._filing.store.wake()
+            is_over = last or attachment.is_over
+            if isinstance(attachment, CgroupAttachment) and attachment.host:
+                self._file_host(attachment, attachment.host, now_ns, is_over=is_over, with_remainder=is_slow_turn)
+            if is_over:
+                attachment.close()
+        self.attachments = [a for a in self.attachments if a.members or not a.is_closed]
+        self._wiring.forget_retired()
+        if self._tracker.bystanders:
+            self._tracker.bystanders.sweep(records_were_lost=lost)
+        if is_slow_turn and not last:
+            self._describer.cgroups.return_unused(p.cgroups.get(UNIFIED, "") for p in self.processes.values())
+            self._follow_cpus()
+        self.filing.wake()
 
-    def _recheck(self, process: CapturedProcess, now_ns: int, *, records_were_lost: bool) -> None:
-        """Compare with procfs, for what no record tells: a move to another cgroup, or an exit whose record was lost."""
-        living = set(self._procfs.tids(process.pid)) if self._describer.is_still_there(process) else set()
-        stat = self._procfs.stat(process.pid)
-        for tid, ledger in process.threads.items():
-            if tid not in living or stat is None or stat.has_ended:
-                ledger.exit_ns = ledger.exit_ns or now_ns
-        process.needs_describing = True
-        if living and stat and records_were_lost:
-            process.comm = stat.comm
-            self._tracker.read_maps(process, now_ns)
-            for tid in living.difference(process.threads):
-                if (thread := self._procfs.stat(process.pid, tid)) and not thread.is_exiting:
-                    process.add_thread(tid, thread.comm, now_ns, 0)
+    def _file_host(
+        self, attachment: CgroupAttachment, host: CapturedProcess, now_ns: int, *, is_over: bool, with_remainder: bool
+    ) -> None:
+        if (is_over or with_remainder) and not attachment.is_closed:
+            counts = attachment.take_remainder(now_ns, last=is_over)
+            # It also holds the noise between two clocks, which alone is not worth a folder.
+            if counts and (host.outlet or host.batch):
+                host.rollups.setdefault(SHORT_LIVED, counts.thread)
+                host.batch.counts.append(counts)
+        if is_over:
+            host.end = Note(now_ns, "end", {"reason": "detached" if attachment.cgroup.exists() else "exited"})
+            attachment.host = None
+        if host.outlet or host.batch:
+            self.filing.file(host, now_ns)
 
-    def _end_of(self, process: CapturedProcess, now_ns: int, *, may_reattach: bool) -> Note | None:
-        if process.threads:
-            return Note(now_ns, "end", {"reason": "detached"})
-        end_ns = process.last_exit_ns or now_ns
-        if self._describer.is_still_there(process) and self._procfs.living_tids(process.pid):
-            # The kernel takes all events away at the exec of a set-uid program, and reports that as an exit.
-            reason = "the kernel removed the events, as it does when a set-uid program starts"
-            process.batch.notes.append(gap(end_ns, now_ns, reason))
-            if may_reattach:
-                with contextlib.suppress(PerfError):
-                    self._attacher.reattach(process)
-                    process.comm = (self._procfs.stat(process.pid) or process).comm
-                    process.needs_describing = True
-                    return None
-            return Note(now_ns, "end", {"reason": "detached"})
-        return Note(end_ns, "end", {"reason": "exited", **process.exit_details})
+    def _follow_cpus(self) -> None:
+        """A CPU that has come online needs events, and one that was away has lost those of cgroups."""
+        before, self.cpus = self.cpus, cpu_generations()
+        if not self.rings.by_cpu or self.cpus.items() <= before.items():
+            return
+        log.info("A CPU has come online, so the events are opened anew")
+        try:
+            self._open_rings()
+            if self._tracker.bystanders:
+                self._tracker.bystanders.open(self.rings)
+            for old in [attachment for attachment in self.attachments if attachment.plan.samples]:
+                self.reopen(old, old.plan)
+        except PerfError as error:
+            log.warning("Not every CPU is sampled: %s", error)
 
-    def _forget(self, process: CapturedProcess) -> None:
-        self._tracker.forget(process)
-        if process.pid not in self.processes:
-            self._gpu.unwatch(process.pid)
-        while process.parent and process.parent.end:  # so that a long line of forks keeps no ancestors alive
-            process.parent = process.parent.parent
+    def reopen(self, old: Attachment, plan: Plan) -> Attachment:
+        """Replace an attachment by one with another plan of the same strategy, such as a lower rate."""
+        new = self.new_attachment(plan, old.cgroup if isinstance(old, CgroupAttachment) else None)
+        host = None
+        if isinstance(old, CgroupAttachment):
+            host, old.host = old.host, None
+        self.move(old.members, new)
+        old.close()
+        old.successor, new.max_events = new, old.max_events
+        if host and isinstance(new, CgroupAttachment):
+            if host.outlet or host.batch:
+                self.filing.file(host, time.monotonic_ns(), must=True)
+            host.join(new)
+            del new.members[host]
+            new.host = host
+        return new

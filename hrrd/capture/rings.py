@@ -7,6 +7,7 @@ import errno
 import mmap
 import struct
 import time
+from collections.abc import Collection
 from operator import itemgetter
 
 from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
@@ -29,23 +30,42 @@ class Rings:
     `overflowed` is set when a ring was found full. The kernel's own word of that comes only with its next record.
     """
 
-    def __init__(self, cpus: list[int], ring_bytes: int) -> None:
+    def __init__(self, ring_bytes: int, max_bytes: int | None = None) -> None:
         self.by_cpu: dict[int, Ring] = {}
         self.overflowed = False
+        self.shortage: str | None = None
+        """Why the rings are smaller than was wanted."""
         self._held: list[Raw] = []
         self._pages = max(_MIN_PAGES, ring_bytes // mmap.PAGESIZE)
+        self._max_bytes = max_bytes
+
+    @property
+    def locked_bytes(self) -> int:
+        return sum(ring.size + mmap.PAGESIZE for ring in list(self.by_cpu.values()))
+
+    def open(self, cpus: Collection[int]) -> None:
+        """Give a ring to each CPU that has none. Raises PerfError."""
+        missing = [cpu for cpu in cpus if cpu not in self.by_cpu]
+        while self._max_bytes and self._pages > _MIN_PAGES:
+            if (self._pages + 1) * mmap.PAGESIZE * len(cpus) <= self._max_bytes:
+                break
+            self._shrink("max_locked_memory allows no more")
         while True:
             try:
-                for cpu in cpus:
-                    self.add(cpu)
+                for cpu in missing:
+                    self._add(cpu)
                 return
             except PerfError as error:
-                self.close()
+                self._close(missing)
                 if error.errno != errno.EPERM or self._pages <= _MIN_PAGES:
                     raise
-                self._pages //= 2  # the locked-memory allowance is too small
+                self._shrink("the locked-memory limit allows no more; raise it (ulimit -l; systemd: LimitMEMLOCK=)")
 
-    def add(self, cpu: int) -> None:
+    def _shrink(self, why: str) -> None:
+        self._pages //= 2
+        self.shortage = f"the rings hold only {self._pages * mmap.PAGESIZE >> 10} KiB each, as {why}"
+
+    def _add(self, cpu: int) -> None:
         attr = parse_event("dummy:u").attr(
             disabled=1,
             sample_type=COMMON_SAMPLE_TYPE,
@@ -84,7 +104,9 @@ class Rings:
         return records[:cut], horizon_ns
 
     def close(self) -> None:
-        for ring in self.by_cpu.values():
+        self._close(list(self.by_cpu))
+
+    def _close(self, cpus: list[int]) -> None:
+        for ring in filter(None, (self.by_cpu.pop(cpu, None) for cpu in cpus)):
             ring.close()
             ring.event.close()
-        self.by_cpu = {}

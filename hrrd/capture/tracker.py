@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import struct
 from operator import sub
 
-from hrrd.capture.attachment import Attachment, Origin
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.ledger import Ledger
+from hrrd.capture.attachment import Attachment, Wiring
+from hrrd.capture.bystanders import Bystanders
+from hrrd.capture.cgroup_attachment import CgroupAttachment
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.rings import Raw
 from hrrd.host.files import to_text
@@ -27,15 +28,27 @@ _SAMPLE_BODY = 40
 _WORDS = [struct.Struct(f"{count}Q").unpack_from for count in range(64)]
 
 
+def _add_mapping(process: CapturedProcess, record: Mmap) -> None:
+    end = record.address + record.length
+    mapping = Mapping(record.address, end, record.file_offset, record.device or 0, record.inode or 0, record.path)
+    process.maps.add(mapping, record.inode_generation or 0)
+
+
+def _takes_all(attachment: Attachment, pid: int) -> bool:
+    """Whether a process that turns up in a cgroup is captured for that alone. Outside our pid namespace it has none."""
+    return isinstance(attachment, CgroupAttachment) and attachment.host is not None and pid not in (0, os.getpid())
+
+
 class Tracker:
-    def __init__(self, procfs: Procfs, files: Files, descriptors: Descriptors) -> None:
+    def __init__(self, procfs: Procfs, files: Files, wiring: Wiring) -> None:
         self.processes: dict[int, CapturedProcess] = {}
-        self.origins: dict[int, Origin] = {}
+        self.origins = wiring.origins
+        self.bystanders: Bystanders | None = None
         self.born: list[CapturedProcess] = []
         self.replaced: list[CapturedProcess] = []
         """Processes whose pid another has taken before they were finished."""
         self.saw_loss = False
-        self._procfs, self._files, self._descriptors = procfs, files, descriptors
+        self._procfs, self._files, self._descriptors = procfs, files, wiring.descriptors
 
     def adopt(self, stat: Stat, attachment: Attachment, now_ns: int) -> CapturedProcess:
         """Start to follow a process whose birth we did not see."""
@@ -49,16 +62,26 @@ class Tracker:
             ledger.close(self._descriptors)
         if self.processes.get(process.pid) is process:
             del self.processes[process.pid]
+        process.attachment.members.pop(process, None)
         if process in self.born:
             self.born.remove(process)
 
-    def read_maps(self, process: CapturedProcess, now_ns: int) -> None:
+    def read_maps(self, process: CapturedProcess, now_ns: int, *, anew: bool = False) -> None:
         """The kernel reports only the mappings that are made after events are enabled."""
+        if not process.plan.samples:
+            return
         try:
-            for mapping in self._procfs.executable_mappings(process.pid):
+            mappings = self._procfs.executable_mappings(process.pid)
+            if anew and mappings:
+                process.maps = AddressSpace(self._files, process.pid)
+            for mapping in mappings:
                 process.maps.add(mapping)
         except PermissionError:
-            reason = "code that was mapped before the capture has no names; another user's need CAP_SYS_PTRACE"
+            if records := self.bystanders.mappings(process.pid) if self.bystanders else None:
+                for record in records:
+                    _add_mapping(process, record)
+                return
+            reason = "code that was mapped before hrrd looked has no names; another user's need CAP_SYS_PTRACE"
             process.set_source(now_ns, SourceStatus("mappings", "failed", reason))
 
     def _register(self, process: CapturedProcess, time_ns: int) -> None:
@@ -76,6 +99,9 @@ class Tracker:
                 self._on_sample(time_ns, cpu, data)
             elif origin := self.origins.get(_word(data, len(data) - 8)[0]):
                 self._on_side_band(time_ns, cpu, origin.attachment, origin.attachment.plan.decoder.decode(data))
+            elif self.bystanders and _word(data, len(data) - 8)[0] in self.bystanders.ids:
+                self.saw_loss |= kind == RecordType.LOST
+                self.bystanders.on_record(kind, data)
 
     def _on_sample(self, time_ns: int, cpu: int, data: bytes) -> None:
         # The hot path: it reads the few fields that it needs in place, not through the general decoder.
@@ -85,11 +111,11 @@ class Tracker:
             return
         process = self.processes.get(pid) or self._stranger(pid, origin.attachment, time_ns)
         if process is None:
-            origin.attachment.strays += 1
+            origin.attachment.strays += origin.attachment.plan.inherits
             return
-        if (plan := process.plan) is not origin.attachment.plan:
+        if (plan := process.plan) is not origin.attachment.plan or process.is_ignored:
             return
-        ledger = process.threads.get(tid) or self._thread(process, tid, time_ns)
+        ledger = process.threads.get(tid) or process.meet_thread(tid, self._procfs, time_ns, None)
         stream = ledger.streams.get(cpu)
         if stream and stream[0] != leader:
             return  # the thread was both attached and had inherited; one group for each CPU is enough
@@ -114,24 +140,25 @@ class Tracker:
             if plan.period is None:
                 weight = deltas[0]
         ledger.streams[cpu] = (leader, values)
+        ledger.weight += weight
         # Without a callchain, the instruction pointer is a chain of one.
         chain = (plan.has_callchains and data[offset + 8 :]) or data[16:24]
         process.batch.samples.append(Sample(time_ns, ledger.thread, process.maps.stack(chain), weight, deltas))
 
     def _stranger(self, pid: int, attachment: Attachment, time_ns: int) -> CapturedProcess | None:
-        """A process whose FORK record was lost."""
+        """A process whose FORK record was lost, or that was moved into a cgroup."""
+        if not attachment.plan.inherits and not _takes_all(attachment, pid):
+            return None
         stat = self._procfs.stat(pid) if pid else None
         if stat is None or stat.has_ended or stat.start_ticks > ticks_at(time_ns):
             return None
         process = self.adopt(stat, attachment, time_ns)
         process.parent = self.processes.get(stat.parent_pid)
+        process.claim = process.parent.claim if process.parent else None
         self.read_maps(process, time_ns)
+        for tid in self._procfs.living_tids(pid):
+            process.meet_thread(tid, self._procfs, time_ns, None)
         return process
-
-    def _thread(self, process: CapturedProcess, tid: int, time_ns: int) -> Ledger:
-        """A thread whose FORK record was lost, or came before the attach was complete."""
-        stat = self._procfs.stat(process.pid, tid)
-        return process.add_thread(tid, stat.comm if stat else process.comm, time_ns, None)
 
     def _on_side_band(self, time_ns: int, cpu: int, attachment: Attachment, record: Record) -> None:
         if isinstance(record, Lost):
@@ -140,17 +167,20 @@ class Tracker:
             return
         pid, tid = record.pid or 0, record.tid or 0
         if isinstance(record, Fork):
-            self._on_fork(time_ns, attachment, record, pid, tid)
+            if not attachment.plan.is_polled:
+                self._on_fork(time_ns, attachment, record, pid, tid)
             return
         process = self.processes.get(pid)
+        if process is None and isinstance(record, Comm) and record.is_exec and _takes_all(attachment, pid):
+            # It was born outside the cgroup and moved in. The exec says all that is needed, even if it is gone.
+            stat = self._procfs.stat(pid)
+            process = self._new_process(time_ns, attachment, pid, stat.parent_pid if stat else 0, None)
+            process.start_ticks = stat.start_ticks if stat else process.start_ticks
+            process.meet_thread(tid, self._procfs, time_ns, 0)
         if process is None or process.plan is not attachment.plan:
             return
         if isinstance(record, Mmap):
-            end = record.address + record.length
-            mapping = Mapping(
-                record.address, end, record.file_offset, record.device or 0, record.inode or 0, record.path
-            )
-            process.maps.add(mapping, record.inode_generation or 0)
+            _add_mapping(process, record)
         elif isinstance(record, Comm):
             self._on_comm(time_ns, process, tid, record)
         elif isinstance(record, Throttle):
@@ -159,7 +189,7 @@ class Tracker:
         elif isinstance(record, Exit | Read):
             ledger = process.threads.get(tid)
             if ledger is None and isinstance(record, Exit):
-                ledger = self._thread(process, tid, time_ns)
+                ledger = process.meet_thread(tid, self._procfs, time_ns, None)
             if ledger is None:
                 return
             ledger.exit_ns = ledger.exit_ns or time_ns
@@ -172,6 +202,9 @@ class Tracker:
         parent = self.processes.get(record.parent_pid) or self._stranger(record.parent_pid, attachment, time_ns)
         if parent is not None and parent.plan is not attachment.plan:
             return
+        if parent is None and not attachment.plan.inherits and not _takes_all(attachment, record.parent_pid):
+            return
+        attachment = parent.attachment if parent and not parent.plan.inherits else attachment
         process = self.processes.get(pid)
         known = process.threads.get(tid) if process else None
         if pid != record.parent_pid:
@@ -192,6 +225,7 @@ class Tracker:
         ledger = process.add_thread(
             tid, creator.thread.name if creator else process.comm, time_ns, 0 if covered else None
         )
+        attachment.births += 1
         if tid == pid:
             process.comm = ledger.thread.name
 
@@ -201,8 +235,10 @@ class Tracker:
         maps = parent.maps.fork(pid) if parent else AddressSpace(self._files, pid)
         comm = parent.comm if parent else "[unknown]"
         process = CapturedProcess(pid, parent_pid, ticks_at(time_ns), comm, attachment, maps, time_ns, parent)
+        if model := parent or (attachment.host if isinstance(attachment, CgroupAttachment) else None):
+            process.uid, process.cgroups, process.labels = model.uid, model.cgroups, model.labels
         if parent:
-            process.uid, process.labels, process.workload = parent.uid, parent.labels, parent.workload
+            process.workload, process.claim = parent.workload, parent.claim
             process.sources = {name: status for name, status in parent.sources.items() if name == "mappings"}
         self._register(process, time_ns)
         return process
@@ -218,7 +254,8 @@ class Tracker:
         if ledger := process.threads.get(tid):
             ledger.thread.name = name
         if tid == process.pid:
-            process.comm, process.needs_describing = name, True
+            process.comm = name
+            process.needs_describing = process.needs_judging = True
 
     def _hand_over_pid(self, process: CapturedProcess, time_ns: int) -> None:
         """A thread other than the main one that calls exec takes over the pid, and keeps its events."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -51,7 +52,12 @@ def _with_times_attached(argv: Sequence[str]) -> list[str]:
     """argparse would take the value in `--since -10m` for an option."""
     words: list[str] = []
     for word in argv:
-        if words[-1:] in (["--since"], ["--until"]) and words[0] != "record" and word[1:2].isdigit():
+        if (
+            words
+            and re.fullmatch(r"--([ab]-)?(since|until)", words[-1])
+            and words[0] != "record"
+            and word[1:2].isdigit()
+        ):
             words[-1] += f"={word}"
         else:
             words.append(word)

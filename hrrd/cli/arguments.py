@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import argparse
-import logging
-import os
-import re
-import sys
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from hrrd.archive.retention import Budget
-from hrrd.cli.terminal import printable
-from hrrd.quantities import parse_duration, parse_size
+from hrrd.cli.logs import log_to_stderr as log_to_stderr
+from hrrd.errors import UsageError
+from hrrd.service import options
+from hrrd.service.options import Option
+from hrrd.service.settings import default_folder, load_settings, retention_budget
 
 T = TypeVar("T")
 
 RECORD_FOLDER = "hrrd.data"
-SERVICE_FOLDER = "/var/lib/hrrd"
 
 
 def service_folder() -> str:
-    return os.environ.get("STATE_DIRECTORY", "").partition(":")[0] or SERVICE_FOLDER
+    """Where the service keeps its archive, as far as we may read its settings."""
+    try:
+        return load_settings().output
+    except UsageError:
+        return default_folder()
 
 
 def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -30,63 +32,39 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     def convert(text: str) -> T:
         try:
             return parse(text)
-        except (ValueError, re.error, OverflowError) as error:
+        except (ValueError, OverflowError) as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return convert
 
 
-def or_none(parse: Callable[[str], T]) -> Callable[[str], T | None]:
-    return typed(lambda text: None if text.lower() == "none" else parse(text))
+positive, pattern, label = typed(options.positive), typed(options.pattern), typed(options.label)
 
 
-@typed
-def positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**62:
-        raise ValueError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def add_options(parser: argparse.ArgumentParser, title: str, table: Iterable[Option]) -> None:
+    """A flag that is not given leaves no trace, so that it cannot hide a value from the file."""
+    group = parser.add_argument_group(title)
+    for option in table:
+        names = [*filter(None, [option.short]), f"--{option.name.replace('_', '-')}"]
+        details: dict[str, Any] = {"dest": option.name, "help": option.help.replace("%", "%%")}
+        if option.kind == "switch":
+            details["action"] = argparse.BooleanOptionalAction
+        else:
+            details |= {"type": typed(option.parse), "metavar": option.metavar}
+            details["action"] = "append" if option.repeats else "store"
+        group.add_argument(*names, default=argparse.SUPPRESS, **details)
 
 
-@typed
-def pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text)
-    except re.error as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+def given(args: argparse.Namespace, table: Iterable[Option]) -> dict[str, Any]:
+    values = {option.name: getattr(args, option.name) for option in table if option.name in args}
+    if "frequency" in values and "period" in values:
+        raise UsageError("give either -F or -c")
+    return values
 
 
-@typed
-def label(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", key) or len(value) > 256:
-        raise ValueError(f"{text!r} is not a label; write it as name=value, with a value of at most 256 characters")
-    return key, os.fsencode(value).decode("utf-8", "backslashreplace")
-
-
-def add_budget_arguments(parser: argparse.ArgumentParser, default: Budget) -> None:
-    group = parser.add_argument_group("budgets (each may be 'none')")
-    age_ns = or_none(lambda text: int(parse_duration(text) * 1e9))
-    group.add_argument(
-        "--max-size", type=or_none(parse_size), default=default.max_bytes, metavar="SIZE", help="of all data (10GiB)"
-    )
-    group.add_argument("--max-age", type=age_ns, default=default.max_age_ns, metavar="AGE", help="of any data (14d)")
-    group.add_argument(
-        "--max-processes", type=or_none(positive), default=default.max_processes, metavar="N", help="folders (20000)"
-    )
+def add_budget_arguments(parser: argparse.ArgumentParser, default: Budget | None = None) -> None:
+    add_options(parser, "budgets (each may be 'none')", options.RETENTION)
 
 
 def budget_from(args: argparse.Namespace) -> Budget:
-    return Budget(args.max_size, args.max_age, args.max_processes)
-
-
-class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"hrrd: {printable(record.message)}"
-
-
-def log_to_stderr(level: int = logging.INFO) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter())
-    logging.raiseExceptions = False  # a closed stderr must not stop a capture
-    logging.getLogger("hrrd").addHandler(handler)
-    logging.getLogger("hrrd").setLevel(logging.DEBUG if os.environ.get("HRRD_DEBUG") else level)
+    return retention_budget(given(args, options.RETENTION))

@@ -11,12 +11,14 @@ import sys
 import time
 
 from hrrd.archive.layout import pid_of_folder
-from hrrd.cli.arguments import RECORD_FOLDER, log_to_stderr, positive, typed
-from hrrd.cli.capture_arguments import add_capture_arguments, capture_options_from
+from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
+from hrrd.cli.logs import log_to_stderr
 from hrrd.cli.terminal import duration, plural, size
 from hrrd.errors import UsageError
 from hrrd.quantities import parse_duration
+from hrrd.service.options import CAPTURE, RECORDING, capture_options
 from hrrd.service.recording import Outcome, RecordSettings, record_command, record_process
+from hrrd.service.settings import reserve_of
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
     parser.add_argument("--no-hrr", action="store_true", help="do not join the HRR capture that the command makes")
-    add_capture_arguments(parser, frequency_hz=99)
+    add_options(parser, "what is recorded", (*CAPTURE, *RECORDING))
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -40,17 +42,20 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give either a command, as in: hrrd record -- ./train.sh, or -p PID")
     if command and args.duration is not None:
         raise UsageError("-d goes with -p; to limit a command, use: hrrd record -- timeout SECONDS COMMAND")
+    values = given(args, (*CAPTURE, *RECORDING))
+    if values.get("strategy", "auto") not in ("auto", "group-read", "fallback"):
+        raise UsageError(f"the strategy {values['strategy']} is for serve; record has auto, group-read and fallback")
     log_to_stderr(logging.WARNING if args.quiet else logging.INFO)
     run_label = f"{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
     had_earlier_runs = _holds_processes(args.output)
     settings = RecordSettings(
         output=args.output,
-        capture=capture_options_from(args),
-        labels={"run": run_label, **dict(args.label)},
-        hrr_bases=() if args.no_hrr else tuple(args.hrr_base),
+        capture=capture_options(values),
+        labels={"run": run_label, **dict(values.get("label", ()))},
+        hrr_bases=() if args.no_hrr else tuple(values.get("hrr_base", ())),
         join_hrr=not args.no_hrr,
-        reserve=args.reserve,
-        gpu_interval_s=args.gpu_interval,
+        reserve=reserve_of(values),
+        gpu_interval_s=values.get("gpu_interval", 0.1),
     )
     outcome = record_command(command, settings) if command else record_process(args.pid, args.duration, settings)
     if outcome.failures < outcome.processes:

@@ -3,51 +3,39 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import os
 
-from hrrd.archive.retention import Budget
-from hrrd.cli.arguments import (
-    add_budget_arguments,
-    budget_from,
-    log_to_stderr,
-    pattern,
-    positive,
-    service_folder,
-    typed,
-)
-from hrrd.cli.capture_arguments import add_capture_arguments, capture_options_from
-from hrrd.discovery.selector import Selector
-from hrrd.quantities import parse_address
-from hrrd.service.daemon import ServeSettings, serve
+from hrrd.cli.arguments import add_options, given
+from hrrd.cli.logs import log_to_stderr
+from hrrd.service import options
+from hrrd.service.settings import DEFAULT_FILE, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", default=service_folder(), metavar="DIR", help="the archive (%(default)s)")
-    parser.add_argument("--listen", type=typed(parse_address), default="127.0.0.1:9713", metavar="HOST:PORT")
-    group = parser.add_argument_group("which processes")
-    group.add_argument("--pid", type=positive, action="append", default=[], metavar="N")
-    group.add_argument("--comm", type=pattern, action="append", default=[], metavar="REGEX")
-    group.add_argument("--cgroup", action="append", default=[], metavar="GLOB")
-    group.add_argument("--uid", type=int, action="append", default=[], metavar="N")
-    parser.add_argument("--hold-xe", action="store_true")
-    add_capture_arguments(parser, frequency_hz=19)
-    add_budget_arguments(parser, Budget())
+    parser.epilog = (
+        "Each flag is also a key in the file (max_size) and a variable (HRRD_MAX_SIZE); flags beat variables, which "
+        "beat the file. SIGHUP reloads, SIGUSR1 pauses and SIGUSR2 resumes."
+    )
+    parser.add_argument("--config", metavar="FILE", help=f"a TOML file ({DEFAULT_FILE}, if there is one)")
+    parser.add_argument("--check-config", action="store_true", help="check the settings, and exit")
+    add_options(parser, "the service", options.SERVICE)
+    title = "which processes, with their descendants (GPU users, and those that stay busy)"
+    add_options(parser, title, (options.PIDS, *options.MATCHERS))
+    add_options(parser, "what is recorded", (*options.CAPTURE, *options.RECORDING))
+    add_options(parser, "budgets of the archive (each may be 'none')", options.RETENTION)
+    add_options(parser, "budgets of the daemon", options.BUDGETS)
 
 
 def run(args: argparse.Namespace) -> int:
-    log_to_stderr()
-    serve(
-        ServeSettings(
-            output=args.output,
-            listen=args.listen,
-            capture=capture_options_from(args),
-            pids=tuple(args.pid),
-            selector=Selector(tuple(args.comm), tuple(args.uid), tuple(args.cgroup)),
-            labels=dict(args.label),
-            hrr_bases=tuple(args.hrr_base),
-            budget=budget_from(args),
-            reserve=args.reserve,
-            gpu_interval_s=args.gpu_interval,
-            hold_xe=args.hold_xe,
-        )
-    )
+    from hrrd.service.daemon import check_settings, serve  # which --help has no need of
+
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or a worker that imports numpy starts a thread for each CPU
+    log_to_stderr(without_repeats=True)
+    load = functools.partial(load_settings, args.config, given(args, options.SERVE))
+    if args.check_config:
+        check_settings(load())
+        print("The settings are valid.")
+    else:
+        serve(load)
     return 0

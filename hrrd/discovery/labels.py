@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
+import time
 from collections.abc import Mapping
 
 from hrrd.host.files import to_text
@@ -12,6 +15,8 @@ _POD = re.compile(r"(?:^|-)pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{1
 _SLURM_JOB = re.compile(r"job_([0-9]+)$")
 _UNIT = re.compile(r"[^:]+\.(?:service|scope)$")
 _ENVIRONMENT = {b"RANK": "rank", b"LOCAL_RANK": "local_rank"}
+_DOWNWARD_API = {"POD_NAME": "pod", "POD_NAMESPACE": "namespace", "POD_UID": "pod_uid"}
+_RELIST_S = 0.5
 _GROUPING = ("pod_uid", "slurm_job", "container")
 
 
@@ -36,9 +41,42 @@ def environment_labels(environment: Mapping[bytes, bytes]) -> dict[str, str]:
     return {label: to_text(environment[key][:32]) for key, label in _ENVIRONMENT.items() if key in environment}
 
 
-def workload_of(labels: Mapping[str, str], comm: str, uid: int | None) -> str:
-    """What shares one fair share of the budgets: a pod, job, container or service, or else a user's program."""
+def workload_of(labels: Mapping[str, str]) -> str | None:
+    """The pod, job, container or service that a process belongs to. It shares one fair share of the budgets."""
     for key in _GROUPING:
         if key in labels:
             return f"{key}={labels[key]}"
-    return f"unit={labels['unit']}" if labels.get("unit", "").endswith(".service") else f"{comm}@{uid}"
+    return f"unit={labels['unit']}" if labels.get("unit", "").endswith(".service") else None
+
+
+def own_cgroup(path: str) -> str | None:
+    """The part of a path that is one workload's own: its container, job or service. A login session is nobody's."""
+    parts = path.split("/")
+    labels = cgroup_labels(path)
+    key = next((key for key in ("container", "slurm_job", "unit") if key in labels), None)
+    if key is None or (key == "unit" and not re.fullmatch(r"(?!user@).*\.service", labels[key])):
+        return None
+    prefixes = ("/".join(parts[:end]) for end in range(2, len(parts) + 1))
+    return next(prefix for prefix in prefixes if cgroup_labels(prefix).get(key) == labels[key])
+
+
+class Pods:
+    """Names pods without cluster credentials: ours from the downward API, others from the kubelet's log folders."""
+
+    def __init__(self, log_folder: str | None = None, environment: Mapping[str, str] | None = None) -> None:
+        environment = environment or {}
+        self._own = {label: environment[key][:253] for key, label in _DOWNWARD_API.items() if environment.get(key)}
+        self._log_folder = log_folder
+        self._by_uid: dict[str, dict[str, str]] = {}
+        self._listed_s = -_RELIST_S
+
+    def labels(self, pod_uid: str | None) -> dict[str, str]:
+        """A sidecar's own cgroup namespace hides its pod's uid, so what has none is taken to be in our pod."""
+        if pod_uid is None or pod_uid == self._own.get("pod_uid"):
+            return self._own
+        if pod_uid not in self._by_uid and self._log_folder and time.monotonic() - self._listed_s >= _RELIST_S:
+            self._listed_s = time.monotonic()
+            with contextlib.suppress(OSError):
+                names = (name.split("_") for name in map(to_text, os.listdir(os.fsencode(self._log_folder))))
+                self._by_uid = {n[2]: {"namespace": n[0], "pod": n[1]} for n in names if len(n) == 3}
+        return self._by_uid.get(pod_uid) or ({} if "pod_uid" in self._own else self._own)

@@ -3,11 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from hrrd.host.files import read_text
 from hrrd.host.procfs import Procfs, Stat, process_cpu_ns
 
-_FULL_LOOK_EVERY = 30
+BUSY_SHARE = 0.2
+BUSY_FOR_NS = 1_700_000_000
+_YOUNG_ROUNDS = 5
+_IDLE_LOOK_EVERY = 2
+_FULL_LOOK_EVERY = 60
+
+
+class Sighting(NamedTuple):
+    """`is_busy` means that it has used a fifth of a CPU at every look for about two seconds."""
+
+    stat: Stat
+    is_busy: bool
+
+
+@dataclass(slots=True)
+class _Known:
+    cpu_ns: int | None = None
+    looked_ns: int = 0
+    busy_since_ns: int = 0
+    parent_pid: int = 0
+    is_kernel_thread: bool = False
 
 
 class Poller:
@@ -18,22 +43,85 @@ class Poller:
 
     def __init__(self, procfs: Procfs) -> None:
         self._procfs = procfs
-        self._cpu_ns: dict[int, int | None] = {}
+        self._known: dict[int, _Known] = {}
+        self._active: dict[int, int] = {}
+        """The round in which each young or lately running process was last seen to run."""
+        self._children: dict[int, list[int]] | None = None
+        self._last_pid: str | None = None
+        self._workers: set[int] = set()
         self._round = 0
 
-    def poll(self, skip: Container[int]) -> Iterator[Stat]:
-        """New processes first, newest first. Never kernel threads, ourselves or our workers."""
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._known
+
+    def poll(self, skip: Container[int], *, everything: bool = False) -> list[Sighting]:
+        """Parents before their children. Never kernel threads, ourselves or our workers."""
         self._round += 1
-        before = self._cpu_ns
-        self._cpu_ns = now = {pid: process_cpu_ns(pid) for pid in self._procfs.pids() if pid not in skip}
-        new = [pid for pid in reversed(now) if pid not in before]
-        known = [
-            pid
-            for pid in now
-            if pid in before and (now[pid] != before[pid] or (pid + self._round) % _FULL_LOOK_EVERY == 0)
-        ]
-        own = os.getpid()
-        for pid in new + known:
-            stat = self._procfs.stat(pid)
-            if stat and not stat.is_kernel_thread and not stat.has_ended and own not in (pid, stat.parent_pid):
-                yield stat
+        known, active = self._known, self._active
+        # While the host has handed out no pid, the list cannot have grown.
+        last_pid = (read_text(self._procfs.root / "loadavg") or "").rpartition(" ")[2]
+        if last_pid != self._last_pid or last_pid in ("", "0") or self._round % _YOUNG_ROUNDS == 0:
+            self._last_pid, pids = last_pid, set(self._procfs.pids())
+            for pid in known.keys() - pids:
+                del known[pid]
+                active.pop(pid, None)
+            for pid in pids.difference(known):
+                known[pid], active[pid] = _Known(), self._round
+        due = known if everything or self._round % _IDLE_LOOK_EVERY == 0 else list(active)
+        turn, now_ns = self._round // _IDLE_LOOK_EVERY % _FULL_LOOK_EVERY, time.monotonic_ns()
+        sightings = []
+        for pid in due:
+            entry = known[pid]
+            if entry.is_kernel_thread and pid % _FULL_LOOK_EVERY != turn:
+                continue
+            cpu_ns = process_cpu_ns(pid)
+            is_due = cpu_ns != entry.cpu_ns or pid in active or everything or pid % _FULL_LOOK_EVERY == turn
+            if is_due and (sighting := self._look(pid, entry, cpu_ns, now_ns, pid in skip)):
+                sightings.append(sighting)
+        return sorted(sightings, key=lambda sighting: (sighting.stat.start_ticks, sighting.stat.pid))
+
+    def _look(self, pid: int, entry: _Known, cpu_ns: int | None, now_ns: int, skip: bool) -> Sighting | None:
+        used_ns = (cpu_ns or 0) - (entry.cpu_ns or 0)
+        if used_ns and entry.looked_ns:
+            self._active[pid] = self._round
+        elif self._round - self._active.get(pid, 0) >= _YOUNG_ROUNDS:
+            self._active.pop(pid, None)
+        is_busy = entry.looked_ns and used_ns >= BUSY_SHARE * min(now_ns - entry.looked_ns, BUSY_FOR_NS)
+        entry.busy_since_ns = (entry.busy_since_ns or max(entry.looked_ns, now_ns - 10**9)) if is_busy else 0
+        entry.cpu_ns, entry.looked_ns = cpu_ns, now_ns
+        stat = None if skip else self._procfs.stat(pid)
+        if stat is None or stat.has_ended:
+            return None
+        entry.is_kernel_thread = stat.is_kernel_thread
+        if entry.parent_pid != stat.parent_pid:
+            entry.parent_pid, self._children = stat.parent_pid, None
+        if stat.parent_pid == os.getpid():
+            self._workers = {pid, *self.workers()}
+        if stat.is_kernel_thread or os.getpid() in (pid, stat.parent_pid):
+            return None
+        return Sighting(stat, bool(is_busy) and now_ns - entry.busy_since_ns >= BUSY_FOR_NS)
+
+    def eligible(self, pid: int) -> Stat | None:
+        stat = self._procfs.stat(pid)
+        is_out = stat is None or stat.has_ended or stat.is_kernel_thread or os.getpid() in (pid, stat.parent_pid)
+        return None if is_out else stat
+
+    def workers(self) -> list[int]:
+        """Our own children."""
+        return [pid for pid in self._workers if pid in self._known]
+
+    def children(self, pid: int) -> list[int]:
+        """As of the last look."""
+        if self._children is None:
+            self._children = defaultdict(list)
+            for child, entry in self._known.items():
+                self._children[entry.parent_pid].append(child)
+        return self._children.get(pid, [])
+
+    def descendants(self, root: Stat) -> list[Stat]:
+        """Parents before their children, and never ourselves. Those born since the last look come with the next."""
+        found = [root]
+        for parent in found:
+            stats = (self._procfs.stat(pid) for pid in self.children(parent.pid) if pid != os.getpid())
+            found += [stat for stat in stats if stat and stat.parent_pid == parent.pid and not stat.has_ended]
+        return found[1:]

@@ -78,7 +78,8 @@ class Amdgpu(Driver):
         if not self._gpu_ids or self.process_health != WORKING:
             return []
         clients, copy_time = [], {}
-        for pid in (int(name) for name in list_folder(self._kfd / "proc") if name.isdecimal()):
+        self.named_pids = {int(name) for name in list_folder(self._kfd / "proc") if name.isdecimal()}
+        for pid in sorted(self.named_pids):
             # A ROCm process has these files for every GPU that it can see, used or not.
             vram = self._sum(pid, "vram") if pid in pids else None
             if vram is None or not (vram or pid in self._copy_time):

@@ -58,6 +58,8 @@ class Driver:
         self.engines: list[Engine] = []
         self.health = Health("absent", f"the {device.driver} driver has no device-wide engine counters")
         self.process_health = WORKING
+        self.named_pids: set[int] = set()
+        """Every process that the driver itself lists as a user, watched or not."""
         self.problems: dict[str, str] = {}
         self.pause: str | None = None
         self._sensors: dict[Series, Sensor] = {}

@@ -128,6 +128,13 @@ class GpuMonitor:
         """The running totals of each GPU that is present."""
         return [sampler.board.snapshot() for sampler in self._samplers]
 
+    def has_devices(self) -> bool:
+        return bool(self._devices)
+
+    def named_pids(self) -> set[int]:
+        """The processes that amdkfd and NVML list as their users."""
+        return {pid for sampler in self._samplers for pid in sampler.named_pids}
+
     def statuses(self) -> list[SourceStatus]:
         samplers, scanner = self._samplers, self._scanner
         if samplers:

@@ -159,6 +159,7 @@ class Nvidia(Driver):
         except _NvmlError as error:
             self.process_health = Health("failed", f"{error}. Only device-wide figures are kept")
             return []
+        self.named_pids = {process.pid for process in listed}
         memory = {process.pid: process.usedGpuMemory for process in listed if process.pid in pids}
         samples = self._samples(was_idle=self._busy_ns <= last_ns)
         span_ns = now_ns - last_ns

@@ -129,6 +129,10 @@ class Sampler(Worker):
             self._refresh_is_due_ns = now_ns + min(now_ns - self._started_ns, _LONGEST_REFRESH_NS)
             self._driver.refresh(self._gate)
 
+    @property
+    def named_pids(self) -> set[int]:
+        return self._driver.named_pids
+
     def _read_clients(self, now_ns: int, holders: list[Holder], *, slow: bool) -> list[Client]:
         """Those that were read in this step. The others stay as they were last seen."""
         fresh: list[Client] = []

@@ -27,7 +27,7 @@ _PATIENCE_S = 0.25
 _LONGEST_PERIOD_NS = 2 * SECOND_NS
 _COST_FACTOR = 100  # settled processes are scanned so seldom that it takes at most 1% of a CPU
 # These open a GPU on behalf of others and keep a copy of the descriptor, without ever submitting work.
-_BROKERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")
+BROKERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")
 
 
 @dataclass(eq=False, slots=True)
@@ -128,7 +128,7 @@ class Scanner(Worker):
                 unidentified.append(path)
         if found or unidentified:
             status = self._procfs.stat(watch.pid)
-            watch.rank = (status.comm in _BROKERS, status.start_ticks, watch.pid) if status else (False, 0, watch.pid)
+            watch.rank = (status.comm in BROKERS, status.start_ticks, watch.pid) if status else (False, 0, watch.pid)
         watch.descriptors, watch.refusal = dict(list(found.items())[:MAX_CLIENTS]), None
         if unidentified and len(self._blocked) < _MAX_BLOCKED_READS:
             # Only the fdinfo can tell what these are, and reading a hung GPU's must not stop the scan.

@@ -20,3 +20,14 @@ def parse_cpu_list(text: str) -> list[int]:
 def online_cpus(sys_root: Path = SYS_ROOT) -> list[int]:
     text = read_text(sys_root / "devices/system/cpu/online")
     return parse_cpu_list(text) if text else list(range(os.cpu_count() or 1))
+
+
+def cpu_generations(sys_root: Path = SYS_ROOT) -> dict[int, int]:
+    """A number for each online CPU that changes if it has been offline, however briefly: its topology is made anew."""
+    generations = {}
+    for cpu in online_cpus(sys_root):
+        try:
+            generations[cpu] = os.stat(f"{sys_root}/devices/system/cpu/cpu{cpu}/topology").st_ino
+        except OSError:
+            generations[cpu] = 0
+    return generations

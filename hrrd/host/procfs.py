@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hrrd.host.files import PROC_ROOT, read_bytes, read_text, to_text
 
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x00200000
 
 
@@ -23,6 +24,8 @@ class Stat(NamedTuple):
     thread_count: int
     start_ticks: int
     is_exiting: bool = False
+    reaped_cpu_ns: int = 0
+    reaped_faults: int = 0
 
     @property
     def has_ended(self) -> bool:
@@ -61,6 +64,8 @@ def parse_stat(raw: bytes) -> Stat:
         thread_count=int(fields[17]),
         start_ticks=int(fields[19]),
         is_exiting=bool(int(fields[6]) & _PF_EXITING),
+        reaped_cpu_ns=(int(fields[13]) + int(fields[14])) * TICK_NS,
+        reaped_faults=int(fields[8]) + int(fields[10]),
     )
 
 
@@ -139,16 +144,17 @@ class Procfs:
         """The pid as the process itself sees it."""
         return int(self.status(pid).get("NSpid", str(pid)).split()[-1])
 
-    def cgroup(self, pid: int) -> str | None:
-        """The path in the unified hierarchy or, on a host without one, in systemd's."""
-        paths = {}
-        for line in (read_text(f"{self.root}/{pid}/cgroup") or "").split("\n"):
-            _, _, rest = line.partition(":")
-            controllers, _, path = rest.partition(":")
-            paths[controllers] = path
-        if paths.get("", "/") in ("/", "") and "name=systemd" in paths:
-            return paths["name=systemd"]
-        return paths.get("") or None
+    def cgroups(self, pid: int) -> dict[str, str]:
+        """The process's path in each hierarchy, by controller; that of version 2 has the empty name."""
+        lines = (line.split(":", 2) for line in (read_text(f"{self.root}/{pid}/cgroup") or "").split("\n"))
+        return {name: line[2] for line in lines if len(line) == 3 for name in line[1].split(",")}
+
+    def resident_bytes(self, pid: int, tid: int) -> int | None:
+        """By way of a living thread, as one that has exited shows no memory."""
+        try:
+            return int(read_bytes(f"{self.root}/{pid}/task/{tid}/statm").split()[1]) * _PAGE_BYTES or None
+        except (OSError, IndexError):
+            return None
 
     def command_line(self, pid: int) -> bytes | None:
         try:

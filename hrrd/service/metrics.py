@@ -1,81 +1,74 @@
-"""The daemon's Prometheus series, apart from the GPUs'. docs/metrics.md lists them."""
+"""The Prometheus series of processes and workloads. docs/metrics.md lists them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hrrd.archive.store import Store
-from hrrd.capture.recorder import Recorder
-from hrrd.records import SourceStatus
+from hrrd.service.book import CHILDREN_CPU, CPU, GPU_BUSY, LOST, SAMPLES, Book, Page
 
-_PROCESS = ["pid", "comm"]
-_NAMED_COUNTERS = {
-    "task-clock": ("hrrd_process_cpu_seconds", "CPU time of the process since its capture began.", 1e-9),
-    "page-faults": ("hrrd_process_page_faults", "Page faults of the process.", 1),
-    "context-switches": ("hrrd_process_context_switches", "Context switches of the process.", 1),
+# For each total: the metric's name after its prefix, the factor to its unit, and what it is.
+_SHARED = {
+    CPU: ("cpu_seconds", 1e-9, "CPU time"),
+    "page-faults": ("page_faults", 1, "Page faults"),
+    "context-switches": ("context_switches", 1, "Context switches"),
 }
+_OF_PROCESSES = _SHARED | {
+    CHILDREN_CPU: ("children_cpu_seconds", 1e-9, "CPU time of the short-lived children"),
+    SAMPLES: ("samples", 1, "Samples taken"),
+    LOST: ("lost_samples", 1, "Lost records"),
+}
+_OF_WORKLOADS = _SHARED | {GPU_BUSY: ("gpu_busy_seconds", 1e-9, "GPU engine time, summed over all engines,")}
+
+
+def _families(prefix: str, table: dict[str, tuple[str, float, str]], whose: str) -> dict[str, Metric]:
+    return {
+        key: CounterMetricFamily(f"{prefix}_{name}", f"{text} of {whose}.") for key, (name, _, text) in table.items()
+    }
 
 
 class ProcessCollector(Collector):
     """Runs on a scrape's thread. It copies what the loop last published, and takes no lock that the drain needs."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, book: Book) -> None:
+        self._book = book
 
-    def collect(self) -> Iterator[Metric]:
-        named = {
-            key: CounterMetricFamily(name, text, labels=_PROCESS) for key, (name, text, _) in _NAMED_COUNTERS.items()
-        }
-        events = CounterMetricFamily(
-            "hrrd_process_events", "Other counters of the process.", labels=[*_PROCESS, "event"]
-        )
-        samples = CounterMetricFamily("hrrd_process_samples", "Samples taken of the process.", labels=_PROCESS)
-        lost = CounterMetricFamily("hrrd_process_lost_samples", "Records that the kernel dropped.", labels=_PROCESS)
-        children = CounterMetricFamily(
-            "hrrd_process_children_cpu_seconds", "CPU time of short-lived children rolled up here.", labels=_PROCESS
-        )
-        for process in list(self._recorder.processes.values()):
-            if process.outlet is None:
+    def collect(self) -> Iterable[Metric]:
+        book = self._book
+        return [
+            *self._of_processes([*book.processes.copy().values(), book.other_processes]),
+            *self._of_workloads([*book.workloads.copy().values(), book.other_workloads]),
+        ]
+
+    def _of_processes(self, pages: list[Page]) -> Iterable[Metric]:
+        families = _families("hrrd_process", _OF_PROCESSES, "a process, since its capture began")
+        events = CounterMetricFamily("hrrd_process_events", "Other perf counters of a process.")
+        resident = GaugeMetricFamily("hrrd_process_resident_bytes", "Resident memory of a living process.")
+        info = GaugeMetricFamily("hrrd_process_info", "1 for a living process, with what it belongs to.")
+        for page in pages:
+            if not page.totals:
                 continue
-            labels = [str(process.pid), process.comm]
-            for counter, total in zip(process.plan.info.counters, process.totals, strict=True):
-                if counter.name in named:
-                    named[counter.name].add_metric(labels, total * _NAMED_COUNTERS[counter.name][2])
-                elif process.pmu_has_run or not counter.multiplexable:
-                    events.add_metric([*labels, counter.name], total)
-            samples.add_metric(labels, process.samples)
-            lost.add_metric(labels, process.lost)
-            if process.children_cpu_ns:
-                children.add_metric(labels, process.children_cpu_ns * 1e-9)
-        yield from (*named.values(), events, samples, lost, children)
+            labels = {"pid": page.labels["pid"], "comm": page.labels["comm"]}
+            for key, total in page.totals.items():
+                if key in families:
+                    families[key].add_sample(f"{families[key].name}_total", labels, total * _OF_PROCESSES[key][1])
+                else:
+                    events.add_sample(f"{events.name}_total", labels | {"event": key}, total)
+            if (resident_bytes := page.resident_bytes) is not None:
+                resident.add_sample(resident.name, labels, resident_bytes)
+            if page.members and page.cost:
+                info.add_sample(info.name, page.labels, 1)
+        return [*families.values(), events, resident, info]
 
-
-class HealthCollector(Collector):
-    def __init__(self, recorder: Recorder, store: Store, statuses: Callable[[], list[SourceStatus]]) -> None:
-        self._recorder, self._store, self._statuses = recorder, store, statuses
-
-    def collect(self) -> Iterator[Metric]:
-        states = GaugeMetricFamily(
-            "hrrd_source_state", "1 for each source's present state.", labels=["source", "state"]
-        )
-        reasons = GaugeMetricFamily("hrrd_source_problem", "Why a source does not work.", labels=["source", "reason"])
-        for status in self._statuses():
-            for state in ("working", "absent", "failed"):
-                states.add_metric([status.source, state], state == status.state)
-            if status.state != "working":
-                reasons.add_metric([status.source, status.reason], 1)
-        yield from (states, reasons)
-        recorder, store = self._recorder, self._store
-        yield GaugeMetricFamily("hrrd_captured_processes", "Processes being captured.", len(recorder.processes))
-        for name, text, value in (
-            ("samples", "Samples taken.", recorder.tally.samples),
-            ("lost_samples", "Records that the kernel dropped because a ring was full.", recorder.tally.lost),
-            ("skipped_threads", "Threads that were counted but could not be sampled.", recorder.skipped_threads),
-            ("archive_written_bytes", "Bytes written to the archive.", store.bytes_written),
-            ("archive_dropped_samples", "Samples dropped because the disk was full or slow.", store.dropped_samples),
-            ("archive_failures", "Captures whose archive was refused or stopped.", store.failures),
-        ):
-            yield CounterMetricFamily(f"hrrd_{name}", text, value)
+    def _of_workloads(self, pages: list[Page]) -> Iterable[Metric]:
+        families = _families("hrrd_workload", _OF_WORKLOADS, "a pod, job, container or unit, dead processes included")
+        processes = GaugeMetricFamily("hrrd_workload_processes", "Its living processes that have a folder.")
+        for page in pages:
+            labels, totals = {name: value for name, value in page.labels.items() if value}, page.totals
+            for key in totals.keys() & families.keys():
+                families[key].add_sample(f"{families[key].name}_total", labels, totals[key] * _OF_WORKLOADS[key][1])
+            if totals:
+                processes.add_sample(processes.name, labels, page.members)
+        return [*families.values(), processes]

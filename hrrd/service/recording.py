@@ -78,7 +78,7 @@ def record_command(command: Sequence[str], settings: RecordSettings) -> Outcome:
     launch = Launch(command)
     outcome = Outcome()
     with _recording(settings, outcome) as (recorder, loop):
-        process = recorder.attach(find_process(Procfs(), launch.pid), plan, before_exec=True)
+        process = recorder.attach(find_process(Procfs(), launch.pid), recorder.new_attachment(plan), before_exec=True)
         try:
             launch.release()
         except BaseException:
@@ -100,7 +100,8 @@ def record_process(pid: int, seconds: float | None, settings: RecordSettings) ->
     stat = find_process(Procfs(), pid)
     outcome = Outcome()
     with _recording(settings, outcome) as (recorder, loop):
-        process = recorder.attach(stat, plan)
+        process = recorder.attach(stat, recorder.new_attachment(plan))
+        recorder.open_folder(process)
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while process.end is None and (left_s := deadline - time.monotonic()) > 0:
             if any(received.number != signal.SIGCHLD for received in loop.turn(left_s)):

@@ -51,6 +51,8 @@ def test_totals_agree_with_getrusage_and_perf_stat(tmp_path, workload, strategy)
         assert thread["comm"].startswith("worker-")
         assert_close(thread["counters"], truth, slack={"context-switches": 5})
     assert_close(process["counters"], whole)
+    if process["capture"]["strategy"] == "fallback":
+        return  # the kernel may mix our counts into perf stat's; see docs/serve.md
     rows = [line.split(",") for line in (tmp_path / "stat").read_text().splitlines() if "," in line]
     theirs = {row[2].partition(":")[0]: float(row[0]) * (1e6 if row[1] == "msec" else 1) for row in rows}
     assert_close(process["counters"], theirs)

@@ -13,13 +13,14 @@ GUEST_TESTS = [*PYTEST, Path(__file__).parent / "guest"]
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.lab", description=__doc__)
     parser.add_argument("--kernel", choices=FLAVOURS, help="default: each in turn for the tests, 6.12 for a command")
+    parser.add_argument("--cpus", type=int, default=2, help="default: 2")
     parser.add_argument("command", nargs="*", metavar="-- COMMAND", help="run as root, in the present folder")
     args = parser.parse_args()
     versions = [args.kernel] if args.kernel else ["6.12"] if args.command else list(FLAVOURS)
     if problem := missing_requirement():
         sys.exit(problem)
     try:
-        return max(boot(prepare(version), args.command or GUEST_TESTS) for version in versions)
+        return max(boot(prepare(version), args.command or GUEST_TESTS, cpus=args.cpus) for version in versions)
     except LabError as error:
         sys.exit(str(error))
 

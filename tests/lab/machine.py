@@ -40,7 +40,7 @@ def _build_initramfs(kernel, command, environment, folder):
     return folder / "initramfs"
 
 
-def boot(kernel, command, *, environment=None, timeout_s=None, **streams):
+def boot(kernel, command, *, environment=None, timeout_s=None, memory_mib=2048, cpus=2, **streams):
     """Run `command` as the guest's root, in the present folder, and give its exit code.
 
     QEMU's own exit code says nothing, so the serial ports carry the kernel's log, the command and its result.
@@ -49,8 +49,27 @@ def boot(kernel, command, *, environment=None, timeout_s=None, **streams):
         folder = Path(scratch)
         log, result = folder / "log", folder / "result"
         qemu = [
-            *("qemu-system-x86_64", "-accel", "tcg,thread=multi", "-M", "q35", "-cpu", "Nehalem"),
-            *("-smp", "2", "-m", "2048", "-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
+            *(
+                "qemu-system-x86_64",
+                "-accel",
+                f"tcg,thread={'multi' if cpus <= 4 else 'single'}",
+                "-M",
+                "q35",
+                "-cpu",
+                "Nehalem",
+            ),
+            *(
+                "-smp",
+                str(cpus),
+                "-m",
+                str(memory_mib),
+                "-nodefaults",
+                "-nic",
+                "none",
+                "-display",
+                "none",
+                "-no-reboot",
+            ),
             *("-serial", f"file:{log}", "-serial", "stdio", "-serial", f"file:{result}"),
             *("-kernel", kernel.image, "-initrd", _build_initramfs(kernel, command, environment or {}, folder)),
             *("-append", "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off pcie_port_pm=off"),

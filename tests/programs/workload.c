@@ -92,6 +92,8 @@ static void *breeder(void *unused) {
 
 static void *breeders(void *unused) { run_threads(2, breeder); return 0; }
 static void *crowd(void *unused) { run_threads(argument(2, 100), gated); return 0; }
+static void *volatile kept;
+static void *toil(void *unused) { for (;; usleep(4000)) hot(MS); return 0; }
 static void *outlive(void *unused) { await_line(); hot(argument(2, 500) * MS); exit(0); }
 static void *exec_spin(void *unused) {
     warm(300 * MS);
@@ -154,6 +156,13 @@ int main(int count, char **words) {
     } else if (!strcmp(mode, "obey")) { /* works as many milliseconds as each line says, and then answers */
         char line[32];
         for (ready(); fgets(line, sizeof line, stdin); print_usage(RUSAGE_SELF, 0)) hot(atol(line) * MS);
+    } else if (!strcmp(mode, "grow")) { /* grow MIB SLEEP_US: after a line, takes so much more memory at each step */
+        long bytes = argument(2, 4) << 20;
+        for (ready(), await_line();; usleep(argument(3, 200000))) memset(kept = malloc(bytes), 1, bytes);
+    } else if (!strcmp(mode, "rename")) { /* works on and off, and takes each line as its name */
+        char line[32];
+        pthread_create(&thread, 0, toil, 0);
+        for (ready(); fgets(line, sizeof line, stdin);) prctl(PR_SET_NAME, strtok(line, "\n"));
     } else {
         return 2;
     }

@@ -1,0 +1,93 @@
+"""Remembers the mappings of processes that are not captured yet.
+
+Stock kernels such as 6.1 and 6.12 hide another user's /proc/PID/maps from CAP_PERFMON, but let it follow every new
+mapping on the host. The records are kept as they came, and decoded only for a process that gets captured.
+"""
+
+from __future__ import annotations
+
+import struct
+import subprocess
+import sys
+
+from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
+from hrrd.capture.rings import Rings
+from hrrd.host.privileges import Capability, Privileges
+from hrrd.host.procfs import Procfs, process_cpu_ns
+from hrrd.perf import Decoder, Event, Mmap, RecordType, parse_event
+from hrrd.perf.abi import Misc
+
+MAX_PROCESSES = 20_000
+MAX_MAPPINGS = 2000  # of one process; a program that compiles code at run time makes them without end
+_head = struct.Struct("4xH2xII").unpack_from
+_UNDUMPABLE = "import ctypes, sys; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); print(flush=True); sys.stdin.read()"
+
+
+def kernel_hides_mappings() -> bool:
+    """Tried on a child of ours that is not dumpable, which the kernel guards as it does another user's process."""
+    if Privileges.read().has(Capability.SYS_PTRACE):
+        return False
+    command = [sys.executable, "-I", "-S", "-c", _UNDUMPABLE]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        child.stdout.readline()
+        try:
+            Procfs().executable_mappings(child.pid)
+        except PermissionError:
+            return True
+    return False
+
+
+class Bystanders:
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+        self._attr = parse_event("dummy:u").attr(sample_type=COMMON_SAMPLE_TYPE, **COMMON_FIELDS, **SIDE_BAND)
+        self._decoder = Decoder(self._attr)
+        self._events: list[Event] = []
+        self._records: dict[int, tuple[bytes, ...]] = {}
+        self._leaving: set[int] = set()
+
+    def open(self, rings: Rings) -> None:
+        """Call it again when a CPU has come online. Raises PerfError."""
+        old, self._events = self._events, []
+        try:
+            for cpu, ring in rings.by_cpu.items():
+                self._events.append(event := Event(self._attr, -1, cpu, name="the host's mapping records"))
+                event.redirect(ring.event)
+                self.ids.add(event.id)
+        finally:
+            for event in old:
+                event.close()
+
+    def on_record(self, kind: int, data: bytes) -> None:
+        misc, pid, second = _head(data)
+        if kind == RecordType.MMAP2:
+            known = self._records.get(pid, ())
+            if len(known) < MAX_MAPPINGS and (known or len(self._records) < MAX_PROCESSES) and b"//anon" not in data:
+                self._records[pid] = (*known, data)
+        elif kind == RecordType.COMM and misc & Misc.COMM_EXEC:
+            self._records.pop(pid, None)
+        elif kind == RecordType.FORK and pid != second:
+            self._records.pop(pid, None)
+            if second in self._records and len(self._records) < MAX_PROCESSES:
+                self._records[pid] = self._records[second]
+        elif kind == RecordType.EXIT and pid in self._records:
+            self._leaving.add(pid)
+
+    def mappings(self, pid: int) -> list[Mmap]:
+        return [r for r in map(self._decoder.decode, self._records.get(pid, ())) if isinstance(r, Mmap)]
+
+    def paths(self, pid: int) -> bytes:
+        """Something to search for the names of mapped files. It may be called from any thread."""
+        return b"".join(self._records.get(pid, ()))
+
+    def sweep(self, *, records_were_lost: bool) -> None:
+        """Forget the dead."""
+        for pid in list(self._records) if records_were_lost else self._leaving:
+            if process_cpu_ns(pid) is None:
+                self._records.pop(pid, None)
+        self._leaving = {pid for pid in self._leaving if pid in self._records}
+
+    def close(self) -> None:
+        while self._events:
+            self._events.pop().close()

@@ -1,0 +1,64 @@
+"""Events on a cgroup: one group for each CPU, however many threads and processes come and go."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from typing import TYPE_CHECKING
+
+from hrrd.capture.attachment import Attachment, Wiring
+from hrrd.capture.plan import Plan
+from hrrd.capture.remainder import Remainder
+from hrrd.errors import PerfError
+from hrrd.host.cgroups import Cgroup
+from hrrd.perf.abi import OpenFlag
+from hrrd.records import Counts, Thread
+
+if TYPE_CHECKING:
+    from hrrd.capture.process import CapturedProcess
+
+SHORT_LIVED = "[short-lived]"
+
+
+class CgroupAttachment(Attachment):
+    """With a `host`, all that runs in the cgroup is captured, and what has no other place is filed under it.
+
+    Without one, only the processes that were attached and their descendants are.
+    """
+
+    def __init__(self, plan: Plan, wiring: Wiring, cgroup: Cgroup) -> None:
+        super().__init__(plan, wiring)
+        self.cgroup = cgroup
+        self.host: CapturedProcess | None = None
+        self._remainder = Remainder(Thread(0, SHORT_LIVED), time.monotonic_ns())
+        try:
+            folder = os.open(cgroup.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
+        except OSError as error:
+            raise PerfError(error.errno or errno.EIO, f"cannot open {cgroup.folder}: {error.strerror}") from None
+        try:
+            self._open(folder, f"events on the cgroup {cgroup.path}", flags=OpenFlag.PID_CGROUP)
+        finally:
+            os.close(folder)
+        self.take_remainder(time.monotonic_ns())
+
+    @property
+    def is_over(self) -> bool:
+        return not self.members and not (self.host and not self.is_closed and self.cgroup.exists())
+
+    def cover(self, tid: int, *, on_exec: bool = False) -> None:
+        """The cgroup's events already do."""
+
+    def release_finished(self) -> None:
+        """They last as long as the cgroup."""
+
+    def take_remainder(self, now_ns: int, *, last: bool = False) -> Counts | None:
+        """What the cgroup has used beyond its processes' totals, which miss the short-lived."""
+        whole = [0] * len(self.plan.counters)
+        try:
+            for places, group in self._groups():
+                for place, value in zip(places, group[0].read().values, strict=False):
+                    whole[place] += value * (place not in self.plan.multiplexable)
+        except PerfError:  # a CPU has gone offline; the events are about to be opened anew
+            return None
+        return self._remainder.take(now_ns, whole, self.totals, last=last)

@@ -1,0 +1,100 @@
+"""The daemon's own state, as the loop last published it, for Prometheus and for the health route."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hrrd import __version__
+from hrrd.host.procfs import Procfs
+from hrrd.records import SourceStatus
+
+STUCK_AFTER_S = 30
+
+COUNTERS = {
+    "samples": "Samples taken.",
+    "lost_samples": "Records that the kernel dropped because a ring was full.",
+    "skipped_threads": "Threads that were counted but could not be sampled.",
+    "skipped_processes": "Processes that were wanted but had to wait for room, or never got any.",
+    "capture_failures": "Captures that could not start, or that a fault ended.",
+    "archive_written_bytes": "Bytes written to the archive.",
+    "archive_dropped_samples": "Samples dropped because the disk was full or slow.",
+    "archive_failures": "Captures whose archive was refused or stopped.",
+    "netlink_overflows": "Times that the kernel dropped process events.",
+    "self_cpu_seconds": "CPU time of the daemon and its workers.",
+}
+GAUGES = {
+    "captured_processes": "Processes being captured, those to be rolled up included.",
+    "waiting_processes": "Living processes that are wanted, but for which there is no room.",
+    "uninspected_processes": "Processes whose use of a GPU could not be determined.",
+    "paused": "1 while no perf event is open on any process, by request.",
+    "throttle_level": "How many times the sampling rates are halved to stay within max_cpu.",
+    "config_ok": "0 if the last reload failed, so that the old settings are in force.",
+    "archive_size_bytes": "Size of the archive, apart from pinned data.",
+}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`values` has the names of COUNTERS and GAUGES. `budgets` gives each resource's use and its limit."""
+
+    statuses: list[SourceStatus] = field(default_factory=list)
+    values: dict[str, float | None] = field(default_factory=dict)
+    budgets: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    strategies: dict[str, int] = field(default_factory=dict)
+    worker_pids: tuple[int, ...] = ()
+    taken_s: float = field(default_factory=time.monotonic)
+
+
+class Health(Collector):
+    def __init__(self, procfs: Procfs) -> None:
+        self.snapshot = Snapshot()
+        self._procfs = procfs
+        self._started_s = time.time()
+
+    def check(self) -> tuple[int, bytes]:
+        """An HTTP status and a JSON body. Only a stuck loop fails, as nothing else is cured by a restart."""
+        snapshot = self.snapshot
+        is_stuck = time.monotonic() - snapshot.taken_s > STUCK_AFTER_S
+        failed = [status._asdict() for status in snapshot.statuses if status.state == "failed"]
+        state = "stuck" if is_stuck else "paused" if snapshot.values.get("paused") else "degraded" if failed else "ok"
+        return 503 if is_stuck else 200, json.dumps({"status": state, "failed_sources": failed}).encode() + b"\n"
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self.snapshot
+        states = GaugeMetricFamily("hrrd_source_state", "1 for a source's present state.", labels=["source", "state"])
+        reasons = GaugeMetricFamily("hrrd_source_problem", "Why a source does not work.", labels=["source", "reason"])
+        for status in snapshot.statuses:
+            for state in ("working", "absent", "failed"):
+                states.add_metric([status.source, state], state == status.state)
+            if status.state != "working":
+                reasons.add_metric([status.source, status.reason], 1)
+        used = GaugeMetricFamily("hrrd_budget_used", "Use of a resource, in its budget's unit.", labels=["resource"])
+        limits = GaugeMetricFamily("hrrd_budget_limit", "The budget for a resource.", labels=["resource"])
+        for resource, (use, limit) in snapshot.budgets.items():
+            used.add_metric([resource], use)
+            if limit is not None:
+                limits.add_metric([resource], limit)
+        strategies = GaugeMetricFamily(
+            "hrrd_strategy_processes", "Processes by how they are measured.", labels=["strategy"]
+        )
+        for strategy, count in snapshot.strategies.items():
+            strategies.add_metric([strategy], count)
+        build = GaugeMetricFamily("hrrd_build_info", "1, with the version.", labels=["version"])
+        build.add_metric([__version__], 1)
+        yield from (states, reasons, used, limits, strategies, build)
+        for family, texts in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
+            for name, text in texts.items():
+                if (value := snapshot.values.get(name)) is not None:
+                    yield family(f"hrrd_{name}", text, value)
+        resident = sum(self._procfs.resident_bytes(pid, pid) or 0 for pid in (os.getpid(), *snapshot.worker_pids))
+        yield GaugeMetricFamily("hrrd_self_resident_bytes", "Resident memory of the daemon and its workers.", resident)
+        yield GaugeMetricFamily("hrrd_self_start_time_seconds", "When the daemon started.", self._started_s)
+        age_s = time.monotonic() - snapshot.taken_s
+        yield GaugeMetricFamily("hrrd_loop_age_seconds", "Time since the main loop last came round.", age_s)

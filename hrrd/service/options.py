@@ -1,0 +1,196 @@
+"""Every setting, once: its flag, its key in the file, its variable, how it is read and what it is for."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from hrrd.capture.options import STACKS, STRATEGIES, WAITS, CaptureOptions
+from hrrd.quantities import parse_address, parse_duration, parse_size
+
+_MAX_PATTERN_LENGTH = 4096
+
+
+class Option(NamedTuple):
+    """`kind` is what a file may give: text, a number, either (`10GiB` or bytes), or true and false."""
+
+    name: str
+    kind: Literal["text", "number", "amount", "switch"]
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+    short: str = ""
+    repeats: bool = False
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text[:20]) < 2**62:
+        raise ValueError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        if len(text) > _MAX_PATTERN_LENGTH:
+            raise ValueError(f"a pattern may have at most {_MAX_PATTERN_LENGTH} characters")
+        return re.compile(text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", key) or len(value) > 256:
+        raise ValueError(f"{text!r} is not a label; write it as name=value, with a value of at most 256 characters")
+    return key, os.fsencode(value).decode("utf-8", "backslashreplace")
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def _path(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    return os.path.expanduser(text)
+
+
+def _glob(text: str) -> str:
+    path = re.sub(r"^/sys/fs/cgroup(/unified)?(?=/)", "", _path(text.strip()))
+    return path if path.startswith(("/", "*")) else f"/{path}"
+
+
+def _user(text: str) -> int:
+    try:
+        return int(text) if text.isdecimal() else pwd.getpwnam(text).pw_uid
+    except (KeyError, ValueError):
+        raise ValueError(f"there is no user {text!r}; give a name or a uid") from None
+
+
+def _events(text: str) -> list[str]:
+    from hrrd.perf.names import split_event_list  # reading an archive, which shares the budgets, needs no perf
+
+    if not (names := split_event_list(text)):
+        raise ValueError("no event is named; try task-clock or page-faults")
+    return names
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if (word := text.strip().lower()) not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
+def _between(parse: Callable[[str], Any], low: str, high: str) -> Callable[[str], Any]:
+    def bounded(text: str) -> Any:
+        if not parse(low) <= (value := parse(text)) <= parse(high):
+            raise ValueError(f"{text!r} is not between {low} and {high}")
+        return value
+
+    return bounded
+
+
+def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    return lambda text: None if text.strip().lower() == "none" else parse(text)
+
+
+def _cores(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?(%?)", text.strip())
+    if not match or not float(match[1]):
+        raise ValueError(f"{text!r} is not a share of a CPU; write it as 20% or 0.2")
+    return float(match[1]) / (100 if match[2] else 1)
+
+
+def _flag(name: str, text: str) -> Option:
+    return Option(name, "switch", _switch, "", text)
+
+
+def _count(name: str, text: str) -> Option:
+    return Option(name, "number", positive, "N", text)
+
+
+CAPTURE = (
+    Option("frequency", "number", positive, "HZ", "samples a second (record: 99; serve: 19)", "-F"),
+    Option("period", "number", positive, "N", "sample every Nth event instead", "-c"),
+    Option(
+        "events",
+        "text",
+        _events,
+        "EVENT,...",
+        "perf's event names; the first triggers the samples (task-clock, page-faults, context-switches, "
+        "and cycles and instructions where they count)",
+        "-e",
+        repeats=True,
+    ),
+    Option("stacks", "text", _one_of(*STACKS), "full|fp|none", "unwound, by frame pointers, or none (full)"),
+    Option("stack_size", "amount", _between(parse_size, "1K", "64K"), "SIZE", "copied for each full stack (32K)"),
+    _flag("off_cpu", "record where threads wait, too (serve: for GPU jobs)"),
+    Option("waits", "text", _one_of(*WAITS), "exact|sampled", "how that is done (record: exact; serve: sampled)"),
+    _flag("python", "name Python functions"),
+    _flag("until_exec", "stop capturing a process when it starts another program"),
+    Option("strategy", "text", _one_of(*STRATEGIES), "NAME", "which events are opened; see docs/serve.md (auto)"),
+    _flag("command_line", "store command lines, which may hold secrets"),
+)
+RECORDING = (
+    Option("gpu_interval", "amount", _between(parse_duration, "10ms", "1s"), "TIME", "between GPU readings (100ms)"),
+    Option("label", "text", label, "NAME=VALUE", "label every process", repeats=True),
+    Option("reserve", "amount", parse_size, "SIZE", "disk space to leave free (5% of the filesystem, at most 1GiB)"),
+    Option("hrr_base", "text", lambda t: os.path.abspath(_path(t)), "DIR", "join the HRR captures there", repeats=True),
+)
+MATCHERS = (
+    Option("comm", "text", pattern, "REGEX", "by name", repeats=True),
+    Option("cmdline", "text", pattern, "REGEX", "by command line", repeats=True),
+    Option("user", "amount", _user, "USER", "by user name or uid", "--uid", repeats=True),
+    Option("cgroup", "text", _glob, "GLOB", "by cgroup, with those below it", repeats=True),
+    _flag("gpu", "by whether they use a GPU"),
+)
+PIDS = Option("pid", "number", positive, "N", "this process, whatever the rest says", repeats=True)
+RETENTION = (
+    Option("max_size", "amount", _or_none(parse_size), "SIZE", "of all data (10GiB)"),
+    Option("max_age", "amount", _or_none(lambda text: int(parse_duration(text) * 1e9)), "AGE", "of any data (14d)"),
+    Option("max_processes", "amount", _or_none(positive), "N", "folders (20000)"),
+)
+BUDGETS = (
+    _count("max_captures", "processes with a folder open at once (512)"),
+    Option("max_descriptors", "number", _between(positive, "64", "1073741824"), "N", "open files (the hard limit)"),
+    _count("max_events", "perf events in the kernel, inherited copies included (100000)"),
+    Option("max_locked_memory", "amount", parse_size, "SIZE", "for the rings (what the limits allow)"),
+    Option("max_series", "number", _between(positive, "20", "10000000"), "N", "of processes and workloads (5000)"),
+    Option("max_cpu", "amount", _cores, "SHARE", "of one CPU, for hrrd and its workers (20%)"),
+)
+SERVICE = (
+    Option("output", "text", _path, "DIR", "the archive (/var/lib/hrrd)", "-o"),
+    Option("listen", "amount", parse_address, "HOST:PORT", "for /metrics and /healthz (127.0.0.1:9713)"),
+    Option("tls_certificate", "text", _path, "FILE", "serve HTTPS with this PEM chain"),
+    Option("tls_key", "text", _path, "FILE", "its key, if that is in another file"),
+    Option("tls_client_ca", "text", _path, "FILE", "admit only clients with a certificate from these authorities"),
+    Option("series_grace", "amount", parse_duration, "TIME", "keep a dead process's series this long (1m)"),
+    Option("pod_logs", "text", _path, "DIR", "the kubelet's log folders, whose names name pods (/var/log/pods)"),
+    _flag("hold_xe", "keep Xe's events open while the GPU is unused, at a cost in power"),
+    _flag("netlink", "use the process connector and taskstats, given CAP_NET_ADMIN (yes)"),
+)
+SERVE = (*SERVICE, PIDS, *MATCHERS, *CAPTURE, *RECORDING, *RETENTION, *BUDGETS)
+
+_FIELDS = {"frequency": "frequency_hz", "stack_size": "stack_bytes"}
+
+
+def capture_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of CaptureOptions that some settings give. A frequency puts an earlier period out of force."""
+    fields = {_FIELDS.get(option.name, option.name): values[option.name] for option in CAPTURE if option.name in values}
+    if "events" in fields:
+        fields["events"] = tuple(name for names in fields["events"] for name in names)
+    if "frequency_hz" in fields:
+        fields.setdefault("period", None)
+    return fields
+
+
+def capture_options(values: Mapping[str, Any], **defaults: Any) -> CaptureOptions:
+    return CaptureOptions(**defaults | capture_fields(values))

@@ -1,0 +1,44 @@
+"""Plans by options, each worked out once, and what to do where perf_event is refused."""
+
+from __future__ import annotations
+
+import errno
+from dataclasses import replace
+
+from hrrd.capture.options import CaptureOptions
+from hrrd.capture.plan import Plan
+from hrrd.errors import PerfError
+from hrrd.records import SourceStatus
+
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS)
+
+
+class Planner:
+    """`refusal` says why perf_event cannot be used at all, if it cannot."""
+
+    def __init__(self) -> None:
+        self.refusal: str | None = None
+        self._plans: dict[CaptureOptions, Plan] = {}
+        self._absent: dict[str, str] = {}
+
+    def check(self, options: CaptureOptions) -> None:
+        """Raises HrrdError if options ask for what this host can never give, such as an unknown event."""
+        try:
+            self._absent |= self.plan(options).absent
+            self.refusal = None
+        except PerfError as error:
+            if error.errno not in _REFUSALS:
+                raise
+            self.refusal = error.reason
+
+    def plan(self, options: CaptureOptions, strategy: str | None = None) -> Plan:
+        options = replace(options, strategy=strategy or options.strategy)
+        if options not in self._plans:
+            self._plans[options] = Plan.make(options)
+        return self._plans[options]
+
+    def statuses(self) -> list[SourceStatus]:
+        if self.refusal:
+            return [SourceStatus("perf", "failed", f"{self.refusal}. Until then only procfs and fdinfo are read")]
+        absent = (SourceStatus(f"counter {name}", "absent", reason) for name, reason in self._absent.items())
+        return [SourceStatus("perf", "working"), *absent]
