@@ -70,7 +70,9 @@ class Scraper:
         """Straight to the daemon: no proxy, and no redirect."""
         try:
             if self._tls:
-                connection: http.client.HTTPConnection = http.client.HTTPSConnection(*self._address, timeout=_TIMEOUT_S, context=self._tls)
+                connection: http.client.HTTPConnection = http.client.HTTPSConnection(
+                    *self._address, timeout=_TIMEOUT_S, context=self._tls
+                )
             else:
                 connection = http.client.HTTPConnection(*self._address, timeout=_TIMEOUT_S)
             try:
@@ -81,7 +83,9 @@ class Scraper:
                 connection.close()
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = getattr(error, "strerror", None) or error
-            raise HrrdError(f"cannot read {self.url}: {reason}; is hrrd serve running there? --url names another") from None
+            raise HrrdError(
+                f"cannot read {self.url}: {reason}; is hrrd serve running there? --url names another"
+            ) from None
         if reply.status != 200:
             raise HrrdError(f"{self.url} answered {reply.status} {reply.reason}")
         if len(body) > _MAX_BYTES:

@@ -18,7 +18,9 @@ _MAX_PROBLEMS = 3
 Figures = dict[str, float]
 
 
-def render(view: View, hottest: HottestFunctions, order: str, top: int, height: int = 10**6, width: int = 160) -> list[str]:
+def render(
+    view: View, hottest: HottestFunctions, order: str, top: int, height: int = 10**6, width: int = 160
+) -> list[str]:
     processes = _processes(view)
     lost = sum(rate or 0 for _, rate in view.rates("lost_samples_total"))
     cpus = sum(figures.get("cpu", 0) for figures in processes.values())
@@ -65,7 +67,9 @@ def _processes(view: View) -> dict[tuple[str, str], Figures]:
         for labels, value in values:
             figures = processes[labels.get("pid", ""), labels.get("comm", "")]
             if value is not None:  # of the classes of engines, the busiest
-                figures[name] = max(figures.get(name, 0), min(1, value)) if name == "gpu" else figures.get(name, 0) + value
+                figures[name] = (
+                    max(figures.get(name, 0), min(1, value)) if name == "gpu" else figures.get(name, 0) + value
+                )
     return processes
 
 
@@ -92,7 +96,11 @@ def _gpus(view: View) -> Iterator[str]:
                 labels.get("driver", ""),
                 f"[{'|' * round((busy or 0) * _BAR):{_BAR}}] {_share(busy):>4}",
                 size(sum(value for _, value in memory)) if memory else "-",
-                "  ".join(f"{name} {min(1, value / seen):.0%}" for name, value in engines) if seen else "suspended" if is_asleep else "not read",
+                "  ".join(f"{name} {min(1, value / seen):.0%}" for name, value in engines)
+                if seen
+                else "suspended"
+                if is_asleep
+                else "not read",
             ]
         )
     if rows:

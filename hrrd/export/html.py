@@ -98,7 +98,9 @@ class _Page:
             if note.kind == "gap":
                 self._lost += note.details["lost"]
                 times = np.array([note.details["start_ns"], note.time_ns]) + offset_ns
-                self._gaps += [[*self._steps.place(times).tolist(), printable(note.details["reason"])]][: 500 - len(self._gaps)]
+                self._gaps += [[*self._steps.place(times).tolist(), printable(note.details["reason"])]][
+                    : 500 - len(self._gaps)
+                ]
         for rows in stacks_of(segment):
             self._add_stacks(segment, rows)
 
@@ -141,7 +143,9 @@ class _Page:
             "steps": steps.count,
             "notes": [printable(note) for note in self._all_notes()],
             "gaps": self._gaps,
-            "gpu": None if busy is None else {"idle": self._idle_ns / self._observed_ns, "busy": arrays.add(busy, "f4")},
+            "gpu": None
+            if busy is None
+            else {"idle": self._idle_ns / self._observed_ns, "busy": arrays.add(busy, "f4")},
             "lanes": [
                 {key: printable(getattr(lane, key)) for key in ("group", "name", "detail", "unit")}
                 | {"threads": lane.threads, "values": arrays.add(lane.values, "f4")}
@@ -155,7 +159,12 @@ class _Page:
             },
             "profiles": profiles,
             "weights": [
-                {"name": printable(name), "profile": kind, "isTime": is_time(name), "isEstimate": name in self._estimated}
+                {
+                    "name": printable(name),
+                    "profile": kind,
+                    "isTime": is_time(name),
+                    "isEstimate": name in self._estimated,
+                }
                 for kind in sorted(self._stacks, key=lambda kind: kind != SAMPLES)
                 for name in self._stacks[kind].values
             ],
@@ -164,7 +173,9 @@ class _Page:
     def _all_notes(self) -> list[str]:
         notes = [f"{self._lost:,} records were lost; the timeline shows where."] * bool(self._lost)
         if any(stacks.is_thinned for stacks in self._stacks.values()):
-            notes.append("Samples were merged to keep this page small, so a short range or one thread is approximate. For full detail, export less: --since, --until, --pid.")
+            notes.append(
+                "Samples were merged to keep this page small, so a short range or one thread is approximate. For full detail, export less: --since, --until, --pid."
+            )
         if any(stacks.is_pruned for stacks in self._stacks.values()):
             notes.append("The rarest stacks have [rare callers] in place of their middle.")
         if self._names.has_interpreter and not self._names.has_python:
@@ -177,7 +188,9 @@ class _Page:
         end = self._steps.place(places["time"])
         return _tree(stacks.tree, kind, arrays) | {
             "end": arrays.add(end, "f4"),
-            "span": arrays.add(end - self._steps.place(places["time"] - places["span"]), "f4") if kind == OFF_CPU else None,
+            "span": arrays.add(end - self._steps.place(places["time"] - places["span"]), "f4")
+            if kind == OFF_CPU
+            else None,
             "thread": arrays.add(places["thread"], "u2"),
             "node": arrays.add(places["node"], "u4"),
             "shares": {key: arrays.add((column * 255).round(), "u1") for key, column in stacks.shares.items()},

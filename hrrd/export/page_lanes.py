@@ -126,7 +126,9 @@ class Lanes:
         return np.asarray(np.nansum(curves, axis=0) / np.where(known, known, np.nan))
 
     def finish(self) -> list[Lane]:
-        shared = [Lane(group, name, unit, c, detail) for (group, name, unit, detail), c in self._shared.curves().items()]
+        shared = [
+            Lane(group, name, unit, c, detail) for (group, name, unit, detail), c in self._shared.curves().items()
+        ]
         engines = [lane for lane in shared if lane.unit == "share" and np.nansum(lane.values) > 0]
         gpus = sorted(self._uses[:_MAX_LANES] + engines[:_MAX_LANES], key=lambda lane: lane.group)
         per_step = {"cpus": self._steps.step_ns, "rate": self._steps.step_ns / SECOND_NS}

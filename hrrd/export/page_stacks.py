@@ -102,7 +102,9 @@ class PageStacks:
                     moved.append(above[node])
                 else:
                     is_direct = is_kept[parent] or self.tree.functions[above[parent]] == rare
-                    moved.append(self.tree.child(above[node] if is_direct else self.tree.child(above[node], rare), function))
+                    moved.append(
+                        self.tree.child(above[node] if is_direct else self.tree.child(above[node], rare), function)
+                    )
             if len(self.tree) <= MAX_NODES or not kept:
                 break
             kept //= 4
