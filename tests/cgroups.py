@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hrrd.host.cgroups import UNIFIED, Cgroups, perf_path
 from hrrd.host.procfs import Procfs
-from tests.support import require, wait_for
+from tests.support import IN_GUEST, require, wait_for
 
 
 class OwnCgroup(NamedTuple):
@@ -37,6 +37,7 @@ def _is_removed(folder):
 @contextlib.contextmanager
 def own_cgroup(name=None, memory_limit=None):
     """A new cgroup in the hierarchy that perf uses and, for a limit, in the memory controller's."""
+    assert not memory_limit or IN_GUEST, "a memory limit can wake the out-of-memory killer; mark the test guest_only"
     name = name or f"hrrd-test-{os.urandom(5).hex()}"
     mounts, ours = Cgroups(), Procfs().cgroups(os.getpid())
     controllers = [

@@ -13,12 +13,22 @@ from hrrd.errors import PerfError
 from tests import programs
 from tests.cgroups import own_cgroup
 from tests.running import Daemon, unique_name
-from tests.support import require, require_program
+from tests.support import IN_GUEST, require, require_program
 
 os.environ["HRRD_NETLINK"] = "false"  # as root the daemon would listen to the whole host; the lab tests that
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "guest_only: changes the whole machine, so it runs only in the lab's guests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not IN_GUEST:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("guest_only")])
+        items[:] = [item for item in items if not item.get_closest_marker("guest_only")]
 
 
 def pytest_runtest_setup(item):

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 HRRD = [sys.executable, "-m", "hrrd"]
 NOBODY = 65534
 OTHER_USER = 65533
+IN_GUEST = bool(os.environ.get("HRRD_LAB_GUEST"))
 
 
 def require(condition, reason):

@@ -12,20 +12,23 @@ from hrrd.cli.terminal import printable, table
 from hrrd.errors import UsageError
 from hrrd.host.files import PROC_ROOT, SYS_ROOT
 from hrrd.service.diagnosis import diagnose
+from hrrd.service.selftest import run_selftest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print everything, as a bug report should have it")
+    parser.add_argument("--selftest", action="store_true", help="also prove that perf events behave as hrrd expects")
     parser.add_argument("--sys-root", type=Path, default=SYS_ROOT, metavar="DIR", help="where sysfs is")
 
 
 def run(args: argparse.Namespace) -> int:
-    """Succeeds whatever it finds: a diagnosis of a broken host is still a diagnosis."""
+    """A diagnosis of a broken host is still a diagnosis, so only a failed self-test is a failure."""
     if not args.sys_root.is_dir():
         raise UsageError(f"--sys-root {args.sys_root} is not a folder")
-    diagnosis = diagnose(PROC_ROOT, args.sys_root)
+    checks = run_selftest() if args.selftest else []  # it forks, so it goes before the GPUs' threads start
+    diagnosis = diagnose(PROC_ROOT, args.sys_root) | ({"selftest": checks} if args.selftest else {})
     print(json.dumps(diagnosis, indent=1) if args.json else "\n".join(_render(diagnosis)))
-    return 0
+    return int(any(check["result"] == "failed" for check in checks))
 
 
 def _render(diagnosis: dict[str, Any]) -> Iterator[str]:
@@ -39,6 +42,9 @@ def _render(diagnosis: dict[str, Any]) -> Iterator[str]:
     yield ""
     rows = ([source["source"], source["state"], source["reason"]] for source in diagnosis["sources"])
     yield from table(("SOURCE", "STATE", "WHY"), rows, "<<<")
+    if checks := diagnosis.get("selftest"):
+        yield ""
+        yield from table(("CHECK", "RESULT", "DETAIL"), ([c["check"], c["result"], c["detail"]] for c in checks), "<<<")
     if diagnosis["gpus"]:
         yield ""
         yield "When you report how hrrd does on this GPU, attach the output of: hrrd doctor --json"

@@ -48,7 +48,7 @@ def test_the_status_of_a_process_that_nobody_collects(serve, spawn):
     assert "exited with 5" in hrrd("archive", "ls", daemon.out).stdout
 
 
-@pytest.mark.guest
+@pytest.mark.guest_only
 def test_a_process_killed_at_its_cgroups_limit_is_shown_so_with_its_memory(serve, named, spawn, cgroup):
     limited = cgroup(memory_limit=64 << 20)
     # The shell ends a moment after its child, and must not be taken for the victim.
@@ -71,6 +71,7 @@ def test_a_process_killed_at_its_cgroups_limit_is_shown_so_with_its_memory(serve
     assert set(readings["cgroup_memory_limit"].tolist()) == {64 << 20}
 
 
+@pytest.mark.guest_only
 def test_a_plain_kill_is_not_taken_for_the_out_of_memory_killer(serve, named, cgroup):
     target = named("obey", prefix=cgroup(memory_limit=64 << 20).enter)
     daemon = serve("--pid", target.pid)
