@@ -1,0 +1,83 @@
+"""The shipped files, before anything runs them."""
+
+import json
+import re
+import sys
+
+import pytest
+import yaml
+
+from tests.ship.supplies import run
+from tests.support import ROOT, hrrd, require_program
+
+KUBERNETES = ROOT / "containers/kubernetes"
+INSTALL = ROOT / "systemd/install"
+
+
+def documents(name):
+    return {document["kind"]: document for document in yaml.safe_load_all((KUBERNETES / name).read_text())}
+
+
+def hrrd_container(name, kind):
+    pod = documents(name)[kind]["spec"]["template"]["spec"]
+    [container] = [c for c in pod["initContainers"] + pod["containers"] if c["name"] == "hrrd"]
+    return pod, container
+
+
+def validate(*paths):
+    return run(sys.executable, "-m", "kubernetes_validate", "--strict", *paths, check=False)
+
+
+def test_the_manifests_pass_strict_validation_and_a_misspelt_one_does_not(tmp_path):
+    done = validate(KUBERNETES / "sidecar.yaml", KUBERNETES / "daemonset.yaml")
+    assert done.returncode == 0 and done.stdout.count("INFO") == 5, done.stdout + done.stderr
+    misspelt = tmp_path / "misspelt.yaml"
+    misspelt.write_text((KUBERNETES / "daemonset.yaml").read_text().replace("hostPID", "hostPid"))
+    assert validate(misspelt).returncode != 0
+
+
+def test_the_sidecar_asks_only_for_perfmon_and_nothing_waits_for_it():
+    pod, sidecar = hrrd_container("sidecar.yaml", "Job")
+    assert sidecar["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["PERFMON"]}
+    assert sidecar in pod["initContainers"] and sidecar["restartPolicy"] == "Always"
+    assert not [key for key in sidecar if key.endswith("Probe") or key == "lifecycle"]
+
+
+def test_prometheus_accepts_the_scrape_configuration_and_its_port_is_in_both_manifests():
+    run(require_program("promtool"), "check", "config", "--syntax-only", KUBERNETES / "prometheus.yaml")
+    [job] = yaml.safe_load((KUBERNETES / "prometheus.yaml").read_text())["scrape_configs"]
+    for manifest in (("sidecar.yaml", "Job"), ("daemonset.yaml", "DaemonSet")):
+        [port] = hrrd_container(*manifest)[1]["ports"]
+        assert re.fullmatch(job["relabel_configs"][0]["regex"], f"{port['name']};Running")
+
+
+def test_serve_accepts_every_shipped_setting_commented_out_or_not(tmp_path):
+    examples = [
+        (ROOT / "systemd/hrrd.toml").read_text(),
+        documents("daemonset.yaml")["ConfigMap"]["data"]["hrrd.toml"],
+    ]
+    compose = yaml.safe_load((ROOT / "containers/compose.yaml").read_text())
+    commands = [hrrd_container("sidecar.yaml", "Job")[1]["args"], compose["services"]["hrrd"]["command"]]
+    for example, command in zip(examples, commands, strict=True):
+        (tmp_path / "hrrd.toml").write_text(re.sub(r"^#(?=[\w\[])", "", example, flags=re.M))
+        hrrd(*command, "--check-config", "--config", tmp_path / "hrrd.toml")
+
+
+def test_every_system_call_of_the_profile_exists():
+    """A runtime passes over a misspelt name in silence."""
+    known = set(run(require_program("systemd-analyze"), "syscall-filter", "@known").stdout.split())
+    rules = json.loads((ROOT / "containers/seccomp.json").read_text())["syscalls"]
+    assert {name for rule in rules for name in rule["names"]} - known <= {"fchmodat2"}  # newer than systemd 252
+
+
+def test_the_installer_passes_shellcheck():
+    run(require_program("shellcheck"), INSTALL)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--al-users"], "unknown option"), (["--python"], "needs a value"), (["--extras=all,gpu"], "extra named gpu")],
+)
+def test_the_installer_refuses_wrong_usage_before_it_looks_at_the_host(options, message):
+    done = run(INSTALL, *options, check=False)
+    assert done.returncode == 2 and message in done.stderr and done.stderr.count("\n") == 1
