@@ -79,10 +79,6 @@ def demangle(name: str) -> str:
     return str(demangle_symbol(symbol))[:_MAX_NAME_LENGTH] + at + version
 
 
-def _system_demangler() -> Callable[[str], str]:
-    return demangle
-
-
 def abbreviate(name: str) -> str:
     """Without what is inside template and parameter lists."""
     parts, depth, start = [], 0, 0

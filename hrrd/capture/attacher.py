@@ -40,7 +40,9 @@ class Attacher:
     def attach(self, stat: Stat, attachment: Attachment, descendants: FindDescendants) -> CapturedProcess:
         """Cover a process and its descendants. Raises PerfError if the process itself is refused."""
         root = self._adopt(stat, attachment)
-        for _ in range(2):  # a child may be forked while its parent is being attached
+        for _ in range(
+            2 * attachment.plan.options.children
+        ):  # a child may be forked while its parent is being attached
             self._drain()
             if not sum(self._adopt_child(child, attachment) for child in descendants(stat)):
                 break
@@ -66,7 +68,12 @@ class Attacher:
         """Cover a child of ours, which has one thread and is waiting, from its exec on."""
         attachment.cover(stat.pid, on_exec=True)
         process = self._tracker.adopt(stat, attachment, time.monotonic_ns())
-        process.add_thread(stat.pid, stat.comm, process.start_ns, 0).open_meter(self._descriptors, on_exec=True)
+        process.is_before_exec = True
+        ledger = process.add_thread(stat.pid, stat.comm, process.start_ns, 0)
+        if not process.plan.options.until_exec:
+            ledger.open_meter(self._descriptors, on_exec=True)
+        elif usage := self._procfs.thread_usage(stat.pid, stat.pid):
+            ledger.start_from(usage)  # an event cannot both start at an exec and end at one; see `open_meters`
         return process
 
     def reattach(self, process: CapturedProcess) -> None:

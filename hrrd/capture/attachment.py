@@ -25,11 +25,15 @@ _ID_GRACE_NS = 5 * 10**9
 
 
 class Origin(NamedTuple):
-    """What an event id stands for. `places` are where each member of its group belongs among the counters."""
+    """What an event id stands for. `places` are where each member of its group belongs among the counters.
+
+    The events that follow waits are in no group, and have no places.
+    """
 
     attachment: Attachment
     place: int
     places: tuple[int, ...]
+    leader: int
 
 
 @dataclass
@@ -53,6 +57,7 @@ class _Anchor:
     def __init__(self, target: int) -> None:
         self.target = target
         self.groups: list[tuple[tuple[int, ...], list[Event]]] = []
+        self.for_waits: list[Event] = []
         self.ids: list[int] = []
         self.lost = 0
 
@@ -69,6 +74,9 @@ class Attachment:
         self.lost_in_records = 0
         self.strays = 0
         """Samples of processes that came and went while records were being lost."""
+        self.switch_records = self.switches_since_ns = 0
+        self.is_resting = False
+        """Whether waits are not followed for now."""
         self.is_closed = False
         self.successor: Attachment | None = None
         self._wiring = wiring
@@ -102,19 +110,23 @@ class Attachment:
     def _open(self, target: int, name: str, *, on_exec: bool = False, flags: int = 0) -> None:
         rings, descriptors = self._wiring.rings.by_cpu, self._wiring.descriptors
         members = {cpu: found for cpu in rings if (found := self.plan.members(cpu, on_exec=on_exec))}
-        needed = sum(map(len, members.values()))
+        for_waits = self.plan.wait_events(on_exec=on_exec)
+        needed = sum(len(found) + len(for_waits) for found in members.values())
         descriptors.take(needed, SAMPLING_SHARE)
         anchor, before = _Anchor(target), self._opened
         try:
             for cpu, found in members.items():
                 try:
                     self._open_group(anchor, cpu, found, name, flags)
+                    self._open_for_waits(anchor, cpu, for_waits, name, flags)
                 except PerfError as error:
                     if error.errno != errno.ENODEV:  # which means that the CPU has gone offline
                         raise
             if not on_exec:
                 for _, group in anchor.groups:
                     group[0].enable()
+                for event in () if self.is_resting else anchor.for_waits:
+                    event.enable()
         except PerfError:
             descriptors.give_back(needed - (self._opened - before))
             self._close(anchor)
@@ -135,7 +147,29 @@ class Attachment:
             # Members too: each writes its own exit record, and the leader's no longer holds their values.
             event.redirect(self._wiring.rings.by_cpu[cpu].event)
             anchor.ids.append(event.id)
-            self._wiring.origins[anchor.ids[-1]] = Origin(self, place, places)
+            self._wiring.origins[anchor.ids[-1]] = Origin(self, place, places, anchor.ids[-len(events)])
+
+    def _open_for_waits(self, anchor: _Anchor, cpu: int, attrs: list[Attr], name: str, flags: int) -> None:
+        rings = self._wiring.rings
+        for attr, table in zip(attrs, (rings.by_cpu, rings.for_waits), strict=False):
+            if cpu in table:
+                anchor.for_waits.append(event := Event(attr, anchor.target, cpu, flags=flags, name=name))
+                self._opened += 1
+                event.redirect(table[cpu].event)
+                anchor.ids.append(event.id)
+                self._wiring.origins[anchor.ids[-1]] = Origin(self, -1, (), 0)
+
+    def follow_waits(self, now_ns: int) -> None:
+        self.is_resting, self.switch_records, self.switches_since_ns = False, 0, now_ns
+        for anchor in self._anchors:
+            for event in anchor.for_waits:
+                event.enable()
+
+    def rest_from_waits(self, now_ns: int) -> None:
+        self.is_resting, self.switches_since_ns = True, now_ns
+        for anchor in self._anchors:
+            for event in anchor.for_waits:
+                event.disable()
 
     def _groups(self) -> Iterator[tuple[tuple[int, ...], list[Event]]]:
         return (pair for anchor in self._anchors for pair in anchor.groups)
@@ -169,6 +203,9 @@ class Attachment:
         """Stop sampling, here and in every inherited copy."""
         for _, group in self._groups():
             group[0].disable()
+        for anchor in self._anchors:
+            for event in anchor.for_waits:
+                event.disable()
 
     def close(self) -> None:
         self.is_closed = True
@@ -181,7 +218,7 @@ class Attachment:
         self._close(anchor)
 
     def _close(self, anchor: _Anchor) -> None:
-        for _, group in anchor.groups:
+        for group in (*(group for _, group in anchor.groups), anchor.for_waits):
             for event in group:
                 event.close()
             self._opened -= len(group)

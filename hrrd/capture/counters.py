@@ -32,6 +32,10 @@ class Counter:
     info: CounterInfo
     variants: tuple[EventSpec, ...]
 
+    @property
+    def is_breakpoint(self) -> bool:
+        return any(spec.type == EventType.BREAKPOINT for spec in self.variants)
+
     def on_cpu(self, cpu: int) -> EventSpec | None:
         return next((spec for spec in self.variants if spec.cpus is None or cpu in spec.cpus), None)
 
@@ -84,7 +88,7 @@ def _resolve(name: str, kernel: bool, sys_root: Path) -> Counter:
         name=first.name,
         is_time=is_time,
         user_only=bool(first.fields.get("exclude_kernel")) and not is_time,  # a clock counts all time regardless
-        multiplexable=first.type not in (EventType.SOFTWARE, EventType.TRACEPOINT),
+        multiplexable=first.type not in (EventType.SOFTWARE, EventType.TRACEPOINT, EventType.BREAKPOINT),
     )
     return Counter(info, tuple(variants))
 

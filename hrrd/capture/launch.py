@@ -14,10 +14,12 @@ from hrrd.host.procfs import Procfs
 class Launch:
     """Make it before any thread is started. The command gets the descriptors, signals and environment that we got."""
 
-    def __init__(self, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str], *, trampolines: bool = False) -> None:
         self._command = command
         # Not os.environ, to which Python adds LC_CTYPE in the C locale.
         environment = Procfs().environment(os.getpid()) or dict(os.environb)
+        if trampolines:
+            environment.setdefault(b"PYTHONPERFSUPPORT", b"1")
         go_read, self._go = os.pipe()
         self._failure, failure_write = os.pipe()
         self._children_ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN
@@ -43,10 +45,19 @@ class Launch:
 
     def release(self) -> None:
         """Let the command run. Raises HrrdError if it cannot."""
+        self._let_go()
+        self._check_exec()
+
+    def _let_go(self) -> None:
         os.write(self._go, b"\0")
         os.close(self._go)
+
+    def _check_exec(self) -> None:
+        if self._failure < 0:
+            return
         with open(self._failure, "rb") as failure:
             problem = failure.read().decode()
+        self._failure = -1
         if problem:
             os.waitpid(self.pid, 0)
             raise HrrdError(f"cannot run {self._command[0]!r}: {problem}")

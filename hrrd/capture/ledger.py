@@ -39,10 +39,12 @@ class Ledger:
         self.streams: dict[int, tuple[int, Sequence[int]]] = {}
         """For each CPU, the one leader whose samples are taken, and the values in its latest sample."""
         self.weight = 0
+        self.passed_over = self.owed = 0
+        """The samples that were thinned out since the last that was kept, and their weight."""
         self.recent_ns = 0
         """The CPU time that the last `take` found."""
         self.is_unread = True
-        self.is_quiet = self.is_skipped = self.is_doubtful = False
+        self.is_quiet = self.is_skipped = self.is_doubtful = self.is_closed = False
         self._plan = plan
         self._zeros = [0] * len(plan.counters)
         self._totals = self._before_meter = self._origin = self._zeros
@@ -82,6 +84,7 @@ class Ledger:
                 self._before_meter = list(map(max, self._before_meter, self._sampled()))
 
     def close(self, descriptors: Descriptors) -> None:
+        self.is_closed = True
         if self._meter:
             self._meter.close()
             descriptors.give_back(Meter.descriptors(self._plan))

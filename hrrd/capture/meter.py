@@ -13,13 +13,18 @@ from hrrd.errors import PerfError
 from hrrd.perf import EventSpec, Group, Scaler
 
 
-def _layout(plan: Plan) -> dict[tuple[bool, tuple[int, ...] | None], list[tuple[int, EventSpec]]]:
-    """Software events in one group, so that multiplexing never touches them, and one group for each PMU."""
+def _layout(plan: Plan) -> list[tuple[bool, list[tuple[int, EventSpec]]]]:
+    """Software events in one group, so that multiplexing never touches them, and one group for each PMU.
+
+    An exec that removes events takes their group apart, so those stand alone. A thread has too few breakpoints to
+    spend a second one on each.
+    """
     layout = defaultdict(list)
     for at, counter in enumerate(plan.counters):
-        for spec in counter.variants:
-            layout[counter.info.multiplexable, spec.cpus].append((at, spec))
-    return layout
+        for spec in () if counter.is_breakpoint else counter.variants:
+            is_alone = plan.options.until_exec and not counter.info.multiplexable
+            layout[counter.info.multiplexable, spec.cpus, is_alone and at + 1].append((at, spec))
+    return [(key[0], members) for key, members in layout.items()]
 
 
 class Meter:
@@ -28,9 +33,11 @@ class Meter:
         self._plan = plan
         self._scalers = {at: Scaler() for at in plan.multiplexable}
         self._groups: list[tuple[bool, list[int], Group]] = []
+        until_exec = plan.options.until_exec
         try:
-            for (multiplexable, _), members in _layout(plan).items():
-                group = Group([spec for _, spec in members], tid, disabled=on_exec, enable_on_exec=on_exec)
+            for multiplexable, members in _layout(plan):
+                specs = [spec for _, spec in members]
+                group = Group(specs, tid, disabled=on_exec, enable_on_exec=on_exec, remove_on_exec=until_exec)
                 self._groups.append((multiplexable, [at for at, _ in members], group))
         except PerfError:
             self.close()
@@ -38,7 +45,7 @@ class Meter:
 
     @staticmethod
     def descriptors(plan: Plan) -> int:
-        return sum(len(counter.variants) for counter in plan.counters)
+        return sum(len(counter.variants) for counter in plan.counters if not counter.is_breakpoint)
 
     def read(self) -> list[int]:
         """Each counter's total since the meter was opened. It still reads after the thread has exited."""

@@ -19,11 +19,12 @@ class CaptureOptions:
     frequency_hz: int = 99
     period: int | None = None
     events: tuple[str, ...] = ()
-    stacks: str = "fp"
+    stacks: str = "full"
     stack_bytes: int = 32 << 10
     off_cpu: bool | None = None
     waits: str = "exact"
     python: bool = False
     until_exec: bool = False
+    children: bool = True
     strategy: str = "auto"
     command_line: bool = False

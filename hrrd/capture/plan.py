@@ -9,14 +9,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hrrd.capture.counters import CPU_TIME, Counter, choose_counters, procfs_counters
+from hrrd.capture.counters import CPU_TIME, Counter, choose_counters, may_count_kernel, procfs_counters
 from hrrd.capture.options import CaptureOptions
 from hrrd.errors import PerfError, UsageError
 from hrrd.host.files import SYS_ROOT
-from hrrd.perf import Attr, Decoder, Event, Group, ReadFormat, SampleType
+from hrrd.perf import Attr, Decoder, Event, Group, ReadFormat, SampleType, parse_event
+from hrrd.perf.abi import Breakpoint
 from hrrd.perf.counts import ReadLayout
 from hrrd.perf.explain import sample_rate_problem
 from hrrd.records import CaptureInfo
+from hrrd.stacks.machines import NATIVE, X86_64
 
 # Every event that writes to the shared rings starts its samples, and ends its other records, alike.
 COMMON_SAMPLE_TYPE = SampleType.IDENTIFIER | SampleType.IP | SampleType.TID | SampleType.TIME
@@ -24,8 +26,9 @@ COMMON_FIELDS = {"sample_id_all": 1, "use_clockid": 1, "clockid": time.CLOCK_MON
 _READ_FORMAT = ReadFormat.GROUP | ReadFormat.ID | ReadFormat.TOTAL_TIME_ENABLED | ReadFormat.TOTAL_TIME_RUNNING
 SIDE_BAND = {"task": 1, "comm": 1, "comm_exec": 1, "mmap": 1, "mmap2": 1}
 
-
 _INHERITED = ("group-read", "fallback")
+_MAX_STACK_BYTES = 65528
+_NO_WAIT_STACKS = "where threads wait is unknown: that needs CAP_PERFMON or kernel.perf_event_paranoid=1"
 
 
 @dataclass(eq=False)
@@ -77,6 +80,18 @@ class Plan:
         self.read_format = _READ_FORMAT | (ReadFormat.LOST if self.counts_lost else 0)
         self.read_layout = ReadLayout(self.read_format)
         self.has_callchains = self.options.stacks != "none"
+        self.unwinds = self.options.stacks == "full"
+        self.is_watch = self.period == 1 and self.counters[0].is_breakpoint
+        """Whether every hit of every breakpoint is a sample."""
+        self.trailing = {at for at, counter in enumerate(self.counters) if _traps_after_writing(counter)}
+        self.follows_waits = bool(self.options.off_cpu) and not self.is_polled
+        self.has_wait_stacks = self.follows_waits and self.has_callchains and may_count_kernel()
+        self.wait_period_ns = 10**9 // self.options.frequency_hz if self.options.waits == "sampled" else 0
+        self.waits_problem = None
+        if self.options.off_cpu and not self.follows_waits:
+            self.waits_problem = f"waits are not recorded with the strategy {self.strategy}"
+        elif self.follows_waits and self.has_callchains and not self.has_wait_stacks:
+            self.waits_problem = _NO_WAIT_STACKS
         self.multiplexable = [at for at, counter in enumerate(self.counters) if counter.info.multiplexable]
         self.cpu_time_index = [counter.info.name for counter in self.counters].index(CPU_TIME)
         self.decoder = Decoder(Attr(sample_type=COMMON_SAMPLE_TYPE, read_format=self.read_format, **COMMON_FIELDS))
@@ -98,7 +113,7 @@ class Plan:
 
     def event_count(self, cpus: Collection[int]) -> int:
         """How many events it takes to cover one thread, or one cgroup."""
-        return len(cpus) * len(self._places())
+        return len(cpus) * (len(self._places()) + self.follows_waits + self.has_wait_stacks)
 
     def _places(self) -> list[int]:
         """Without inheritance nothing leaves exit records, so members would serve only a cgroup's own totals."""
@@ -108,31 +123,54 @@ class Plan:
     def members(self, cpu: int, *, on_exec: bool) -> list[tuple[int, Attr]]:
         """One CPU's group, with each member's place among the counters. Empty if the trigger cannot count there."""
         if (cpu, on_exec) not in self._members:
-            fields = dict(COMMON_FIELDS, inherit=self.inherits, inherit_stat=self.inherits)
+            fields = dict(self._fields(), inherit_stat=self.inherits)
             members = [
                 (at, spec.attr(sample_type=COMMON_SAMPLE_TYPE, read_format=self.read_format, **fields))
                 for at in self._places()
                 if (spec := self.counters[at].on_cpu(cpu))
             ]
             if members and members[0][0] == 0:
-                members[0] = (0, self._leader(members[0][1], on_exec))
+                members = [(at, self._sampling(attr) if self._triggers(at) else attr) for at, attr in members]
+                members[0] = (0, members[0][1].replace(disabled=1, enable_on_exec=on_exec, **SIDE_BAND))
             else:
                 members = []
             self._members[cpu, on_exec] = members
         return self._members[cpu, on_exec]
 
-    def _leader(self, attr: Attr, on_exec: bool) -> Attr:
-        sample_type = COMMON_SAMPLE_TYPE
-        sample_type |= SampleType.READ if self.group_reads else 0
-        sample_type |= SampleType.CALLCHAIN if self.has_callchains else 0
+    def wait_events(self, *, on_exec: bool) -> list[Attr]:
+        """The event that reports switches and, if there can be one, the event that takes a stack at each."""
+        fields = dict(self._fields(), disabled=1, enable_on_exec=on_exec, sample_type=COMMON_SAMPLE_TYPE)
+        events = [parse_event("dummy:u").attr(context_switch=1, **fields)] if self.follows_waits else []
+        if self.has_wait_stacks:
+            events.append(self._with_stacks(parse_event("context-switches").attr(sample_period=1, **fields)))
+        return events
+
+    def _fields(self) -> dict[str, int]:
+        return dict(COMMON_FIELDS, inherit=self.inherits, inherit_thread=self.inherits and not self.options.children)
+
+    def _triggers(self, place: int) -> bool:
+        return not place or (self.is_watch and self.counters[place].is_breakpoint)
+
+    def _sampling(self, attr: Attr) -> Attr:
+        sample_type = COMMON_SAMPLE_TYPE | (SampleType.READ if self.group_reads else 0)
         # With a fixed period, PERIOD would make a software event take a sample at every occurrence.
         sample_type |= 0 if self.period else SampleType.PERIOD
         rate = {"sample_period": self.period} if self.period else {"freq": 1, "sample_freq": self.options.frequency_hz}
-        return attr.replace(
-            sample_type=sample_type,
-            disabled=1,
-            enable_on_exec=on_exec,
-            exclude_callchain_kernel=attr.exclude_kernel,  # without it, newer kernels refuse ordinary users
-            **rate,
-            **SIDE_BAND,
-        )
+        return self._with_stacks(attr.replace(sample_type=sample_type, **rate))
+
+    def _with_stacks(self, attr: Attr) -> Attr:
+        if self.has_callchains:
+            # Without the exclusion, newer kernels refuse ordinary users.
+            sample_type = attr.sample_type | SampleType.CALLCHAIN
+            attr = attr.replace(sample_type=sample_type, exclude_callchain_kernel=attr.exclude_kernel)
+        if self.unwinds:
+            attr = attr.replace(
+                sample_type=attr.sample_type | SampleType.REGS_USER | SampleType.STACK_USER,
+                sample_regs_user=NATIVE.perf_mask,
+                sample_stack_user=min(self.options.stack_bytes, _MAX_STACK_BYTES) & ~7,
+            )
+        return attr
+
+
+def _traps_after_writing(counter: Counter) -> bool:
+    return NATIVE is X86_64 and counter.is_breakpoint and counter.variants[0].fields["bp_type"] == Breakpoint.W

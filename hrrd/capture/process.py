@@ -10,6 +10,7 @@ from hrrd.archive.outlet import Outlet
 from hrrd.capture.attachment import Attachment
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.ledger import Ledger
+from hrrd.capture.waits import Waits
 from hrrd.discovery.rules import Claim
 from hrrd.host.procfs import TICK_NS, Procfs, process_cpu_ns, ticks_at
 from hrrd.records import Batch, Counts, Note, SourceStatus, Thread
@@ -53,6 +54,14 @@ class CapturedProcess:
     """When netlink last told of a thread's exit, and its status."""
     last_exit_ns: int = 0
     exec_ns: int = 0
+    is_before_exec: bool = False
+    detached_ns: int = 0
+    """With `until_exec`, when its capture ended."""
+    is_past_exec: bool = False
+    """With `until_exec`, that it is the next program or a descendant of that, and so is never wanted."""
+    awaited: int = 0
+    """How many of its samples are still with a worker."""
+    waits: Waits | None = None
     needs_describing: bool = True
     needs_judging: bool = True
     is_ignored: bool = False
@@ -77,6 +86,7 @@ class CapturedProcess:
         self.attachment, self.plan = attachment, attachment.plan
         attachment.members[self] = None
         self.totals = [0] * len(self.plan.counters)
+        self.waits = Waits(self.plan.wait_period_ns) if self.plan.follows_waits else None
 
     def add_thread(self, tid: int, name: str, start_ns: int, covered_ns: int | None) -> Ledger:
         ledger = self.threads[tid] = Ledger(Thread(tid, name), self.plan, start_ns, covered_ns)
@@ -145,6 +155,11 @@ class CapturedProcess:
         """Sooner than `account` would, for where exit records cannot be relied on."""
         for ledger in self.threads.values():
             if ledger.is_unread and ledger.exit_ns is None and now_ns - ledger.start_ns >= _METER_AFTER_NS:
+                self._catch_up(ledger, now_ns, procfs, descriptors)
+
+    def open_meters(self, now_ns: int, procfs: Procfs, descriptors: Descriptors) -> None:
+        for ledger in self.threads.values():
+            if not ledger.has_meter and ledger.exit_ns is None:
                 self._catch_up(ledger, now_ns, procfs, descriptors)
 
     def _read(self, ledger: Ledger, now_ns: int, procfs: Procfs, descriptors: Descriptors | None) -> None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from hrrd.archive.store import Store
+from hrrd.capture import off_cpu
 from hrrd.capture.attacher import Attacher, FindDescendants
 from hrrd.capture.attachment import Attachment, Wiring
 from hrrd.capture.bystanders import Bystanders
@@ -19,7 +20,9 @@ from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.filing import Filing
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
+from hrrd.capture.pyspy import PySpy
 from hrrd.capture.rings import Rings
+from hrrd.capture.sampling import Sampler
 from hrrd.capture.tracker import Tracker
 from hrrd.capture.upkeep import Upkeep
 from hrrd.discovery.family import descendants
@@ -35,29 +38,28 @@ from hrrd.stacks.namer import Namer
 
 log = logging.getLogger(__name__)
 
-RING_BYTES = 512 << 10
 _FLUSH_NS = 900_000_000  # with a late step and the write itself, data is in the file within 2 s
 _SLOW_CHORES_EVERY_FLUSHES = 4
 _FIRST_CGROUP_PID = 1 << 22  # above every real pid
 _NOTICEABLE_NS = 100_000_000
+_MOVE_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 20
 
 
 class Recorder:
-    def __init__(
-        self, store: Store, gpu: GpuMonitor, describer: Describer, *, roll_up: bool, rings: Rings | None = None
-    ) -> None:
+    def __init__(self, store: Store, gpu: GpuMonitor, describer: Describer, rings: Rings, *, roll_up: bool) -> None:
         self._gpu, self._describer, self._procfs = gpu, describer, describer.procfs
         self.descriptors = Descriptors()
-        self.rings = rings or Rings(RING_BYTES)
+        self.rings = rings
         self.cpus = cpu_generations()
         self.attachments: list[Attachment] = []
-        self.records = 0
         self.after_drain: Callable[[], None] = lambda: None
         """Runs in each step, once the kernel's records have been taken in."""
         self._wiring = Wiring(self.rings, self.descriptors)
         self._files = Files(kernel_names=kernel_names_visible())
-        self._namer = Namer()
-        self._tracker = Tracker(self._procfs, self._files, self._wiring)
+        self._sampler = Sampler()
+        self._namer = Namer(self._sampler.unwinder.worker)
+        self._pyspy = PySpy(self._procfs)
+        self._tracker = Tracker(self._procfs, self._files, self._wiring, self._sampler)
         self._attacher = Attacher(self._tracker, self._procfs, self.descriptors, self.drain)
         self.filing = Filing(store, describer, self.descriptors, roll_up=roll_up)
         self.upkeep = Upkeep(self._tracker, self._attacher, self.filing, describer, self.descriptors)
@@ -68,6 +70,10 @@ class Recorder:
         self._drained_ns = self._flushed_ns = time.monotonic_ns()
         self._flushes = 0
         self._records_were_lost = False
+
+    @property
+    def records(self) -> int:
+        return self._tracker.records
 
     @property
     def skipped_threads(self) -> int:
@@ -85,7 +91,7 @@ class Recorder:
     def new_attachment(self, plan: Plan, cgroup: Cgroup | None = None, *, whole: bool = False) -> Attachment:
         """For processes to be attached or moved to. With `whole`, all that runs in the cgroup joins it by itself."""
         if plan.samples:
-            self._open_rings()
+            self._open_rings(for_waits=plan.has_wait_stacks)
         attachment = CgroupAttachment(plan, self._wiring, cgroup) if cgroup else Attachment(plan, self._wiring)
         self.attachments.append(attachment)
         if whole and isinstance(attachment, CgroupAttachment):
@@ -103,6 +109,8 @@ class Recorder:
     def open_folder(self, process: CapturedProcess) -> None:
         """Make a process's folder now, rather than with its first batch."""
         self.drain()
+        if process.plan.options.until_exec:
+            process.open_meters(self._drained_ns, self._procfs, self.descriptors)
         self.upkeep.open_folder(process)
         self.filing.wake()
 
@@ -114,6 +122,7 @@ class Recorder:
         for old in emptied:
             old.stop()
         self.drain()
+        self._collect(_MOVE_PATIENCE_S)
         self._note_losses(self._drained_ns)
         moving |= dict.fromkeys(process for old in emptied for process in old.members)  # born meanwhile
         family = [process for process in moving if self.processes.get(process.pid) is process]
@@ -144,22 +153,31 @@ class Recorder:
         return exited and not (self._describer.is_still_there(process) and self._procfs.living_tids(process.pid))
 
     def drain(self) -> None:
-        records, horizon_ns = self.rings.drain()
-        self.records += len(records)
-        self._tracker.dispatch(records)
+        horizon_ns = self.rings.drain(self._tracker.dispatch)
         if self.rings.overflowed or self._tracker.saw_loss:
             self.rings.overflowed = self._tracker.saw_loss = False
             self._records_were_lost = True
             self._note_losses(horizon_ns)
         self._drained_ns = horizon_ns
+        for attachment in self.attachments:
+            if attachment.switch_records:
+                off_cpu.police(attachment, horizon_ns)
+        self._collect()
+
+    def _collect(self, wait_s: float = 0) -> None:
+        self._sampler.collect(wait_s)
         if self._files.unnamed:
             self._namer.submit(self._files.unnamed)
             self._files.unnamed = []
 
     def step(self) -> None:
         self.drain()
+        self.rings.renew()
+        self._sampler.unwinder.flush()
         self.after_drain()
         self._attacher.settle()
+        wanting = [p for a in self.attachments if a.plan.options.python and a.plan.samples for p in a.members]
+        self._pyspy.step(wanting, self._drained_ns)
         self._take_gpu_readings()
         if self._drained_ns - self._flushed_ns >= _FLUSH_NS:
             self._flush(self._drained_ns)
@@ -175,20 +193,23 @@ class Recorder:
             attachment.stop()
         self._gpu.flush()
         self.drain()
+        self._pyspy.close()
+        self._collect(_CLOSE_PATIENCE_S)
         self.after_drain()
         self._note_losses(self._drained_ns)
         self._take_gpu_readings()
         self._flush(time.monotonic_ns(), last=True)
         if self._tracker.bystanders:
             self._tracker.bystanders.close()
-        self.rings.close()
         self.filing.store.close()
         self._namer.close()
+        self._sampler.unwinder.close()
+        self.rings.close()
 
-    def _open_rings(self) -> None:
-        before = len(self.rings.by_cpu)
-        self.rings.open(self.cpus)
-        self.descriptors.used += len(self.rings.by_cpu) - before
+    def _open_rings(self, *, for_waits: bool = False) -> None:
+        before = len(self.rings)
+        self.rings.open(self.cpus, for_waits=for_waits)
+        self.descriptors.used += len(self.rings) - before
 
     def _host_for(self, attachment: CgroupAttachment) -> CapturedProcess:
         """A stand-in process for a cgroup, whose folder holds the short-lived processes that have no parent in it."""
@@ -262,6 +283,8 @@ class Recorder:
         is_slow_turn = self._flushes % _SLOW_CHORES_EVERY_FLUSHES == 0
         for attachment in self.attachments:
             attachment.release_finished()
+            if attachment.members and all(process.is_past_exec for process in attachment.members):
+                attachment.stop()
             is_over = last or attachment.is_over
             if isinstance(attachment, CgroupAttachment) and attachment.host:
                 self._file_host(attachment, attachment.host, now_ns, is_over=is_over, with_remainder=is_slow_turn)

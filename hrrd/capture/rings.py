@@ -7,65 +7,97 @@ import errno
 import mmap
 import struct
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from operator import itemgetter
 
 from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
 from hrrd.errors import PerfError
 from hrrd.perf import Event, RecordType, Ring, parse_event
 
-Raw = tuple[int, int, int, bytes]
-"""A record that is not yet decoded: time, CPU, type, bytes."""
+Raw = tuple[int, int, int, bytes | memoryview]
+"""A record that is not yet decoded: time, CPU, type, bytes. A large one is a view that ends with the drain."""
 
+RING_BYTES = 512 << 10
 _MIN_PAGES = 4
-_LARGEST_USUAL_RECORD = 8192
+_COPY_BELOW = 2048
+_LARGEST_RECORD = 1 << 16
 _header = struct.Struct("I2xH").unpack_from
 _word = struct.Struct("Q").unpack_from
 _time = itemgetter(0)
+
+
+def _cut(records: list[Raw], cpu: int, area: memoryview, start: int, length: int) -> None:
+    """Add the records in a stretch of a ring, which may wrap round its end."""
+    sample, append, ring_size = RecordType.SAMPLE.value, records.append, len(area)
+    while length > 0:
+        start %= ring_size
+        kind, size = _header(area, start)
+        data: bytes | memoryview = area[start : start + size]
+        if start + size > ring_size:
+            data = b"".join((data, area[: start + size - ring_size]))
+        elif size < _COPY_BELOW:
+            data = bytes(data)
+        append((_word(data, 32 if kind == sample else size - 16)[0], cpu, kind, data))
+        start += size
+        length -= size
 
 
 class Rings:
     """Make it on the main thread: each ring belongs to a dummy event there, which ends when that thread does.
 
     `overflowed` is set when a ring was found full. The kernel's own word of that comes only with its next record.
+
+    The stacks of waits, which can come at any rate, have rings of their own, so that they never displace anything
+    else. Where those are `rationed` they are emptied only by `renew`, and their size limits the rate.
     """
 
-    def __init__(self, ring_bytes: int, max_bytes: int | None = None) -> None:
+    def __init__(self, ring_bytes: int = RING_BYTES, max_bytes: int | None = None, *, rationed: bool = False) -> None:
         self.by_cpu: dict[int, Ring] = {}
+        self.for_waits: dict[int, Ring] = {}
         self.overflowed = False
         self.shortage: str | None = None
-        """Why the rings are smaller than was wanted."""
+        """Why the rings are smaller than is usual."""
         self._held: list[Raw] = []
+        self._unrenewed: dict[Ring, int] = {}
         self._pages = max(_MIN_PAGES, ring_bytes // mmap.PAGESIZE)
-        self._max_bytes = max_bytes
+        self._max_bytes, self._rationed = max_bytes, rationed
+
+    def __len__(self) -> int:
+        return len(self.by_cpu) + len(self.for_waits)
 
     @property
     def locked_bytes(self) -> int:
-        return sum(ring.size + mmap.PAGESIZE for ring in list(self.by_cpu.values()))
+        return sum(ring.size + mmap.PAGESIZE for ring in (*self.by_cpu.values(), *self.for_waits.values()))
 
-    def open(self, cpus: Collection[int]) -> None:
-        """Give a ring to each CPU that has none. Raises PerfError."""
-        missing = [cpu for cpu in cpus if cpu not in self.by_cpu]
-        while self._max_bytes and self._pages > _MIN_PAGES:
-            if (self._pages + 1) * mmap.PAGESIZE * len(cpus) <= self._max_bytes:
+    def to_poll(self) -> list[Ring]:
+        return [*self.by_cpu.values(), *(() if self._rationed else self.for_waits.values())]
+
+    def open(self, cpus: Collection[int], *, for_waits: bool = False) -> None:
+        """Give a ring, or both rings, to each CPU that lacks one. Raises PerfError."""
+        tables = (self.by_cpu, self.for_waits) if for_waits else (self.by_cpu,)
+        missing = [(table, cpu) for table in tables for cpu in cpus if cpu not in table]
+        while self._max_bytes and self._pages > _MIN_PAGES and missing:
+            if self.locked_bytes + (self._pages + 1) * mmap.PAGESIZE * len(missing) <= self._max_bytes:
                 break
             self._shrink("max_locked_memory allows no more")
         while True:
             try:
-                for cpu in missing:
-                    self._add(cpu)
+                for table, cpu in missing:
+                    table[cpu] = self._new_ring(cpu)
                 return
             except PerfError as error:
-                self._close(missing)
+                for table, cpu in missing:
+                    _close(table, [cpu])
                 if error.errno != errno.EPERM or self._pages <= _MIN_PAGES:
                     raise
                 self._shrink("the locked-memory limit allows no more; raise it (ulimit -l; systemd: LimitMEMLOCK=)")
 
     def _shrink(self, why: str) -> None:
         self._pages //= 2
-        self.shortage = f"the rings hold only {self._pages * mmap.PAGESIZE >> 10} KiB each, as {why}"
+        if self._pages * mmap.PAGESIZE < RING_BYTES:
+            self.shortage = f"the rings hold only {self._pages * mmap.PAGESIZE >> 10} KiB each, as {why}"
 
-    def _add(self, cpu: int) -> None:
+    def _new_ring(self, cpu: int) -> Ring:
         attr = parse_event("dummy:u").attr(
             disabled=1,
             sample_type=COMMON_SAMPLE_TYPE,
@@ -75,38 +107,54 @@ class Rings:
         )
         owner = Event(attr, cpu=cpu, name=f"the ring of CPU {cpu}")
         try:
-            self.by_cpu[cpu] = Ring(owner, self._pages)
+            return Ring(owner, self._pages)
         except PerfError:
             owner.close()
             raise
 
-    def drain(self) -> tuple[list[Raw], int]:
-        """The records from before this call, in order, and the time that they reach up to.
+    def drain(self, dispatch: Callable[[list[Raw]], None]) -> int:
+        """Dispatch the records from before this call, in order, and give the time that they reach up to.
 
         A sample can need a FORK or MMAP2 record from another ring. Whatever is older than the moment at
         which we began to read has all that it depends on in this drain; what is newer waits for the next.
         """
         horizon_ns = time.monotonic_ns()
-        records, sample = self._held, RecordType.SAMPLE.value
+        records, self._held, taken = self._held, [], []
         for cpu, ring in self.by_cpu.items():
-            data, offset = ring.read(), 0
-            self.overflowed |= len(data) > ring.size - min(_LARGEST_USUAL_RECORD, ring.size // 4)
-            while offset < len(data):
-                kind, size = _header(data, offset)
-                end = offset + size
-                records.append(
-                    (_word(data, offset + 32 if kind == sample else end - 16)[0], cpu, kind, data[offset:end])
-                )
-                offset = end
+            area, length = ring.peek()
+            if length:
+                self.overflowed |= length > ring.size - min(_LARGEST_RECORD, ring.size // 4)
+                _cut(records, cpu, area, ring.position, length)
+                taken.append((ring, length))
+        for cpu, ring in self.for_waits.items():
+            (area, length), seen = ring.peek(), self._unrenewed.get(ring, 0)
+            if length > seen:
+                _cut(records, cpu, area, ring.position + seen, length - seen)
+                self._unrenewed[ring] = length
         records.sort(key=_time)
         cut = bisect.bisect_left(records, horizon_ns, key=_time)
-        self._held = records[cut:]
-        return records[:cut], horizon_ns
+        self._held = [(time_ns, cpu, kind, bytes(data)) for time_ns, cpu, kind, data in records[cut:]]
+        del records[cut:]
+        try:
+            dispatch(records)
+        finally:
+            for ring, length in taken:
+                ring.consume(length)
+        if not self._rationed:
+            self.renew()
+        return horizon_ns
+
+    def renew(self) -> None:
+        while self._unrenewed:
+            ring, length = self._unrenewed.popitem()
+            ring.consume(length)
 
     def close(self) -> None:
-        self._close(list(self.by_cpu))
+        for table in (self.by_cpu, self.for_waits):
+            _close(table, list(table))
 
-    def _close(self, cpus: list[int]) -> None:
-        for ring in filter(None, (self.by_cpu.pop(cpu, None) for cpu in cpus)):
-            ring.close()
-            ring.event.close()
+
+def _close(table: dict[int, Ring], cpus: list[int]) -> None:
+    for ring in filter(None, (table.pop(cpu, None) for cpu in cpus)):
+        ring.close()
+        ring.event.close()

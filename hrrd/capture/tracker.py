@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import struct
-from operator import sub
 
 from hrrd.capture.attachment import Attachment, Wiring
 from hrrd.capture.bystanders import Bystanders
 from hrrd.capture.cgroup_attachment import CgroupAttachment
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.rings import Raw
+from hrrd.capture.sampling import Sampler
 from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Mapping, Procfs, Stat, ticks_at
 from hrrd.perf import Comm, Exit, Fork, Lost, Mmap, Read, Record, RecordType, Throttle
-from hrrd.records import Note, Sample, SourceStatus, Thread
+from hrrd.perf.abi import Misc
+from hrrd.records import Note, SourceStatus, Thread
 from hrrd.stacks.maps import AddressSpace, Files
 
 # A clone copies the events first and writes its FORK record last. One that ends this soon after its
@@ -23,9 +24,10 @@ _CLONE_MARGIN_NS = 20_000_000
 _SAME_START_TICKS = 10**9 // TICK_NS
 _SAME_EXEC_NS = 100_000
 _sample_head = struct.Struct("8xQ8xII").unpack_from
-_word = struct.Struct("Q").unpack_from
-_SAMPLE_BODY = 40
-_WORDS = [struct.Struct(f"{count}Q").unpack_from for count in range(64)]
+_trailer = struct.Struct("II8xQ").unpack_from
+_SAMPLE = RecordType.SAMPLE.value
+_SWITCHES = (RecordType.SWITCH.value, RecordType.SWITCH_CPU_WIDE.value)
+_OUT, _PREEMPTED = Misc.SWITCH_OUT >> 8, Misc.SWITCH_OUT_PREEMPT >> 8
 
 
 def _add_mapping(process: CapturedProcess, record: Mmap) -> None:
@@ -40,7 +42,9 @@ def _takes_all(attachment: Attachment, pid: int) -> bool:
 
 
 class Tracker:
-    def __init__(self, procfs: Procfs, files: Files, wiring: Wiring) -> None:
+    def __init__(self, procfs: Procfs, files: Files, wiring: Wiring, sampler: Sampler) -> None:
+        self.records = 0
+        self._sampler = sampler
         self.processes: dict[int, CapturedProcess] = {}
         self.origins = wiring.origins
         self.bystanders: Bystanders | None = None
@@ -93,57 +97,48 @@ class Tracker:
         self.born.append(process)
 
     def dispatch(self, records: list[Raw]) -> None:
-        sample = RecordType.SAMPLE.value
+        self.records += len(records)
+        origins, processes, on_sample = self.origins, self.processes, self._sampler.on_sample
         for time_ns, cpu, kind, data in records:
-            if kind == sample:
-                self._on_sample(time_ns, cpu, data)
-            elif origin := self.origins.get(_word(data, len(data) - 8)[0]):
-                self._on_side_band(time_ns, cpu, origin.attachment, origin.attachment.plan.decoder.decode(data))
-            elif self.bystanders and _word(data, len(data) - 8)[0] in self.bystanders.ids:
-                self.saw_loss |= kind == RecordType.LOST
-                self.bystanders.on_record(kind, data)
+            if kind == _SAMPLE:
+                event_id, pid, tid = _sample_head(data)
+            elif kind in _SWITCHES:
+                pid, tid, event_id = _trailer(data, len(data) - 24)
+            else:
+                self._on_other(time_ns, cpu, kind, bytes(data))
+                continue
+            if (origin := origins.get(event_id)) is None:
+                continue
+            attachment = origin.attachment
+            attachment.switch_records += kind != _SAMPLE
+            if (process := processes.get(pid)) is None:
+                if not origin.places:
+                    continue
+                if (process := self._stranger(pid, attachment, time_ns)) is None:
+                    attachment.strays += attachment.plan.inherits
+                    continue
+            if process.plan is not attachment.plan or process.is_ignored:
+                continue
+            ledger = process.threads.get(tid)
+            if origin.places:
+                ledger = ledger or process.meet_thread(tid, self._procfs, time_ns, None)
+                on_sample(process, ledger, origin, time_ns, cpu, data)
+            elif ledger and (waits := process.waits) and not attachment.is_resting:
+                if kind == _SAMPLE:
+                    waits.on_stack(ledger, self._sampler.on_wait(process, data))
+                elif data[5] & _OUT:
+                    waits.on_out(ledger, time_ns, data[5] & _PREEMPTED > 0)
+                else:
+                    waits.on_in(ledger, time_ns)
 
-    def _on_sample(self, time_ns: int, cpu: int, data: bytes) -> None:
-        # The hot path: it reads the few fields that it needs in place, not through the general decoder.
-        leader, pid, tid = _sample_head(data)
-        origin = self.origins.get(leader)
-        if origin is None:
-            return
-        process = self.processes.get(pid) or self._stranger(pid, origin.attachment, time_ns)
-        if process is None:
-            origin.attachment.strays += origin.attachment.plan.inherits
-            return
-        if (plan := process.plan) is not origin.attachment.plan or process.is_ignored:
-            return
-        ledger = process.threads.get(tid) or process.meet_thread(tid, self._procfs, time_ns, None)
-        stream = ledger.streams.get(cpu)
-        if stream and stream[0] != leader:
-            return  # the thread was both attached and had inherited; one group for each CPU is enough
-        offset, weight = _SAMPLE_BODY, plan.period
-        if weight is None:
-            weight, offset = _word(data, offset)[0], offset + 8
-        values: tuple[int, ...] | list[int] = ()
-        deltas: list[int] | tuple[()] = ()
-        if plan.group_reads:
-            layout, places = plan.read_layout, origin.places
-            if _word(data, offset)[0] != len(places):
-                return  # inherited from a group that was not yet whole; the thread gets one of its own
-            offset += 8 * layout.head_words
-            values = _WORDS[len(places) * layout.member_words](data, offset)[:: layout.member_words]
-            offset += 8 * len(places) * layout.member_words
-            if len(places) != len(plan.counters):
-                by_place = dict(zip(places, values, strict=True))
-                values = [by_place.get(place, 0) for place in range(len(plan.counters))]
-            deltas = list(map(sub, values, stream[1]) if stream else values)
-            if min(deltas) < 0:  # a new thread has the tid, and the records that said so were lost
-                deltas = list(values)
-            if plan.period is None:
-                weight = deltas[0]
-        ledger.streams[cpu] = (leader, values)
-        ledger.weight += weight
-        # Without a callchain, the instruction pointer is a chain of one.
-        chain = (plan.has_callchains and data[offset + 8 :]) or data[16:24]
-        process.batch.samples.append(Sample(time_ns, ledger.thread, process.maps.stack(chain), weight, deltas))
+    def _on_other(self, time_ns: int, cpu: int, kind: int, data: bytes) -> None:
+        event_id = _trailer(data, len(data) - 24)[2]
+        if origin := self.origins.get(event_id):
+            if origin.places:  # the stacks of waits may overflow; that is how their rate is limited
+                self._on_side_band(time_ns, cpu, origin.attachment, origin.attachment.plan.decoder.decode(data))
+        elif self.bystanders and event_id in self.bystanders.ids:
+            self.saw_loss |= kind == RecordType.LOST
+            self.bystanders.on_record(kind, data)
 
     def _stranger(self, pid: int, attachment: Attachment, time_ns: int) -> CapturedProcess | None:
         """A process whose FORK record was lost, or that was moved into a cgroup."""
@@ -199,6 +194,8 @@ class Tracker:
                 ledger.note_exit_record(cpu, values, record.read.time_enabled or 0, record.read.time_running or 0)
 
     def _on_fork(self, time_ns: int, attachment: Attachment, record: Fork, pid: int, tid: int) -> None:
+        if pid != record.parent_pid and not attachment.plan.options.children:
+            return
         parent = self.processes.get(record.parent_pid) or self._stranger(record.parent_pid, attachment, time_ns)
         if parent is not None and parent.plan is not attachment.plan:
             return
@@ -239,6 +236,7 @@ class Tracker:
             process.uid, process.cgroups, process.labels = model.uid, model.cgroups, model.labels
         if parent:
             process.workload, process.claim = parent.workload, parent.claim
+            process.is_ignored = process.is_past_exec = parent.is_past_exec
             process.sources = {name: status for name, status in parent.sources.items() if name == "mappings"}
         self._register(process, time_ns)
         return process
@@ -246,7 +244,9 @@ class Tracker:
     def _on_comm(self, time_ns: int, process: CapturedProcess, tid: int, record: Comm) -> None:
         name = to_text(record.comm)
         if record.is_exec and time_ns - process.exec_ns > _SAME_EXEC_NS:
-            process.exec_ns = time_ns
+            if process.plan.options.until_exec and not process.is_before_exec and not process.is_past_exec:
+                process = self._leave_at_exec(process, tid, time_ns)
+            process.exec_ns, process.is_before_exec = time_ns, False
             process.maps = AddressSpace(self._files, process.pid)
             process.sources.pop("mappings", None)
             process.batch.notes.append(Note(time_ns, "exec", {"comm": name}))
@@ -256,6 +256,15 @@ class Tracker:
         if tid == process.pid:
             process.comm = name
             process.needs_describing = process.needs_judging = True
+
+    def _leave_at_exec(self, process: CapturedProcess, tid: int, time_ns: int) -> CapturedProcess:
+        """End a capture. The next program still has the events, so it is followed, but only to be ignored."""
+        process.detached_ns = time_ns
+        following = self._new_process(time_ns, process.attachment, process.pid, process.parent_pid, process)
+        following.start_ticks, following.parent = process.start_ticks, process.parent
+        following.is_ignored = following.is_past_exec = True
+        following.add_thread(tid, process.comm, time_ns, 0)
+        return following
 
     def _hand_over_pid(self, process: CapturedProcess, time_ns: int) -> None:
         """A thread other than the main one that calls exec takes over the pid, and keeps its events."""

@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from hrrd.capture import off_cpu
 from hrrd.capture.attacher import Attacher
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import Descriptors
@@ -52,7 +53,12 @@ class Upkeep:
                 self._account(process, now_ns, last=last)
                 if process.needs_judging:
                     self._judge(process, now_ns)
-                if last or not process.threads:
+                if not (last or process.threads) and (
+                    process.awaited or (process.waits and process.waits.awaits_stacks)
+                ):
+                    if process in replaced:
+                        self._tracker.replaced.append(process)
+                elif last or not process.threads:
                     process.end = self._end_of(process, now_ns, may_wait=not last and process not in replaced)
         exited = [process for process in processes if process.end and process.end.details["reason"] == "exited"]
         self._endings.find_victims(exited, now_ns)
@@ -121,13 +127,15 @@ class Upkeep:
 
     def _account(self, process: CapturedProcess, now_ns: int, *, last: bool) -> None:
         stat = self._polling.before_account(process, now_ns) if process.plan.is_polled else None
+        if process.plan.options.off_cpu and not process.is_ignored:
+            off_cpu.gather(process, self._procfs, now_ns, last=last)
         process.account(now_ns, self._procfs, self._descriptors, last=last)
         if stat and not process.is_ignored:
             self._polling.after_account(process, stat, now_ns, last=last)
 
     def _judge(self, process: CapturedProcess, now_ns: int) -> None:
         process.needs_judging = False
-        if not self.wants(process):
+        if process.is_past_exec or not self.wants(process):
             process.batch = _before(process.batch, process.exec_ns)
             self.ignore(process, now_ns)
         elif process.is_ignored:
@@ -154,6 +162,8 @@ class Upkeep:
         for tid, ledger in process.threads.items():
             if tid not in living or stat is None or stat.has_ended:
                 ledger.exit_ns = ledger.exit_ns or now_ns
+        if records_were_lost and process.waits:
+            process.waits.forget()
         process.needs_describing = process.needs_judging = True
         if living and stat and (records_were_lost or (process.plan.is_polled and process.has_run)):
             renamed, process.comm = process.comm != stat.comm, stat.comm
@@ -163,8 +173,8 @@ class Upkeep:
                     process.meet_thread(tid, self._procfs, now_ns, 0)
 
     def _end_of(self, process: CapturedProcess, now_ns: int, *, may_wait: bool) -> Note | None:
-        if process.threads:
-            return Note(now_ns, "end", {"reason": "detached"})
+        if process.threads or process.detached_ns:
+            return Note(process.detached_ns or now_ns, "end", {"reason": "detached"})
         end_ns = process.last_exit_ns or now_ns
         if self._describer.is_still_there(process) and self._procfs.living_tids(process.pid):
             # The kernel takes all events away at the exec of a set-uid program, and reports that as an exit.

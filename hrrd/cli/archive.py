@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action("repair", _repair, "close the archives of a recorder that died, and cut damage out")
     command = action("prune", _prune, "remove the oldest data until the budgets hold")
     command.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
-    add_budget_arguments(command, Budget())
+    add_budget_arguments(command)
     action("pin", _pin, "keep the chosen data, up to now, whatever the budgets")
     action("unpin", _unpin, "let the budgets apply to the chosen processes again")
     command = action("pack", _pack, "put the chosen data, and no other, into one file that opens anywhere")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from hrrd.archive.retention import Budget
-from hrrd.cli.logs import log_to_stderr as log_to_stderr
 from hrrd.errors import UsageError
 from hrrd.service import options
 from hrrd.service.options import Option
@@ -62,7 +61,7 @@ def given(args: argparse.Namespace, table: Iterable[Option]) -> dict[str, Any]:
     return values
 
 
-def add_budget_arguments(parser: argparse.ArgumentParser, default: Budget | None = None) -> None:
+def add_budget_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, "budgets (each may be 'none')", options.RETENTION)
 
 

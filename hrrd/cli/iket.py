@@ -11,7 +11,8 @@ from hrrd.archive.folder import Folder
 from hrrd.archive.listing import find_entries, open_root
 from hrrd.archive.repair import as_its_owner
 from hrrd.archive.verdicts import CUBINS, write_verdict
-from hrrd.cli.arguments import log_to_stderr, positive
+from hrrd.cli.arguments import positive
+from hrrd.cli.logs import log_to_stderr
 from hrrd.cli.terminal import plural, printable
 from hrrd.errors import ArchiveError, HrrdError, UsageError
 from hrrd.iket import IketError

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from hrrd.analysis.names import Resolver
 from hrrd.analysis.query import Query
 from hrrd.archive.listing import Entry
-from hrrd.cli.arguments import RECORD_FOLDER, log_to_stderr, pattern, positive
+from hrrd.cli.arguments import RECORD_FOLDER, pattern, positive
+from hrrd.cli.logs import log_to_stderr
 from hrrd.cli.selection import Chosen, choose
 from hrrd.cli.terminal import Progress, printable
 from hrrd.errors import UsageError

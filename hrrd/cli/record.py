@@ -9,6 +9,9 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from hrrd.archive.layout import pid_of_folder
 from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
@@ -23,26 +26,46 @@ from hrrd.service.settings import reserve_of
 log = logging.getLogger(__name__)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (-- COMMAND... | -p PID [-d SECONDS])"
     parser.add_argument("-o", "--output", default=RECORD_FOLDER, metavar="DIR", help="the archive (%(default)s)")
-    parser.add_argument("-p", "--pid", type=positive, help="attach to a running process and its descendants")
+    parser.add_argument("-p", "--pid", type=positive, help="attach to a running process")
     parser.add_argument(
         "-d", "--duration", type=typed(parse_duration), metavar="SECONDS", help="detach after this long"
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="print only problems")
-    parser.add_argument("--no-hrr", action="store_true", help="do not join the HRR capture that the command makes")
-    add_options(parser, "what is recorded", (*CAPTURE, *RECORDING))
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_arguments(parser)
+    parser.add_argument("--no-hrr", action="store_true", help="do not join the HRR capture that the command makes")
+    add_options(parser, "what is recorded", (*CAPTURE, *RECORDING))
+
+
 def run(args: argparse.Namespace) -> int:
-    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    command = command_of(args, "record")
+
+    def start(settings: RecordSettings) -> Outcome:
+        if args.no_hrr:
+            settings = replace(settings, hrr_bases=(), join_hrr=False)
+        return record_command(command, settings) if command else record_process(args.pid, args.duration, settings)
+
+    return record(args, given(args, (*CAPTURE, *RECORDING)), start)
+
+
+def command_of(args: argparse.Namespace, example: str) -> list[str]:
+    command: list[str] = args.command[1:] if args.command[:1] == ["--"] else args.command
     if bool(command) == bool(args.pid):
-        raise UsageError("give either a command, as in: hrrd record -- ./train.sh, or -p PID")
+        raise UsageError(f"give either a command, as in: hrrd {example} -- ./train, or -p PID")
     if command and args.duration is not None:
-        raise UsageError("-d goes with -p; to limit a command, use: hrrd record -- timeout SECONDS COMMAND")
-    values = given(args, (*CAPTURE, *RECORDING))
+        raise UsageError("-d goes with -p; to limit a command, start it under timeout")
+    return command
+
+
+def record(
+    args: argparse.Namespace, values: dict[str, Any], start: Callable[[RecordSettings], Outcome], unit: str = "sample"
+) -> int:
     if values.get("strategy", "auto") not in ("auto", "group-read", "fallback"):
         raise UsageError(f"the strategy {values['strategy']} is for serve; record has auto, group-read and fallback")
     log_to_stderr(logging.WARNING if args.quiet else logging.INFO)
@@ -52,14 +75,14 @@ def run(args: argparse.Namespace) -> int:
         output=args.output,
         capture=capture_options(values),
         labels={"run": run_label, **dict(values.get("label", ()))},
-        hrr_bases=() if args.no_hrr else tuple(values.get("hrr_base", ())),
-        join_hrr=not args.no_hrr,
+        hrr_bases=tuple(values.get("hrr_base", ())),
+        join_hrr=True,
         reserve=reserve_of(values),
         gpu_interval_s=values.get("gpu_interval", 0.1),
     )
-    outcome = record_command(command, settings) if command else record_process(args.pid, args.duration, settings)
+    outcome = start(settings)
     if outcome.failures < outcome.processes:
-        _summarise(outcome, args.output, settings.labels["run"] if had_earlier_runs else None)
+        _summarise(outcome, args.output, settings.labels["run"] if had_earlier_runs else None, unit)
     return outcome.exit_code
 
 
@@ -69,13 +92,13 @@ def _holds_processes(path: str) -> bool:
     return False
 
 
-def _summarise(outcome: Outcome, output: str, run_label: str | None) -> None:
+def _summarise(outcome: Outcome, output: str, run_label: str | None, unit: str) -> None:
     lost = f", {outcome.lost:,} lost" if outcome.lost else ""
     log.info(
         "Recorded %s in %s: %s%s, %s in %s",
         f"{duration(outcome.cpu_ns)} of CPU time",
         plural(outcome.processes, "process"),
-        plural(outcome.samples, "sample"),
+        plural(outcome.samples, unit),
         lost,
         size(outcome.bytes_written),
         output,

@@ -18,7 +18,7 @@ from hrrd.archive.writer import WriterOptions
 from hrrd.capture.bystanders import kernel_hides_mappings
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import raise_limit
-from hrrd.capture.recorder import RING_BYTES, Recorder
+from hrrd.capture.recorder import Recorder
 from hrrd.capture.rings import Rings
 from hrrd.discovery.labels import Pods
 from hrrd.discovery.netlink import Netlink
@@ -91,8 +91,8 @@ class Daemon:
         self._store = Store(settings.output, _writer_options(settings), settings.budget)
         self._gpu = cleanup.enter_context(GpuMonitor(interval_s=settings.gpu_interval, hold_xe=settings.hold_xe))
         self._describer = Describer(self._procfs)
-        rings = Rings(RING_BYTES, settings.max_locked_memory)
-        self._recorder = Recorder(self._store, self._gpu, self._describer, roll_up=True, rings=rings)
+        rings = Rings(max_bytes=settings.max_locked_memory, rationed=True)
+        self._recorder = Recorder(self._store, self._gpu, self._describer, rings, roll_up=True)
         cleanup.callback(self._recorder.close)
         self._gpu_users = GpuUsers(self._procfs.root, self._gpu.has_devices, self._gpu.named_pids)
         self._gpu_users.start()

@@ -18,7 +18,7 @@ class Loop:
         """Drain until the recorder's next step is done, or until a signal comes."""
         poller = select.poll()
         poller.register(self._signals, select.POLLIN)
-        for ring in self._recorder.rings.by_cpu.values():
+        for ring in self._recorder.rings.to_poll():
             poller.register(ring, select.POLLIN)
         until_s = self._next_step_s if longest_s is None else min(self._next_step_s, time.monotonic() + longest_s)
         while (left_s := until_s - time.monotonic()) > 0:

@@ -18,13 +18,17 @@ from hrrd.capture.launch import Launch
 from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
 from hrrd.capture.recorder import Recorder
+from hrrd.capture.rings import RING_BYTES, Rings
 from hrrd.gpu.monitor import GpuMonitor
+from hrrd.host.cpus import online_cpus
 from hrrd.host.procfs import Procfs
 from hrrd.service.loop import Loop
 from hrrd.service.signals import Signals
 from hrrd.service.targets import check_apart_from_hrr, find_process
 
 _STEP_S = 0.1
+_ALL_RINGS_BYTES = 128 << 20
+_LARGEST_RING_BYTES = 8 << 20
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -52,15 +56,27 @@ class Outcome:
     failures: int = 0
 
 
+def _rings_for(plan: Plan) -> Rings:
+    """Large enough for a step's samples. Some events come in bursts, at no rate that is known."""
+    options = plan.options
+    wanted = _STEP_S * options.frequency_hz * (options.stack_bytes if plan.unwinds else 512)
+    if options.period or (plan.has_wait_stacks and not plan.wait_period_ns):
+        wanted = _LARGEST_RING_BYTES
+    size = RING_BYTES
+    while size < min(2 * wanted, _LARGEST_RING_BYTES) and 2 * size * len(online_cpus()) <= _ALL_RINGS_BYTES:
+        size *= 2
+    return Rings(size, rationed=plan.wait_period_ns > 0)
+
+
 @contextlib.contextmanager
-def _recording(settings: RecordSettings, outcome: Outcome) -> Iterator[tuple[Recorder, Loop]]:
+def _recording(settings: RecordSettings, plan: Plan, outcome: Outcome) -> Iterator[tuple[Recorder, Loop]]:
     signals = Signals([*_STOP_SIGNALS, signal.SIGCHLD])
     raise_limit()
     store = Store(settings.output, WriterOptions(reserve=settings.reserve))
     gpu = GpuMonitor(interval_s=settings.gpu_interval_s)
     gpu.start()
     describer = Describer(Procfs(), settings.labels, settings.hrr_bases, trust_environment=settings.join_hrr)
-    recorder = Recorder(store, gpu, describer, roll_up=False)
+    recorder = Recorder(store, gpu, describer, _rings_for(plan), roll_up=False)
     try:
         yield recorder, Loop(recorder, signals, _STEP_S)
     finally:
@@ -75,10 +91,14 @@ def _recording(settings: RecordSettings, outcome: Outcome) -> Iterator[tuple[Rec
 def record_command(command: Sequence[str], settings: RecordSettings) -> Outcome:
     check_apart_from_hrr(settings.output, [*settings.hrr_bases, os.environ.get(HRR_VARIABLE, "")])
     plan = Plan.make(settings.capture)
-    launch = Launch(command)
+    return record_launch(Launch(command, trampolines=settings.capture.python), plan, settings, before_exec=True)
+
+
+def record_launch(launch: Launch, plan: Plan, settings: RecordSettings, *, before_exec: bool) -> Outcome:
     outcome = Outcome()
-    with _recording(settings, outcome) as (recorder, loop):
-        process = recorder.attach(find_process(Procfs(), launch.pid), recorder.new_attachment(plan), before_exec=True)
+    with _recording(settings, plan, outcome) as (recorder, loop):
+        stat = find_process(Procfs(), launch.pid)
+        process = recorder.attach(stat, recorder.new_attachment(plan), before_exec=before_exec)
         try:
             launch.release()
         except BaseException:
@@ -99,7 +119,7 @@ def record_process(pid: int, seconds: float | None, settings: RecordSettings) ->
     plan = Plan.make(settings.capture)
     stat = find_process(Procfs(), pid)
     outcome = Outcome()
-    with _recording(settings, outcome) as (recorder, loop):
+    with _recording(settings, plan, outcome) as (recorder, loop):
         process = recorder.attach(stat, recorder.new_attachment(plan))
         recorder.open_folder(process)
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)

@@ -5,13 +5,14 @@ import json
 import logging
 import re
 import shutil
+import stat
 
 import pytest
 
 from hrrd import cli
 from hrrd.iket.run import Run
 from tests.iket.synthetic import HEADER, NOP, Module, advance, global_store, nvdisasm
-from tests.support import hrrd
+from tests.support import NOBODY, as_user, hrrd, report
 
 
 def verify(folder, *args, **options):
@@ -93,6 +94,43 @@ def test_every_violation_is_reported_with_its_address_and_no_good_site_is(tmp_pa
         assert re.search(expected[int(address, 16)], reason), reason
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", len(expected))
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"patched.cubin", "patched.sass", "unpatched.sass"}
+
+
+def test_every_kernel_is_verified_and_stored_with_its_process(shared_path, module, may_count_kernel):
+    user = as_user(NOBODY)
+    hrrd("record", "-o", shared_path / "archive", "--", "true", prefix=user)
+    [folder] = (shared_path / "archive").glob("pid-*")
+    pid = int(folder.name[4:])
+    bad = module.kernels["mark"]
+    bad.patch(bad.sites[0], global_store(77))
+    module.kernels["scale"].delay_placeholder(module.kernels["scale"].sites[1], by=1)
+    images = module.write_run(shared_path / "run", pid=pid)
+    (images / "many").unlink()
+    with (images / "scale").open("r+b") as image:
+        image.write(b"\xff\xff")
+
+    done = verify(shared_path, "--archive", shared_path / "archive")
+    assert (done.returncode, done.stdout) == (1, f"{shared_path}/out/pid_{pid}/scale/verification.json\n")
+    assert "scale passes, but its images also differ in 2 bytes" in done.stderr
+    assert done.stderr.endswith("2 of 3 kernels failed\n")
+    assert len(list((shared_path / "out").rglob("verification.json"))) == 1
+
+    stored = {}
+    for path in (folder / "iket").rglob("*"):
+        assert (path.stat().st_uid, stat.S_IMODE(path.stat().st_mode)) == (NOBODY, 0o700 if path.is_dir() else 0o600)
+        if path.name == "patched.cubin":
+            stored[json.loads(path.with_name("verdict.json").read_text())["kernel"]] = path.read_bytes()
+            assert path.with_name("unpatched.cubin").read_bytes() == module.cubin()
+    assert stored == {name: module.cubin(patched=name) for name in ("mark", "scale")}
+
+    hrrd("archive", "pack", shared_path / "archive", "-o", shared_path / "packed")
+    for archive in ("archive", "packed"):
+        [process] = report(shared_path / archive)["processes"]
+        verdicts = [(v["kernel"], v["passed"], v["site_count"]) for v in process["iket"]]
+        assert verdicts == [("many", False, None), ("mark", False, 1), ("scale", True, 3)]
+        assert process["iket"][1]["problems"][0]["address"] == bad.sites[0]
+    text = hrrd("report", shared_path / "archive", prefix=user).stdout
+    assert "scale" in text and "register changed from" in text
 
 
 @pytest.mark.slow

@@ -1,0 +1,182 @@
+"""Python functions of interpreters without perf trampolines, from py-spy.
+
+py-spy writes only when it ends, so it is run in short windows. It keeps the order of a thread's samples but not
+their times, so they are spread evenly over the window.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sysconfig
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from hrrd.capture.process import CapturedProcess
+from hrrd.host.procfs import Procfs
+from hrrd.records import Frame, Function, Module, Sample, SourceStatus, Stack, StackEnd, Thread
+
+MAX_AT_ONCE = 16
+_WINDOW_S = 2
+_MAX_RATE = 200
+_MAX_OUTPUT_BYTES = 16 << 20
+_MAX_FRAMES = 20_000
+_PATIENCE_NS = 5 * 10**9
+_RETRY_NS = 60 * 10**9
+_YOUNG_NS = 100_000_000
+_TRIES = 3
+_INTERPRETER = re.compile(r"/(lib)?python[23]?(\.[0-9]+)?[a-z]?(\.so[.0-9]*)?$")
+_SOURCE = "python"
+_NOT_INSTALLED = "this interpreter has no perf trampolines, and py-spy is not installed: pip install 'hrrd[python]'"
+
+
+@dataclass
+class _Window:
+    spy: subprocess.Popen[bytes]
+    output: int
+    errors: int
+    start_ns: int
+    rate: int
+
+
+@dataclass
+class _Target:
+    window: _Window | None = None
+    next_ns: int = 0
+    failures: int = 0
+    module: Module = field(default_factory=lambda: Module("[python]"))
+    frames: dict[str, Frame] = field(default_factory=dict)
+
+
+class PySpy:
+    def __init__(self, procfs: Procfs) -> None:
+        self._procfs = procfs
+        self._targets: dict[CapturedProcess, _Target] = {}
+        self._program: str | None = None
+
+    def step(self, processes: list[CapturedProcess], now_ns: int) -> None:
+        """`processes` are all whose options ask for Python functions."""
+        for process, target in list(self._targets.items()):
+            if target.window:
+                self._check(process, target, target.window, now_ns)
+            elif process.end or process.is_ignored:
+                del self._targets[process]
+        for process in processes:
+            if process.threads and not process.is_ignored and now_ns - process.start_ns > _YOUNG_NS:
+                target = self._targets.setdefault(process, _Target())
+                if not target.window and now_ns >= target.next_ns and process.has_run:
+                    self._start(process, target, now_ns)
+
+    def close(self) -> None:
+        """End the windows early, and keep what they have."""
+        running = [(process, target, target.window) for process, target in self._targets.items() if target.window]
+        for _, _, window in running:
+            window.spy.send_signal(signal.SIGINT)
+        for process, target, window in running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                window.spy.wait(2)
+            self._finish(process, target, window, time.monotonic_ns())
+
+    def _needs_spy(self, process: CapturedProcess) -> bool:
+        files = (piece.file.module.path for piece in process.maps.layout.ranges if piece.file)
+        if not any(map(_INTERPRETER.search, files)):
+            return False
+        perf_map = f"{self._procfs.root}/{process.pid}/root/tmp/perf-{self._procfs.inner_pid(process.pid)}.map"
+        with contextlib.suppress(OSError):
+            born_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_ticks / 100
+            return os.lstat(perf_map).st_mtime < born_s - 1  # one that is older was left by another process
+        return True
+
+    def _start(self, process: CapturedProcess, target: _Target, now_ns: int) -> None:
+        target.next_ns = now_ns + 10**9
+        if not self._needs_spy(process):
+            return
+        path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        self._program = self._program or shutil.which("py-spy", path=path)
+        if self._program is None:
+            self._fail(process, target, now_ns, _NOT_INSTALLED)
+            return
+        if sum(other.window is not None for other in self._targets.values()) >= MAX_AT_ONCE:
+            reason = f"py-spy reads at most {MAX_AT_ONCE} processes at once, so some time has no Python samples"
+            process.set_source(now_ns, SourceStatus(_SOURCE, "absent", reason))
+            return
+        rate, files = min(process.plan.options.frequency_hz, _MAX_RATE), []
+        try:
+            files += [os.memfd_create("py-spy")]
+            files += [os.memfd_create("py-spy")]
+            command = [self._program, "record", "--nonblocking", "--function", "--full-filenames", "-f", "speedscope"]
+            command += ["-d", str(_WINDOW_S), "-r", str(rate), "-p", str(process.pid), "-o", f"/dev/fd/{files[0]}"]
+            spy = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=files[1],
+                pass_fds=files[:1],
+                start_new_session=True,
+            )
+        except OSError as error:
+            for fd in files:
+                os.close(fd)
+            self._fail(process, target, now_ns, f"py-spy could not be started: {error.strerror}")
+            return
+        target.window, target.next_ns = _Window(spy, files[0], files[1], now_ns, rate), now_ns
+        process.awaited += 1
+
+    def _check(self, process: CapturedProcess, target: _Target, window: _Window, now_ns: int) -> None:
+        if window.spy.poll() is not None or now_ns > window.start_ns + _WINDOW_S * 10**9 + _PATIENCE_NS:
+            self._finish(process, target, window, now_ns)
+        elif not process.threads:
+            window.spy.send_signal(signal.SIGINT)
+
+    def _finish(self, process: CapturedProcess, target: _Target, window: _Window, now_ns: int) -> None:
+        window.spy.kill()
+        window.spy.wait()
+        output, errors = os.pread(window.output, _MAX_OUTPUT_BYTES, 0), os.pread(window.errors, 400, 0)
+        os.close(window.output)
+        os.close(window.errors)
+        target.window = None
+        process.awaited -= 1
+        end_ns = now_ns if process.threads else max(window.start_ns, process.last_exit_ns)
+        try:
+            process.batch.python_samples += _samples(json.loads(output), process, target, window, end_ns)
+        except (ValueError, LookupError, TypeError):
+            target.failures, target.next_ns = target.failures + 1, now_ns + 300_000_000
+            if target.failures >= _TRIES and process.threads:  # an interpreter that is starting cannot be read yet
+                said = errors.decode(errors="replace").strip().partition("\n")[0] or "it gave no answer"
+                cure = "; reading its memory needs CAP_SYS_PTRACE" if "Permission" in said else ""
+                self._fail(process, target, now_ns, f"py-spy failed ({said}){cure}")
+        else:
+            target.failures = 0
+            if process.sources.get(_SOURCE, SourceStatus("", "working")).state == "failed":
+                process.set_source(now_ns, SourceStatus(_SOURCE, "working"))
+
+    def _fail(self, process: CapturedProcess, target: _Target, now_ns: int, reason: str) -> None:
+        target.next_ns = now_ns + _RETRY_NS
+        process.set_source(now_ns, SourceStatus(_SOURCE, "failed", reason))
+
+
+def _samples(found: Any, process: CapturedProcess, target: _Target, window: _Window, end_ns: int) -> list[Sample]:
+    if len(target.frames) > _MAX_FRAMES:
+        target.frames = {}
+    frames = []
+    for row in found["shared"]["frames"]:
+        name = f"py::{row['name']}:{row['file']}"
+        frames.append(target.frames.setdefault(name, Frame(target.module, 0, Function(0, name))))
+    samples, stacks = [], {}
+    for profile in found["profiles"]:
+        number = re.match(r"Thread ([0-9]+) ", profile["name"])
+        ledger = process.threads.get(int(number[1]) if number else -1)
+        thread = ledger.thread if ledger else Thread(int(number[1]) if number else process.pid, process.comm)
+        step_ns = (end_ns - window.start_ns) / max(1, len(profile["samples"]))
+        for at, places in enumerate(map(tuple, profile["samples"])):
+            if places not in stacks:
+                stacks[places] = Stack(tuple(frames[place] for place in reversed(places)), StackEnd.COMPLETE)
+            time_ns = window.start_ns + int((at + 0.5) * step_ns)
+            samples.append(Sample(time_ns, thread, stacks[places], 10**9 // window.rate, ()))
+    return samples

@@ -1,0 +1,42 @@
+"""hrrd watch"""
+
+from __future__ import annotations
+
+import argparse
+
+from hrrd.analysis.names import demangle
+from hrrd.cli.arguments import add_options, given, typed
+from hrrd.cli.record import add_target_arguments, command_of, record
+from hrrd.service.options import CAPTURE, RECORDING
+from hrrd.service.recording import Outcome, RecordSettings
+from hrrd.service.watching import MAX_WATCHPOINTS, Watch
+from hrrd.service.watching.places import Place
+
+_OPTIONS = [
+    option._replace(help=option.help.replace("(full)", "(fp)"))
+    for option in (*CAPTURE, *RECORDING)
+    if option.name in ("stacks", "stack_size", "strategy", "label", "reserve")
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--at",
+        action="append",
+        required=True,
+        type=typed(Place.parse),
+        metavar="SYMBOL|ADDRESS",
+        help=f"as in counter, libfoo:table+16/8 or 0x4040a0/4; up to {MAX_WATCHPOINTS} times",
+    )
+    parser.add_argument("--access", choices=("w", "rw", "x"), help="writes, also reads, or execution (w; functions: x)")
+    add_target_arguments(parser)
+    add_options(parser, "what is recorded", _OPTIONS)
+
+
+def run(args: argparse.Namespace) -> int:
+    command, watch = command_of(args, "watch --at counter"), Watch(args.at, args.access, demangle)
+
+    def start(settings: RecordSettings) -> Outcome:
+        return watch.command(command, settings) if command else watch.process(args.pid, args.duration, settings)
+
+    return record(args, {"stacks": "fp"} | given(args, _OPTIONS), start, unit="access")

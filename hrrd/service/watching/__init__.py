@@ -1,0 +1,59 @@
+"""One run of `hrrd watch`: a recording whose samples are triggered by hardware breakpoints, at every access."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hrrd.capture.plan import Plan
+from hrrd.errors import UsageError
+from hrrd.host.procfs import Procfs
+from hrrd.service.recording import Outcome, RecordSettings, record_launch, record_process
+from hrrd.service.targets import find_process
+from hrrd.service.watching.launch import LoadedLaunch
+from hrrd.service.watching.places import Place, Resolver
+from hrrd.service.watching.symbols import Demangle
+
+log = logging.getLogger(__name__)
+
+MAX_WATCHPOINTS = 4
+_WATCHED = {"w": "writes to", "rw": "reads and writes of", "x": "every execution of"}
+
+
+@dataclass(frozen=True)
+class Watch:
+    places: Sequence[Place]
+    access: str | None
+    demangle: Demangle
+
+    def __post_init__(self) -> None:
+        if len(self.places) > MAX_WATCHPOINTS:
+            limit = f"a thread has {MAX_WATCHPOINTS} hardware breakpoints; watch the others in another run"
+            raise UsageError(f"{len(self.places)} watchpoints are too many: {limit}")
+        if len({place.title for place in self.places}) < len(self.places):
+            raise UsageError("--at names the same place twice")
+
+    def command(self, command: Sequence[str], settings: RecordSettings) -> Outcome:
+        launch = LoadedLaunch(command)
+        try:
+            settings = self._aim(launch.pid, settings, is_starting=True)
+            return record_launch(launch, Plan.make(settings.capture), settings, before_exec=False)
+        finally:
+            launch.abandon()
+
+    def process(self, pid: int, seconds: float | None, settings: RecordSettings) -> Outcome:
+        find_process(Procfs(), pid)
+        return record_process(pid, seconds, self._aim(pid, settings, is_starting=False))
+
+    def _aim(self, pid: int, settings: RecordSettings, *, is_starting: bool) -> RecordSettings:
+        resolver = Resolver(pid, self.demangle, is_starting=is_starting)
+        watchpoints = [resolver.resolve(place, self.access) for place in self.places]
+        for point in watchpoints:
+            extent = "" if point.access == "x" else f"{point.length} byte{'s' * (point.length > 1)} "
+            file = f" in {point.file}" if point.file else ""
+            log.info("Watching %s %s (%sat %#x%s)", _WATCHED[point.access], point.title, extent, point.address, file)
+        # In a forked child the address is another copy's, and after an exec it is anything's.
+        events = tuple(point.event for point in watchpoints)
+        capture = replace(settings.capture, events=events, period=1, children=False, until_exec=True)
+        return replace(settings, capture=capture)
