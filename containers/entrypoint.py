@@ -6,7 +6,7 @@ script runs on a marked copy of the interpreter. The mark says "permitted" and n
 refuses to start a file whose effective capabilities the container lacks. What arrives is made ambient, and so
 survives the exec of the ordinary interpreter, for hrrd and for its worker.
 
-Called as `hrrd-sidecar`, it also stays behind and restarts hrrd: a pod is not ready while one of its containers is down.
+Called as `hrrd-sidecar`, it also stays behind and restarts hrrd: a pod is not ready while a container is down.
 """
 
 import ctypes
@@ -126,7 +126,7 @@ def main() -> int:
         say(explain_missing_perfmon())
     if os.path.basename(sys.argv[0]) == "hrrd-sidecar":
         return keep_running([HRRD, *arguments], environment)
-    os.execve(HRRD, [HRRD, *arguments], environment)
+    return os.execve(HRRD, [HRRD, *arguments], environment)
 
 
 if __name__ == "__main__":

@@ -68,15 +68,14 @@ Resolver = Callable[[Module, list[int]], Sequence[tuple[Function, str | None] | 
 
 @functools.lru_cache(maxsize=16384)
 def demangle(name: str) -> str:
-    """C++, and Rust in both its schemes."""
+    """C++, and Rust in both its schemes. A symbol's version says nothing of what it does, so it is left out."""
+    name = re.sub(r"(?<=\w)@@?[A-Z][A-Z0-9_.]*$", "", name)
     if not name.startswith(("_Z", "_R")) or not name.isascii():
         return name
-    try:
-        from multi_demangle import demangle_symbol
-    except ImportError:
-        return name
-    symbol, at, version = name.partition("@")
-    return str(demangle_symbol(symbol))[:_MAX_NAME_LENGTH] + at + version
+    from multi_demangle import demangle_symbol
+
+    symbol, at, rest = name.partition("@")
+    return str(demangle_symbol(symbol))[:_MAX_NAME_LENGTH] + at + rest
 
 
 def abbreviate(name: str) -> str:

@@ -16,7 +16,7 @@ from hrrd.archive.folder import Folder, describe
 from hrrd.archive.listing import Entry, is_process_folder, open_root, without_collector
 from hrrd.archive.pins import read_pins, write_pins
 from hrrd.archive.repair import as_its_owner, repair
-from hrrd.archive.retention import Budget, prune
+from hrrd.archive.retention import prune
 from hrrd.archive.window import FOREVER, to_wall_ns
 from hrrd.cli.arguments import add_budget_arguments, budget_from
 from hrrd.cli.report_text import describe_end

@@ -174,7 +174,8 @@ class _Page:
         notes = [f"{self._lost:,} records were lost; the timeline shows where."] * bool(self._lost)
         if any(stacks.is_thinned for stacks in self._stacks.values()):
             notes.append(
-                "Samples were merged to keep this page small, so a short range or one thread is approximate. For full detail, export less: --since, --until, --pid."
+                "Samples were merged to keep this page small, so a short range or one thread is approximate. "
+                "For full detail, export less: --since, --until, --pid."
             )
         if any(stacks.is_pruned for stacks in self._stacks.values()):
             notes.append("The rarest stacks have [rare callers] in place of their middle.")

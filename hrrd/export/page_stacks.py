@@ -75,7 +75,7 @@ class PageStacks:
         self._quantum = max(self._quantum, running[-1] / MAX_ROWS / 4)
         while True:
             is_start = is_new_stack | (np.diff((running - weights / 2) // self._quantum, prepend=-1) != 0)
-            if np.count_nonzero(is_start) <= max(MAX_ROWS, np.count_nonzero(is_new_stack) + 1):
+            if int(is_start.sum()) <= max(MAX_ROWS, int(is_new_stack.sum()) + 1):
                 break
             self._quantum *= 1.2
         starts = np.flatnonzero(is_start)

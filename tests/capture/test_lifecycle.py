@@ -155,3 +155,22 @@ def test_a_live_archive_can_be_read(tmp_path, workload, spawn):
     [process] = report(tmp_path / "out")["processes"]
     assert process["running"] and not process["complete"] and not process["problems"]
     assert process["counters"]["task-clock"] > 0
+
+
+@pytest.mark.guest
+def test_until_exec_keeps_the_first_program_and_nothing_of_the_next(tmp_path, workload):
+    script = f"i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done; times; exec sh -c '{workload} spin 600; exit 7'"
+    done = hrrd("record", "-o", tmp_path / "out", "--until-exec", "--", "bash", "-c", script, check=False)
+    [process] = report(tmp_path / "out")["processes"]
+    used_s = sum(float(word[2:-1]) for word in done.stdout.split()[:2])
+    assert (done.returncode, process["comm"], process["end"]["reason"]) == (7, "bash", "detached")
+    assert process["samples"] > 5 and function(process, "hot")["total_samples"] == 0
+    assert used_s * 0.8 < process["counters"]["task-clock"] / 1e9 < used_s * 1.2 + 0.1
+
+
+def test_until_exec_ends_an_attach(tmp_path, workload, spawn):
+    target = spawn("sh", "-c", f"echo ready; read go; exec {workload} forever", ready=True)
+    recorder = attach(spawn, tmp_path / "out", target.pid, "--until-exec")
+    assert ask(target) == "ready\n" and recorder.wait(60) == 0 and target.poll() is None
+    [process] = report(tmp_path / "out")["processes"]
+    assert process["complete"] and process["counters"]["task-clock"] < 20e6

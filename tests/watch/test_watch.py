@@ -61,7 +61,7 @@ def test_the_text_report_says_who_wrote_how_often(tmp_path, program):
     _, done = watch(tmp_path, "--at", "counter", "--access", "rw", "--", program("pie"), "threads", ROUNDS)
     text = hrrd("report", tmp_path / "out").stdout
     assert re.search(r"\b2,000\b.* increment", text) and re.search(r"\b20\b.* peek", text), text
-    assert re.search(r"worker-4.*\b801\b", text), text
+    assert re.search(r"\b801\b.*worker-4", text), text
     assert f"report {tmp_path}/out" in done.stderr
     with open_archive(tmp_path / "out") as archive:
         times = archive.processes()[0].samples().time_ns

@@ -1,0 +1,73 @@
+"""Time off the CPU."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.running import attach, record
+from tests.support import NOBODY, as_user, hrrd, report, require
+
+pytestmark = pytest.mark.usefixtures("privileged")
+
+
+def sleeping_share(process, name):
+    off = process["off_cpu"]
+    [row] = [f for f in off["functions"] if f["name"] == name]
+    return row["total_slept_ns"] / (off["slept_ns"] + off["preempted_ns"] + process["counters"]["task-clock"])
+
+
+@pytest.mark.parametrize(
+    "options", [(), ("--strategy", "fallback"), ("--waits", "sampled", "-F", 19), ("--stack-size", "8K")]
+)
+def test_sleeping_seventy_percent(tmp_path, shapes, options):
+    [process], _ = record(tmp_path, "--off-cpu", *options, "--", shapes, "asleep", 100, 1500, 0)
+    assert sleeping_share(process, "dozing") == pytest.approx(0.7, abs=0.03)
+    assert "dozing" in hrrd("report", tmp_path / "out").stdout
+
+
+def test_many_short_waits_are_not_blamed_for_a_long_one(tmp_path, shapes):
+    [process], _ = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", shapes, "asleep", 20, 3000, 10)
+    assert sleeping_share(process, "dozing") == pytest.approx(0.7, abs=0.05)
+    assert "similar wait" in str(process["sources"])
+
+
+def test_preemption_is_told_from_sleep(tmp_path, shapes, spawn):
+    pinned = ["taskset", "-c", min(os.sched_getaffinity(0))]
+    spawn(*pinned, "sh", "-c", "while :; do :; done")
+    [process], _ = record(tmp_path, "--off-cpu", "--", *pinned, shapes, "leaf", 800)
+    assert process["off_cpu"]["preempted_ns"] > 0.3e9 > 3 * process["off_cpu"]["slept_ns"]
+    assert process["off_cpu"]["functions"][0]["name"] == "leaf"
+
+
+def test_a_thread_that_sleeps_all_along_is_shown_without_a_stack(tmp_path, workload, spawn):
+    target = spawn(workload, "obey", ready=True)
+    assert attach(spawn, tmp_path / "out", target.pid, "--off-cpu", "-d", 1).wait() == 0
+    [process] = report(tmp_path / "out")["processes"]
+    assert process["off_cpu"]["slept_ns"] == pytest.approx(process["end_ns"] - process["start_ns"], rel=0.05)
+
+
+def test_a_storm_of_switches_is_limited_and_costs_no_samples(tmp_path, shapes):
+    pinned = ["taskset", "-c", min(os.sched_getaffinity(0))]
+    [process], _ = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", *pinned, shapes, "ping-pong", 1500)
+    assert "only part of the time" in str(process["sources"])
+    assert process["unsampled_ns"] < 0.15 * process["counters"]["task-clock"]
+
+
+def test_an_ordinary_user_gets_the_time_and_the_reason_for_no_stacks(shared_path, shapes):
+    require(
+        subprocess.check_output(["cat", "/proc/sys/kernel/perf_event_paranoid"]).strip() == b"2", "paranoid is not 2"
+    )
+    [process], _ = record(shared_path, "--off-cpu", "--", shapes, "asleep", 100, 1000, 0, prefix=as_user(NOBODY))
+    assert sleeping_share(process, "[unknown]") == pytest.approx(0.7, abs=0.03)
+    assert "CAP_PERFMON" in str(process["sources"])
+
+
+def test_cgroup_events_follow_waits_too(serve, cgroup, shapes, spawn):
+    group = cgroup()
+    daemon = serve("--cgroup", group.path, "--off-cpu")
+    target = spawn(*group.prefix, shapes, "asleep", 200, 5000, 0)
+    target.wait()
+    [process] = [p for p in daemon.finish() if p["pid"] == target.pid]
+    assert process["capture"]["strategy"] == "cgroup"
+    assert sleeping_share(process, "dozing") == pytest.approx(0.7, abs=0.05)
