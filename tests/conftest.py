@@ -60,6 +60,17 @@ def may_count_kernel():
 
 
 @pytest.fixture
+def stolen_ns():
+    """Gives the time that a hypervisor has taken since the test began. task-clock counts it, and getrusage does not."""
+
+    def read():
+        return int(Path("/proc/stat").read_text().split()[8]) * 10**9 // os.sysconf("SC_CLK_TCK")
+
+    before = read()
+    return lambda: read() - before
+
+
+@pytest.fixture
 def privileged(may_count_kernel):
     require(may_count_kernel, "needs CAP_PERFMON")
 

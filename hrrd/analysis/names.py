@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -11,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hrrd.analysis.demangle import demangle
 from hrrd.archive.segment import Definitions, Ints, Place
 from hrrd.records import Function, Module
 
 MAX_FUNCTIONS = 200_000
-_MAX_NAME_LENGTH = 4096
 _MAX_UNNAMED_MODULES = 1000
 _PYTHON_PREFIX = "py::"
 _INTERPRETER = re.compile(r"(lib)?python[23](\.[0-9]+)?[a-z]*(\.so[.0-9]*)?( \(deleted\))?$|python$")
@@ -64,18 +63,6 @@ class Callee(NamedTuple):
 
 Resolver = Callable[[Module, list[int]], Sequence[tuple[Function, str | None] | None]]
 """Looks a module's file offsets up in debug files that the recorder did not have: the function, and `file:line`."""
-
-
-@functools.lru_cache(maxsize=16384)
-def demangle(name: str) -> str:
-    """C++, and Rust in both its schemes. A symbol's version says nothing of what it does, so it is left out."""
-    name = re.sub(r"(?<=\w)@@?[A-Z][A-Z0-9_.]*$", "", name)
-    if not name.startswith(("_Z", "_R")) or not name.isascii():
-        return name
-    from multi_demangle import demangle_symbol
-
-    symbol, at, rest = name.partition("@")
-    return str(demangle_symbol(symbol))[:_MAX_NAME_LENGTH] + at + rest
 
 
 def abbreviate(name: str) -> str:

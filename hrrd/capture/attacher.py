@@ -122,8 +122,11 @@ class Attacher:
             if time.monotonic_ns() - self._drained_ns > _DRAIN_EVERY_NS:
                 self._drain()
                 self._drained_ns = time.monotonic_ns()
-        if strict and not attached:
+        is_refused = problem.errno != errno.ESRCH
+        if strict and (not attached or (is_refused and process.plan.is_watch)):
             raise problem
+        if strict and is_refused:
+            self.skip(process, problem.reason, "are not captured")
         return attached
 
     def _cover(self, process: CapturedProcess, tid: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from hrrd.analysis.names import demangle
+from hrrd.analysis.demangle import demangle
 from hrrd.cli.arguments import add_options, given, typed
 from hrrd.cli.record import add_target_arguments, command_of, record
 from hrrd.service.options import CAPTURE, RECORDING

@@ -60,7 +60,7 @@ def _rings_for(plan: Plan) -> Rings:
     """Large enough for a step's samples. Some events come in bursts, at no rate that is known."""
     options = plan.options
     wanted = _STEP_S * options.frequency_hz * (options.stack_bytes if plan.unwinds else 512)
-    if options.period or (plan.has_wait_stacks and not plan.wait_period_ns):
+    if options.period or plan.period is None or (plan.has_wait_stacks and not plan.wait_period_ns):
         wanted = _LARGEST_RING_BYTES
     size = RING_BYTES
     while size < min(2 * wanted, _LARGEST_RING_BYTES) and 2 * size * len(online_cpus()) <= _ALL_RINGS_BYTES:

@@ -15,7 +15,9 @@ def assert_close(counters, truth, share=0.02, slack=()):
     """Context switches are compared only where they can be counted."""
     for name in ("task-clock", "page-faults", "context-switches"):
         if name != "context-switches" or name in counters:
-            assert counters[name] == pytest.approx(truth[name], rel=share, abs=dict(slack).get(name, 0)), name
+            assert counters[name] == pytest.approx(truth[name], abs=share * truth[name] + dict(slack).get(name, 0)), (
+                name
+            )
 
 
 @pytest.mark.guest
@@ -32,7 +34,7 @@ def test_shares_of_functions(tmp_path, workload, strategy):
 
 
 @STRATEGIES
-def test_totals_agree_with_getrusage_and_perf_stat(tmp_path, workload, strategy):
+def test_totals_agree_with_getrusage_and_perf_stat(tmp_path, workload, strategy, stolen_ns):
     # perf stat wraps the very same run, so that the two are not at the mercy of the host's load.
     stat = [
         require_program("perf"),
@@ -49,8 +51,8 @@ def test_totals_agree_with_getrusage_and_perf_stat(tmp_path, workload, strategy)
     for truth in threads:
         [thread] = [t for t in process["threads"] if t["tid"] == truth["tid"]]
         assert thread["comm"].startswith("worker-")
-        assert_close(thread["counters"], truth, slack={"context-switches": 5})
-    assert_close(process["counters"], whole)
+        assert_close(thread["counters"], truth, slack={"context-switches": 5, "task-clock": stolen_ns()})
+    assert_close(process["counters"], whole, slack={"task-clock": stolen_ns()})
     if process["capture"]["strategy"] == "fallback":
         return  # the kernel may mix our counts into perf stat's; see docs/serve.md
     rows = [line.split(",") for line in (tmp_path / "stat").read_text().splitlines() if "," in line]

@@ -19,7 +19,8 @@ STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
 def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_path, workload, spawn, strategy):
     target = spawn(workload, "breed", 1500, 200, ready=True)
     # Sampling every 50th fault makes the number of samples exact, too.
-    recorder = attach(spawn, tmp_path / "out", target.pid, "--strategy", strategy, "-e", "page-faults:u", "-c", 50)
+    options = ("--strategy", strategy, "--stacks", "fp", "-e", "page-faults:u", "-c", 50)
+    recorder = attach(spawn, tmp_path / "out", target.pid, *options)
     tids = {int(name) for name in os.listdir(f"/proc/{target.pid}/task")}
     target.communicate("\n")
     assert recorder.wait(120) == 0
@@ -41,7 +42,7 @@ def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_
 
 @pytest.mark.guest
 @STRATEGIES
-def test_only_the_time_attached_is_counted(tmp_path, workload, spawn, strategy):
+def test_only_the_time_attached_is_counted(tmp_path, workload, spawn, strategy, stolen_ns):
     target = spawn(workload, "obey", ready=True)
     before = json.loads(ask(target, 300))
     recorder = attach(spawn, tmp_path / "out", target.pid, "--strategy", strategy)
@@ -49,7 +50,8 @@ def test_only_the_time_attached_is_counted(tmp_path, workload, spawn, strategy):
     recorder.send_signal(signal.SIGINT)
     assert recorder.wait(60) == 0
     [process] = report(tmp_path / "out")["processes"]
-    assert process["counters"]["task-clock"] == pytest.approx(after["task-clock"] - before["task-clock"], rel=0.05)
+    used_ns = after["task-clock"] - before["task-clock"]
+    assert 0.97 * used_ns < process["counters"]["task-clock"] < 1.03 * used_ns + stolen_ns()
     assert process["complete"] and process["end"] == {"reason": "detached"}
     assert process["functions"][0]["name"] == "hot"
     assert json.loads(ask(target, 1))  # it runs on
@@ -57,14 +59,14 @@ def test_only_the_time_attached_is_counted(tmp_path, workload, spawn, strategy):
 
 @pytest.mark.guest
 @STRATEGIES
-def test_forked_children_get_archives_and_names_of_their_own(tmp_path, workload, strategy):
+def test_forked_children_get_archives_and_names_of_their_own(tmp_path, workload, strategy, stolen_ns):
     (parent, *children), _ = record(tmp_path, "--strategy", strategy, "--", workload, "forks", 3, 150, input="\n\n")
     assert len(children) == 3 and function(parent, "cool")["total_samples"] == 0
     for child in children:
         assert (tmp_path / f"out/pid-{child['pid']}/events.bin").exists()
         assert child["parent_pid"] == parent["pid"] and child["complete"]
         assert child["functions"][0]["name"] == "cool"
-        assert 150e6 <= child["counters"]["task-clock"] < 250e6
+        assert 147e6 <= child["counters"]["task-clock"] < 160e6 + stolen_ns()
 
 
 @pytest.mark.guest
@@ -85,10 +87,10 @@ def test_no_sample_resolves_against_the_image_before_an_exec(tmp_path, workload)
 
 
 @STRATEGIES
-def test_exec_from_a_thread_other_than_the_main_one(tmp_path, workload, strategy):
+def test_exec_from_a_thread_other_than_the_main_one(tmp_path, workload, strategy, stolen_ns):
     [process], _ = record(tmp_path, "--strategy", strategy, "--", workload, "exec-from-thread")
     # The second half runs until the thread's own clock has advanced another 300 ms.
-    assert process["counters"]["task-clock"] == pytest.approx(600e6, rel=0.06)
+    assert 580e6 < process["counters"]["task-clock"] < 630e6 + stolen_ns()
     assert min(function(process, name)["total_samples"] for name in ("warm", "hot")) > 20
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hrrd.analysis.names import demangle
+from hrrd.analysis.demangle import demangle
 from tests import programs
 from tests.running import function, record
 from tests.support import report, wait_for

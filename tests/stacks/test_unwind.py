@@ -84,7 +84,7 @@ def test_no_stack_memory_reaches_the_archive(tmp_path, shapes):
     secret = "hunter2-" * 4
     record(tmp_path, "--", shapes, "leaf", 200, env={"TOKEN": secret})
     data = next(tmp_path.glob("out/pid-*/events.bin")).read_bytes()
-    frames = [data[match.start() :] for match in re.finditer(b"\x28\xb5\x2f\xfd", data)]
+    frames = [data[match.start() :] for match in re.finditer(re.escape(zstandard.FRAME_HEADER), data)]
     plain = b"".join(zstandard.ZstdDecompressor().decompressobj().decompress(frame) for frame in frames)
     assert b"outer" in plain and b"hunter2" not in plain + data
 

@@ -66,7 +66,7 @@ def test_an_ordinary_user_gets_the_time_and_the_reason_for_no_stacks(shared_path
 def test_cgroup_events_follow_waits_too(serve, cgroup, shapes, spawn):
     group = cgroup()
     daemon = serve("--cgroup", group.path, "--off-cpu")
-    target = spawn(*group.prefix, shapes, "asleep", 200, 5000, 0)
+    target = spawn(*group.enter, shapes, "asleep", 200, 5000, 0)
     target.wait()
     [process] = [p for p in daemon.finish() if p["pid"] == target.pid]
     assert process["capture"]["strategy"] == "cgroup"

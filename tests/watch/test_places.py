@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hrrd.analysis.names import demangle
+from hrrd.analysis.demangle import demangle
 from hrrd.errors import HrrdError
 from hrrd.service.watching.launch import LoadedLaunch
 from hrrd.service.watching.places import Place, Resolver
