@@ -21,11 +21,11 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "guest_only: changes the whole machine, so it runs only in the lab's guests")
-
-
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.parent.name == "guest":
+            item.add_marker("guest_only")
     if not IN_GUEST:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("guest_only")])
         items[:] = [item for item in items if not item.get_closest_marker("guest_only")]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from hrrd.analysis.names import demangle
+from hrrd.analysis.demangle import demangle
 from hrrd.archive.hip_calls import HipCall
 
 MAX_KERNELS = 10_000

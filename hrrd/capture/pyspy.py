@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hrrd.capture.process import CapturedProcess
-from hrrd.host.procfs import Procfs
+from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.records import Frame, Function, Module, Sample, SourceStatus, Stack, StackEnd, Thread
 
 MAX_AT_ONCE = 16
@@ -52,6 +52,10 @@ class _Target:
     failures: int = 0
     module: Module = field(default_factory=lambda: Module("[python]"))
     frames: dict[str, Frame] = field(default_factory=dict)
+
+
+def find_py_spy() -> str | None:
+    return shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
 class PySpy:
@@ -89,7 +93,7 @@ class PySpy:
             return False
         perf_map = f"{self._procfs.root}/{process.pid}/root/tmp/perf-{self._procfs.inner_pid(process.pid)}.map"
         with contextlib.suppress(OSError):
-            born_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_ticks / 100
+            born_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_ticks * TICK_NS / 1e9
             return os.lstat(perf_map).st_mtime < born_s - 1  # one that is older was left by another process
         return True
 
@@ -97,8 +101,7 @@ class PySpy:
         target.next_ns = now_ns + 10**9
         if not self._needs_spy(process):
             return
-        path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-        self._program = self._program or shutil.which("py-spy", path=path)
+        self._program = self._program or find_py_spy()
         if self._program is None:
             self._fail(process, target, now_ns, _NOT_INSTALLED)
             return

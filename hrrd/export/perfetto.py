@@ -8,7 +8,8 @@ from typing import IO
 
 import numpy as np
 
-from hrrd.analysis.names import Callee, demangle
+from hrrd.analysis.demangle import demangle
+from hrrd.analysis.names import Callee
 from hrrd.analysis.query import CPU_TIME, Query, grouped, is_time
 from hrrd.analysis.tree import CallTree
 from hrrd.archive.arrays import Readings, join_readings

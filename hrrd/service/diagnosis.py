@@ -2,33 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from hrrd import __version__
-from hrrd.errors import PerfError
+from hrrd.capture.bystanders import kernel_hides_mappings
+from hrrd.capture.options import CaptureOptions
+from hrrd.capture.plan import Plan
+from hrrd.capture.pyspy import find_py_spy
+from hrrd.capture.rings import Rings
+from hrrd.discovery.netlink import Netlink
+from hrrd.errors import PerfError, UsageError
 from hrrd.gpu import GpuMonitor
 from hrrd.gpu.evidence import gather_evidence
 from hrrd.gpu.summary import summarise
 from hrrd.host.cpus import online_cpus
 from hrrd.host.privileges import Capability, Privileges
-from hrrd.perf import Event, Pmu, ReadFormat, SampleType, parse_event
+from hrrd.perf import Event, Pmu, parse_event
 from hrrd.records import SourceStatus
+from hrrd.service.settings import load_settings
+from hrrd.stacks.kernel import kernel_names_visible
 
 _SAMPLE_S = 0.5
 _READ_TIMEOUT_S = 2.0
 
+State = Literal["working", "degraded", "off"]
+
+
+class Source(NamedTuple):
+    source: str
+    state: State
+    reason: str
+
 
 def diagnose(proc_root: Path, sys_root: Path) -> dict[str, Any]:
+    sources, netlink = [*_try_capture(sys_root), *_try_names()], _try_netlink()
     gpus, gpu_statuses = _try_gpus(proc_root, sys_root)
+    sources += [_judged(status, gpus) for status in (*netlink, *gpu_statuses)]
     return {
         "schema_version": 1,
         "hrrd": __version__,
         "host": _host(sys_root),
-        "sources": [status._asdict() for status in (*_try_perf(), *gpu_statuses)],
+        "sources": [source._asdict() for source in sources],
         "gpus": gpus,
     }
 
@@ -54,28 +74,68 @@ def _host(sys_root: Path) -> dict[str, Any]:
     }
 
 
-def _try_perf() -> list[SourceStatus]:
-    """Every event is opened on this process alone, and is never enabled."""
-    samples_with_counters = {
-        "inherit": 1,
-        "sample_period": 10_000_000,
-        "sample_type": SampleType.READ | SampleType.TID,
-        "read_format": ReadFormat.GROUP,
-    }
+def _try_capture(sys_root: Path) -> Iterator[Source]:
+    """Every event is opened on this process alone."""
     if refusal := _refusal("task-clock:u"):
-        return [SourceStatus("perf", "failed", refusal)]
-    refusals = {
-        "perf": None,
-        "perf:kernel-mode": _refusal("task-clock"),
-        "perf:hardware-counters": _refusal("cycles:u"),
-        "perf:counters-in-samples": _refusal("task-clock:u", **samples_with_counters),
-    }
-    return [SourceStatus(name, "absent" if why else "working", why or "") for name, why in refusals.items()]
+        yield Source("perf", "off", refusal)
+        return
+    limited = _refusal("task-clock")
+    if not limited and not Privileges.read().may_monitor:
+        limited = "other users' processes and whole GPUs need a capability; grant CAP_PERFMON"
+    yield _source("perf", "degraded", limited and f"only your own processes can be captured: {limited}")
+    plan = Plan.make(CaptureOptions(), sys_root)
+    missing = [name for name in ("cycles", "instructions") if name in plan.absent]
+    reason = f"no {' or '.join(missing)}: {plan.absent[missing[0]]}" if missing else None
+    yield _source("hardware counters", "off" if len(missing) == 2 else "degraded", reason)
+    old = "only threads have counters, and functions none; that needs Linux 6.12"
+    yield _source("counters in samples", "degraded", None if plan.group_reads else old)
+    with contextlib.closing(Rings()) as rings:
+        try:
+            rings.open(online_cpus(sys_root), for_waits=True)
+            yield _source("rings", "degraded", rings.shortage)
+        except PerfError as error:
+            yield Source("rings", "off", str(error))
+    yield _source("off-CPU stacks", "off", Plan.make(CaptureOptions(off_cpu=True), sys_root).waits_problem)
 
 
-def _refusal(event: str, **fields: int) -> str | None:
+def _try_names() -> Iterator[Source]:
+    privileges, cure = Privileges.read(), "grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+    reason = None
+    if kernel_hides_mappings():
+        reason = f"none for processes that are older than the daemon, or in containers; {cure}"
+    elif not (privileges.has(Capability.SYS_PTRACE) and privileges.has(Capability.DAC_READ_SEARCH)):
+        reason = f"none from binaries that are private, or in containers; {cure}"
+    yield _source("other users' names", "degraded", reason)
+    hidden = "grant CAP_SYSLOG, and keep kernel.kptr_restrict below 2"
+    yield _source("kernel names", "off", None if kernel_names_visible() else hidden)
+    absent = "only Python 3.12 and later can name their functions; pip install 'hrrd[python]'"
+    yield _source("py-spy", "off", None if find_py_spy() else absent)
+
+
+def _try_netlink() -> list[SourceStatus]:
+    wanted = True
+    with contextlib.suppress(UsageError):
+        wanted = load_settings().netlink
+    with contextlib.closing(Netlink(wanted=wanted)) as netlink:
+        return netlink.statuses()
+
+
+def _source(name: str, state: State, problem: str | None) -> Source:
+    return Source(name, state, problem) if problem else Source(name, "working", "")
+
+
+def _judged(status: SourceStatus, gpus: list[dict[str, Any]]) -> Source:
+    is_partial = status.source == "gpu:fdinfo" or any(
+        gpu["pci_bdf"] in status.source and any(engine["busy_ns"] is not None for engine in gpu["engines"])
+        for gpu in gpus
+    )
+    problem = status.reason if status.state != "working" else None
+    return _source(status.source, "degraded" if is_partial else "off", problem)
+
+
+def _refusal(event: str) -> str | None:
     try:
-        Event(parse_event(event).attr(disabled=1, **fields), name=event).close()
+        Event(parse_event(event).attr(disabled=1), name=event).close()
     except PerfError as error:
         return str(error)
     return None

@@ -91,4 +91,4 @@ def test_doctor_gives_evidence_and_nothing_private(host):
 def test_doctor_tries_perf_events_on_itself(host):
     rows = [line.split(None, 2) for line in hrrd("doctor", "--sys-root", host.sys).stdout.splitlines()]
     assert ["perf", "working"] in rows
-    assert ["gpu", "absent", f"{host.sys} shows no GPU with a driver bound"] in rows
+    assert ["gpu", "off", f"{host.sys} shows no GPU with a driver bound"] in rows

@@ -2,12 +2,10 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from tests.lab.kernels import FLAVOURS, LabError, missing_requirement, prepare
-from tests.lab.machine import PYTEST, boot
-
-GUEST_TESTS = [*PYTEST, Path(__file__).parent / "guest"]
+from tests.lab.machine import boot
+from tests.lab.suites import run_tests
 
 
 def main():
@@ -20,7 +18,9 @@ def main():
     if problem := missing_requirement():
         sys.exit(problem)
     try:
-        return max(boot(prepare(version), args.command or GUEST_TESTS, cpus=args.cpus) for version in versions)
+        if args.command:
+            return boot(prepare(versions[0]), args.command, cpus=args.cpus)
+        return max(run_tests(version, "own") for version in versions)
     except LabError as error:
         sys.exit(str(error))
 

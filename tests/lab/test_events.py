@@ -9,7 +9,8 @@ import pytest
 from hrrd.service.selftest import CHECKS
 from tests.lab.kernels import FLAVOURS, prepare
 from tests.lab.machine import boot
-from tests.lab.test_lab import GUEST_TIMEOUT_S, lab  # noqa: F401 (the fixture that every lab test needs)
+from tests.lab.suites import GUEST_TIMEOUT_S
+from tests.lab.test_lab import lab  # noqa: F401 (the fixture that every lab test needs)
 from tests.watch import programs
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]

@@ -3,17 +3,14 @@
 import os
 import subprocess
 import sys
-import tempfile
 
 import pytest
 
-from tests import programs
-from tests.lab.kernels import FLAVOURS, missing_requirement, prepare
-from tests.lab.machine import PYTEST, boot
+from tests.lab.kernels import FLAVOURS, missing_requirement
+from tests.lab.suites import run_tests
 from tests.support import ROOT, require, require_program
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
-GUEST_TIMEOUT_S = 720
 
 
 @pytest.fixture(autouse=True)
@@ -25,24 +22,15 @@ def lab(monkeypatch):
     monkeypatch.chdir(ROOT)
 
 
-def run_tests(version, *arguments, **environment):
-    """The guest's output goes to this test's. CI is set there, so that a test which would skip fails."""
-    options = {"environment": {"CI": "1", **environment}, "timeout_s": GUEST_TIMEOUT_S, "stdin": subprocess.DEVNULL}
-    return boot(prepare(version), [*PYTEST, *arguments], **options)
-
-
 @pytest.mark.parametrize("version", FLAVOURS)
-def test_gpus(version):
-    for program in ("intel_gpu_top", "perf", "promtool"):
+def test_the_guests_own_tests(version):
+    for program in ("intel_gpu_top", "perf", "promtool", "prometheus"):
         require_program(program)
-    assert run_tests(version, "tests/lab/guest") == 0
+    assert run_tests(version, "own") == 0
 
 
 def test_capture_falls_back_on_a_kernel_without_inherited_group_reads():
-    with tempfile.TemporaryDirectory() as folder:  # not tmp_path, which other users cannot enter
-        os.chmod(folder, 0o755)
-        programs.build(folder)
-        assert run_tests("6.1", "-m", "guest", "tests/capture", HRRD_TEST_PROGRAMS=folder) == 0
+    assert run_tests("6.1", "shared") == 0
 
 
 def test_a_command_runs_on_the_chosen_kernel_and_cannot_change_this_machines_files(tmp_path):

@@ -8,8 +8,13 @@ SOURCE = Path(__file__).parent / "workload.c"
 FLAGS = ["-O1", "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-pthread", "-Wall", "-Werror"]
 
 
-def build(folder, *flags, name="workload"):
+def build(folder, *flags, name="workload", source=SOURCE):
     path = Path(folder) / name
-    subprocess.run([os.environ.get("CC", "cc"), *FLAGS, SOURCE, "-o", path, *flags], check=True)
+    subprocess.run([os.environ.get("CC", "cc"), *FLAGS, source, "-o", path, *flags], check=True)
     path.chmod(0o755)
     return path
+
+
+def build_for_guests(folder):
+    build(folder)
+    build(folder, "-O2", "-fomit-frame-pointer", name="train", source=SOURCE.with_name("train.c"))

@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-from tests.programs import build
+from tests.programs import build_for_guests
 
 Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-build(sys.argv[1])
+build_for_guests(sys.argv[1])

@@ -72,6 +72,7 @@ def test_a_process_killed_at_its_cgroups_limit_is_shown_so_with_its_memory(serve
 
 
 @pytest.mark.guest_only
+@pytest.mark.one_kernel
 def test_a_plain_kill_is_not_taken_for_the_out_of_memory_killer(serve, named, cgroup):
     target = named("obey", prefix=cgroup(memory_limit=64 << 20).enter)
     daemon = serve("--pid", target.pid)

@@ -1,0 +1,161 @@
+"""What Prometheus sees, and the endpoint that it asks."""
+
+import json
+import re
+import socket
+import ssl
+import struct
+import subprocess
+import time
+import urllib.error
+import urllib.request
+
+import pytest
+import yaml
+
+from hrrd.host.procfs import process_cpu_ns
+from tests.prometheus import Prometheus, dashboard_queries
+from tests.running import ask
+from tests.support import NOBODY, ROOT, as_user, require_program, wait_for
+
+
+def test_a_real_prometheus_gets_the_rate_and_answers_the_dashboard(serve, named, spawn, tmp_path, stolen_ns):
+    target = named("forever", 1000)
+    daemon = serve("--comm", named.name)
+    prometheus = Prometheus(spawn, tmp_path, daemon.url)
+    series = f'hrrd_process_cpu_seconds_total{{pid="{target.pid}"}}'
+    start = (time.monotonic_ns(), process_cpu_ns(target.pid))
+    wait_for(lambda: prometheus.query(f"count_over_time({series}[1m]) >= 16"), "16 scrapes")
+    elapsed_ns, used_ns = time.monotonic_ns() - start[0], process_cpu_ns(target.pid) - start[1]
+    [rate] = prometheus.query(f"rate({series}[15s])")
+    # The counter moves about once a second, so each end of the range can lag by that much.
+    assert rate == pytest.approx(used_ns / elapsed_ns, abs=0.1 * rate + stolen_ns() / elapsed_ns)
+    answers = {query: prometheus.query(query) for query in dashboard_queries()}
+    assert [query for query, values in answers.items() if not values and "hrrd_gpu_" not in query] == []
+
+
+ALERTS = {
+    "HrrdDown": {'up{job="hrrd"}': ("1x200", "0x200")},
+    "HrrdSourceFailed": {
+        'hrrd_source_problem{source="perf", reason="refused"}': ("1x200", "1x200"),
+        'hrrd_source_state{source="perf", state="failed"}': ("0x200", "1x200"),
+    },
+    "HrrdLosingSamples": {
+        "hrrd_samples_total": ("0+1000x200",) * 2,
+        "hrrd_archive_dropped_samples_total": ("0x200",) * 2,
+        "hrrd_lost_samples_total": ("0+5x200", "0+20x200"),
+    },
+    "HrrdProcessesWaiting": {"hrrd_waiting_processes": ("0x175 3x25", "3x200")},
+    "HrrdThrottled": {"hrrd_throttle_level": ("0x200", "2x200")},
+    "HrrdReloadFailed": {"hrrd_config_ok": ("1x200", "0x200")},
+    "HrrdLeftPaused": {"hrrd_paused": ("0x100 1x100", "1x200")},
+    "GpuHeldButIdle": {
+        'hrrd_gpu_group_active_seconds_total{group="ALL", pci_bdf="a"}': ("0+30x200", "0+3x200"),
+        'hrrd_gpu_process_memory_bytes{pci_bdf="a", pid="7"}': ("2147483648x200",) * 2,
+    },
+}
+
+
+def test_each_alert_fires_when_it_should_and_not_before(tmp_path):
+    rules = ROOT / "monitoring/alerts.yaml"
+    assert {rule["alert"] for rule in yaml.safe_load(rules.read_text())["groups"][0]["rules"]} == set(ALERTS)
+    cases = [
+        {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values[fires]} for name, values in inputs.items()],
+            "promql_expr_test": [
+                {
+                    "expr": f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)',
+                    "eval_time": "3h",
+                    "exp_samples": [{"labels": "{}", "value": fires}],
+                }
+            ],
+        }
+        for alert, inputs in ALERTS.items()
+        for fires in (0, 1)
+    ]
+    (tmp_path / "cases.yaml").write_text(json.dumps({"rule_files": [str(rules)], "tests": cases}))
+    subprocess.run([require_program("promtool"), "test", "rules", tmp_path / "cases.yaml"], check=True)
+
+
+def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named):
+    daemon = serve("--pid", (target := named("forever", 9000)).pid)
+    daemon.wait_for_capture(target.pid)
+    served = set(re.findall(r"^# TYPE (\w+)", daemon.get(), re.MULTILINE))
+    listed = set(re.findall(r"`(hrrd_\w+)`", (ROOT / "docs/metrics.md").read_text()))
+    assert served | {"hrrd_archive_size_bytes"} == {name for name in listed if not name.startswith("hrrd_gpu_")}
+    used = set(re.findall(r"hrrd_\w+", (ROOT / "monitoring/alerts.yaml").read_text()))
+    assert used <= served | set(re.findall(r"hrrd_gpu_\w+", (ROOT / "docs/gpu.md").read_text()))
+
+
+def test_dead_series_go_and_roll_ups_never_fall(serve, named, cgroup):
+    unit = cgroup(f"{named.name}.service")
+    keeper = named("obey", prefix=unit.enter)
+    daemon = serve("--comm", named.name, "--series-grace", "1s", prefix=as_user(NOBODY, "perfmon"))
+    daemon.wait_for_capture(keeper.pid)
+    baseline, totals = daemon.value("hrrd_budget_used", resource="series"), []
+    targets = [named("obey", prefix=unit.enter) for _ in range(20)]
+    for target in targets:
+        daemon.wait_for_capture(target.pid)
+    for target in targets:
+        ask(target, 20)
+        target.communicate()
+
+    def is_back():
+        totals.append(daemon.value("hrrd_workload_cpu_seconds_total", unit=f"{named.name}.service"))
+        return daemon.value("hrrd_budget_used", resource="series") == baseline
+
+    wait_for(is_back, "the series to go")
+    assert totals == sorted(totals) and totals[-1] >= 0.39
+    assert [s.labels["pid"] for s in daemon.series("hrrd_process_cpu_seconds_total")] == [str(keeper.pid)]
+
+
+def test_past_the_series_cap_processes_are_added_up(serve, named):
+    targets = [named("obey") for _ in range(6)]
+    daemon = serve("--comm", named.name, "--max-series", 40)
+    wait_for(lambda: daemon.value("hrrd_captured_processes") == 6, "the captures")
+    for target in targets:
+        ask(target, 50)
+    wait_for(lambda: (daemon.value("hrrd_process_cpu_seconds_total") or 0) > 0.29, "all their time")
+    assert daemon.value("hrrd_process_cpu_seconds_total", pid="other") > 0.1
+    assert daemon.value("hrrd_budget_used", resource="series") <= 40 and daemon.log.count("max_series") == 1
+
+
+def test_idle_and_broken_connections_crowd_out_no_scrape(serve, named):
+    daemon = serve("--pid", (target := named("forever")).pid, "-F", 99)
+    host, port = daemon.url.partition("//")[2].split(":")
+    clients = [socket.create_connection((host, int(port))) for _ in range(200)]
+    for client in clients[::2]:
+        client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        client.close()
+    wait_for(lambda: sum("socket" in link for link in daemon.descriptors()) < 45, "the connections to be bounded")
+    daemon.wait_for_samples(target.pid)
+    assert daemon.value("hrrd_lost_samples_total") == 0 and json.loads(daemon.get("/healthz"))["status"] == "ok"
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        daemon.get("/")
+    daemon.stop()
+    for client in clients:
+        client.close()
+
+
+def test_tls_admits_only_known_clients(serve, named, tmp_path):
+    for name in ("server", "client", "stranger"):
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", f"{name}.key"]
+        names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
+        command = [require_program("openssl"), "req", "-x509", *key, *names, "-out", f"{name}.pem"]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    files = {"certificate": "server.pem", "key": "server.key", "client-ca": "client.pem"}
+    daemon = serve("--comm", named.name, *(f"--tls-{flag}={tmp_path / name}" for flag, name in files.items()))
+
+    def scrape(name):
+        context = ssl.create_default_context(cafile=tmp_path / "server.pem")
+        if name:
+            context.load_cert_chain(tmp_path / f"{name}.pem", tmp_path / f"{name}.key")
+        return daemon.get("/metrics", urllib.request.HTTPSHandler(context=context))
+
+    for name in (None, "stranger"):
+        with pytest.raises(OSError):
+            scrape(name)
+    assert "hrrd_build_info" in scrape("client")
+    daemon.stop()
