@@ -59,6 +59,8 @@ def _report_process(query: Query, source: Source, segments: Iterator[Segment]) -
             process["last_minutes"] = last_minutes(query, source.entry, start_ns, end_ns)
     if steps.count > 1:
         process["timeline"] = history.as_json()
+    if verdicts := source.verdicts():
+        process["iket"] = verdicts
     with source.hrr_file() as file:
         if file and file.version:
             process["hip"] = summarise_calls(file.calls(*source.bounds(query.window)))

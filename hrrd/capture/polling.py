@@ -39,6 +39,7 @@ class Polling:
     def __init__(self, tracker: Tracker, procfs: Procfs, on_skip: Callable[[CapturedProcess, str], None]) -> None:
         self._tracker, self._procfs, self._on_skip = tracker, procfs, on_skip
         self._sums: dict[CapturedProcess, _Sums] = {}
+        self._exited: set[CapturedProcess] = set()
 
     def before_account(self, process: CapturedProcess, now_ns: int) -> Stat | None:
         """Bring the name and the list of threads up to date, if the process has run."""
@@ -78,12 +79,16 @@ class Polling:
         if process.plan.samples and not last:
             self._cover_busy(process, sums.busy_at_ns, now_ns)
 
-    def forget(self, process: CapturedProcess) -> None:
+    def note_exit(self, process: CapturedProcess) -> None:
         """A child's use will show in its parent's sums, but has been counted already."""
-        sums, parent = self._sums.pop(process, None), self._sums.get(process.parent or process)
-        if parent and process.end:
-            seen = sums.seen if sums else process.totals
-            parent.ended_children = list(map(add, parent.ended_children, seen))
+        sums, parent = self._sums.get(process), self._sums.get(process.parent) if process.parent else None
+        if parent and process not in self._exited:
+            self._exited.add(process)
+            parent.ended_children = list(map(add, parent.ended_children, sums.seen if sums else process.totals))
+
+    def forget(self, process: CapturedProcess) -> None:
+        self._sums.pop(process, None)
+        self._exited.discard(process)
 
     def _cover_busy(self, process: CapturedProcess, busy_at_ns: dict[Ledger, int], now_ns: int) -> None:
         busy = [ledger for ledger in process.threads.values() if ledger.recent_ns >= _BUSY_NS and not ledger.exit_ns]

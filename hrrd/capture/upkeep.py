@@ -46,11 +46,15 @@ class Upkeep:
         self._round += 1
         replaced, self._tracker.replaced = self._tracker.replaced, []
         processes = [*replaced, *self._tracker.processes.values()]
-        for process in processes:
+        for process in reversed(processes):  # a child's end must be known before its parent's sums are read
             with self._guard(process, now_ns):
                 if process.threads and (records_were_lost or (process.pid + self._round) % _RECHECK_EVERY_ROUNDS == 0):
                     self._recheck(process, now_ns, records_were_lost=records_were_lost)
                 self._account(process, now_ns, last=last)
+                if not process.threads and process.plan.is_polled:
+                    self._polling.note_exit(process)
+        for process in processes:
+            with self._guard(process, now_ns):
                 if process.needs_judging:
                     self._judge(process, now_ns)
                 if not (last or process.threads) and (

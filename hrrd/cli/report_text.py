@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, is_time
-from hrrd.analysis.text import describe_end as describe_end
+from hrrd.analysis.text import describe_end
 from hrrd.archive.window import to_datetime
 from hrrd.cli.report_functions import amount, in_python, more, off_cpu, on_cpu
 from hrrd.cli.report_life import curves, last_minutes, resources
@@ -106,6 +106,7 @@ def _process(process: Json, top: int, weight: str | None) -> Iterator[str]:
         *profiles.values(),
         _gpu(process["gpu"], top),
         _hip(process["hip"], top) if "hip" in process else (),
+        _iket(process["iket"], top) if "iket" in process else (),
         (f"  {printable(line)}" for line in _warnings(process)),
     ]
     for lines in filter(None, map(list, sections)):
@@ -222,6 +223,18 @@ def _hip(hip: Json, top: int) -> Iterator[str]:
     rows += [[f"{row['count']:,}", "synchronise", row["api"]] for row in hip["synchronisations"]]
     rows += [[f"{row['count']:,}", "other", row["api"]] for row in hip["other"][:top]]
     yield from table(["HIP calls", "", "from HRR's capture"], rows, "><<", "  ")
+
+
+def _iket(verdicts: list[Json], top: int) -> Iterator[str]:
+    rows = []
+    for verdict in verdicts[:top]:
+        problems = [
+            (f"{p['address']:#x}: " if p["address"] is not None else "") + p["reason"] for p in verdict["problems"][:1]
+        ]
+        result = f"REJECTED, {plural(verdict['problem_count'], 'problem')}" if not verdict["passed"] else "passed"
+        rows.append([result, str(verdict["site_count"] or "-"), verdict["kernel"][:80], *(problems or [""])])
+    yield from table(["IKET patch", "sites", "kernel", "first problem"], rows, "<><<", "  ")
+    yield from more(len(verdicts) - top, "kernel")
 
 
 def _warnings(process: Json) -> Iterator[str]:

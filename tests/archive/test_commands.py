@@ -123,9 +123,10 @@ def test_a_pack_holds_no_name_from_outside_its_range(base, tmp_path):
 def test_a_pack_goes_through_a_pipe_with_both_owners_of_a_pid_and_their_files(base, folder, tmp_path):
     capture(base, synthetic.process(comm="first", start_ticks=1))
     capture(base, command_line=b"train\0--fast", start_ns=START_NS + SECOND)
-    files = {"iket/verdict.json": b"{}", "iket/cubins/a.cubin": b"\x7fELF"}
+    verdict = b'{"kernel": "k", "passed": true, "problem_count": 0, "problems": [], "sha256": {}}'
+    files = {"iket/k/verdict.json": verdict, "iket/k/patched.cubin": b"\x7fELF"}
     for name, content in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     (tmp_path / "once").write_bytes(hrrd("archive", "pack", base, text=False).stdout)
     assert command("archive", "pack", tmp_path / "once", "-o", tmp_path / "twice").code == 0

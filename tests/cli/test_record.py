@@ -69,7 +69,19 @@ def test_the_command_runs_as_it_would_without_us(tmp_path):
 
 def test_ctrl_c_leaves_a_whole_archive(tmp_path, workload, spawn):
     terminal, line = pty.openpty()
-    command = ["setsid", "--ctty", *HRRD, "record", "-o", tmp_path, "--", workload, "forever"]
+    command = [
+        "env",
+        "--default-signal=INT",
+        "setsid",
+        "--ctty",
+        *HRRD,
+        "record",
+        "-o",
+        tmp_path,
+        "--",
+        workload,
+        "forever",
+    ]
     recorder = spawn(*command, stdin=line, ready=True)
     wait_for(lambda: archived_samples(tmp_path, None), "samples")
     os.write(terminal, b"\x03")

@@ -107,6 +107,7 @@ int main(int count, char **words) {
     setlinebuf(stdout);
     const char *mode = count > 1 ? words[1] : "spin";
     pthread_t thread;
+    if (getenv("WORKLOAD_DEEP")) memset(kept = alloca(40000), 1, 40000);
     if (getenv("WORKLOAD_NAME")) prctl(PR_SET_NAME, getenv("WORKLOAD_NAME"));
 
     if (!strcmp(mode, "spin")) { /* spin MS */

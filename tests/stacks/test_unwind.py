@@ -109,7 +109,7 @@ def test_a_cpython_script_is_complete(tmp_path, may_count_kernel):
 
 
 def test_a_slow_worker_costs_samples_but_no_weight(tmp_path, workload, spawn):
-    target = spawn("env", f"PADDING={'x' * 40000}", workload, "obey", ready=True)
+    target = spawn("env", "WORKLOAD_DEEP=1", workload, "obey", ready=True)
     recorder = attach(spawn, tmp_path / "out", target.pid, "-F", 999)
     ask(target, 100)
     found = wait_for(lambda: subprocess.run(["pgrep", "-P", str(recorder.pid)], capture_output=True).stdout, "a worker")
