@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import add
+from operator import add, sub
 
 from hrrd.capture.cgroup_attachment import SHORT_LIVED
 from hrrd.capture.ledger import Ledger
@@ -26,11 +26,11 @@ _IDLE_AFTER_NS = 10 * 10**9
 
 @dataclass
 class _Sums:
-    """`seen` is what the process, with the children that it had reaped, had used at the last look."""
+    """`beyond_totals` is what the process and its reaped children had used at the last look, less its totals."""
 
     threads: Remainder
     children: Remainder
-    seen: list[int]
+    beyond_totals: list[int]
     ended_children: list[int]
     busy_at_ns: dict[Ledger, int] = field(default_factory=dict)
 
@@ -69,7 +69,7 @@ class Polling:
             threads, children = Thread(-1, "[short-lived threads]"), Thread(0, SHORT_LIVED)
             self._sums[process] = _Sums(Remainder(threads, now_ns), Remainder(children, now_ns), own, [0] * len(own))
         sums = self._sums[process]
-        sums.seen = list(map(add, own, reaped))
+        sums.beyond_totals = list(map(sub, map(add, own, reaped), process.totals))
         known = [total * bool(place) for total, place in zip(process.totals, own, strict=True)]
         if counts := sums.threads.take(now_ns, own, known, last=last):
             process.batch.counts.append(counts)
@@ -84,7 +84,8 @@ class Polling:
         sums, parent = self._sums.get(process), self._sums.get(process.parent) if process.parent else None
         if parent and process not in self._exited:
             self._exited.add(process)
-            parent.ended_children = list(map(add, parent.ended_children, sums.seen if sums else process.totals))
+            used = map(add, sums.beyond_totals, process.totals) if sums else process.totals
+            parent.ended_children = list(map(add, parent.ended_children, used))
 
     def forget(self, process: CapturedProcess) -> None:
         self._sums.pop(process, None)

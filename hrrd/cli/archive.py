@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from hrrd.analysis.text import describe_end
 from hrrd.archive.catalog import Catalog
 from hrrd.archive.folder import Folder, describe
 from hrrd.archive.listing import Entry, is_process_folder, open_root, without_collector
@@ -19,7 +20,6 @@ from hrrd.archive.repair import as_its_owner, repair
 from hrrd.archive.retention import prune
 from hrrd.archive.window import FOREVER, to_wall_ns
 from hrrd.cli.arguments import add_budget_arguments, budget_from
-from hrrd.cli.report_text import describe_end
 from hrrd.cli.selection import Chosen, add_archive_argument, add_selection_arguments, archive_path, choose
 from hrrd.cli.terminal import duration, plural, printable, size, table
 from hrrd.errors import ArchiveError, UsageError

@@ -130,9 +130,11 @@ def _settings(table: dict[str, Any], options: Sequence[Option], where: str) -> d
 def _suggestion(name: str, value: Any, known: list[str], *, in_rule: bool) -> str:
     if in_rule and any(option.name == name for option in SERVE):
         return "; it does not belong to this rule, so move it above the first one"
-    if close := difflib.get_close_matches(name[:64].lower(), known + [*RULE_KEYS] * (not in_rule), 1):
+    is_section = isinstance(value, dict) and not in_rule
+    choices = ["label", *RULE_KEYS] if is_section else known + [*RULE_KEYS] * (not in_rule)
+    if close := difflib.get_close_matches(name[:64].lower(), choices, 1):
         return f"; did you mean {close[0]}?"
-    if isinstance(value, dict) and not in_rule:
+    if is_section:
         return "; the only sections are [[include]] and [[exclude]]"
     return f"; the keys are {', '.join(known)}" if in_rule else "; see hrrd serve --help"
 

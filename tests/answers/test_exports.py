@@ -78,7 +78,7 @@ def test_parquet(archive, tmp_path):
     query = f"select count(*), sum(weight), any_value(host) from '{tmp_path}/fleet/samples/*/*/*.parquet'"
     assert duckdb.sql(query).fetchall() == [(*totals(archive), "a")]
     query = f"select sum(value) from '{tmp_path}/fleet/counters/*/*/*.parquet' where counter = 'page-faults'"
-    assert duckdb.sql(query).fetchone() == (sum(p["counters"]["page-faults"] for p in report(archive)["processes"]),)
+    assert duckdb.sql(query).fetchall() == [(sum(p["counters"]["page-faults"] for p in report(archive)["processes"]),)]
 
 
 def test_the_manuals_queries_have_answers(job, tmp_path, monkeypatch):

@@ -149,7 +149,8 @@ def test_the_sandbox_leaves_what_nvml_needs(host):
     """A ctypes callback, a GPU's kind of device node, and numpy's threads, in the unit's own sandbox."""
     host.path("/probe.py").write_text(
         "import ctypes, numpy, pynvml\n"
-        "assert ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 7)() == 7 and (numpy.ones((300, 300)) @ numpy.ones(300))[0] == 300\n"
+        "assert ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 7)() == 7\n"
+        "assert (numpy.ones((300, 300)) @ numpy.ones(300))[0] == 300\n"
         "open('/dev/gpu-stand-in', 'r+b').close()\n"
     )
     host.run("mknod", "-m", "666", "/dev/gpu-stand-in", "c", 1, 3)
