@@ -1,5 +1,6 @@
 """What many tests need: requirements, waiting, and running hrrd."""
 
+import functools
 import json
 import os
 import shutil
@@ -45,9 +46,19 @@ def wait_for(condition, what, timeout=60):
     return result
 
 
+@functools.cache
+def _is_open_to_all():
+    return all(
+        folder.stat().st_mode & 0o001
+        for path in (ROOT, Path(sys.executable).resolve())
+        for folder in (path, *path.parents)
+    )
+
+
 def as_user(uid, *capabilities):
     """The prefix that runs a command as `uid` with exactly these capabilities, such as "perfmon"."""
     require_root()
+    require(_is_open_to_all(), "other users cannot read this checkout or its interpreter")
     granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
     return [
         require_program("setpriv"),
