@@ -90,6 +90,8 @@ class Daemon:
         self._endpoint = Endpoint(*settings.listen, registry := CollectorRegistry(), self._health.check)
         self._store = Store(settings.output, _writer_options(settings), settings.budget)
         self._gpu = cleanup.enter_context(GpuMonitor(interval_s=settings.gpu_interval, hold_xe=settings.hold_xe))
+        # Before the recorder, so that it is closed after it, and tells of the last exits.
+        self._netlink = cleanup.enter_context(contextlib.closing(Netlink(wanted=settings.netlink)))
         self._describer = Describer(self._procfs)
         rings = Rings(max_bytes=settings.max_locked_memory, rationed=True)
         self._recorder = Recorder(self._store, self._gpu, self._describer, rings, roll_up=True)
@@ -97,7 +99,6 @@ class Daemon:
         self._gpu_users = GpuUsers(self._procfs.root, self._gpu.has_devices, self._gpu.named_pids)
         self._gpu_users.start()
         cleanup.callback(self._gpu_users.stop)
-        self._netlink = cleanup.enter_context(contextlib.closing(Netlink(wanted=settings.netlink)))
         self._governor = Governor(self._recorder, self._describer, self._planner, settings)
         self._admission = Admission(self._recorder, self._describer, self._governor, self._gpu_users)
         self._book = Book(settings.max_series, settings.series_grace)
