@@ -31,7 +31,9 @@ sys.exit(main(["report", "/run/out", "--json"]))
 def test_self_checks_and_watch(version, tmp_path):
     command = [sys.executable, "-c", JOB, programs.build(tmp_path, "pie")]
     with (tmp_path / "output").open("w") as output:
-        code = boot(prepare(version), command, timeout_s=GUEST_TIMEOUT_S, stdin=subprocess.DEVNULL, stdout=output)
+        # With two emulated CPUs, about one breakpoint hit in 5,000 is miscounted, by `perf stat` too.
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output}
+        code = boot(prepare(version), command, timeout_s=GUEST_TIMEOUT_S, cpus=1, **streams)
     printed = (tmp_path / "output").read_text()
     assert code == 0, printed
     checks, report = (json.JSONDecoder().raw_decode(printed.split(f"{key}: ")[-1])[0] for key in ("selftest", "report"))
