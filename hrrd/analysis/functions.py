@@ -46,13 +46,15 @@ class FunctionTable:
             self._add_lines(definitions, definitions.node_frame[stacks], np.array(tree.functions)[nodes])
         return tree, nodes
 
-    def add_waits(self, definitions: Definitions, stacks: Ints, columns: Mapping[str, Ints]) -> tuple[CallTree, Ints]:
-        """Like `add`, but a wait is the own time of the function that asked for it."""
+    def add_waits(
+        self, definitions: Definitions, stacks: Ints, columns: Mapping[str, Ints], slept_ns: Ints
+    ) -> tuple[CallTree, Ints]:
+        """Like `add`, but a wait is the own time of the function that asked for it. Only a sleep has a call."""
         tree = CallTree(self._names)
         nodes = tree.add(definitions, stacks)
         waiters, calls = tree.waiters()
         self._add(tree, waiters[nodes], columns)
-        waited = sum_by(nodes, next(iter(columns.values())), len(tree))
+        waited = sum_by(nodes, slept_ns, len(tree))
         for node in np.flatnonzero((waited > 0) & (calls > 0)).tolist():
             self._calls[tree.functions[waiters[node]]][int(calls[node])] += int(waited[node])
         return tree, waiters[nodes]

@@ -84,8 +84,11 @@ class _Table:
         self._stacks: Counter[tuple[int, ...]] = Counter()
 
     def add(self, segment: Segment, rows: Stacks, columns: dict[str, Ints]) -> None:
-        add = self._functions.add_waits if rows.kind == OFF_CPU else self._functions.add
-        tree, nodes = add(segment.definitions, rows.stack, columns)
+        if rows.kind == OFF_CPU:
+            slept_ns = np.where(segment.waits.preempted, 0, columns["idle_ns"])
+            tree, nodes = self._functions.add_waits(segment.definitions, rows.stack, columns, slept_ns)
+        else:
+            tree, nodes = self._functions.add(segment.definitions, rows.stack, columns)
         idle_ns = sum_by(nodes, columns["idle_ns"], len(tree))
         for node in np.argsort(-idle_ns)[: min(_STACKS_KEPT, np.count_nonzero(idle_ns))].tolist():
             self._stacks[tuple(tree.path(node)[: _CALLERS_KEPT + 1])] += int(idle_ns[node])

@@ -80,7 +80,7 @@ class Profile:
         for name, values in columns.items():
             for thread, value in zip(threads, sum_by(thread_at, values, len(threads)).tolist(), strict=True):
                 thread.waits[name] += value
-        self._waiters.add_waits(segment.definitions, rows.stack, columns)
+        self._waiters.add_waits(segment.definitions, rows.stack, columns, columns["slept_ns"])
 
     def _thread_rows(self, segment: Segment, numbers: Ints) -> tuple[list[_ThreadRow], Ints]:
         unique, positions = np.unique(numbers, return_inverse=True)

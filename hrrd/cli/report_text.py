@@ -203,6 +203,8 @@ def _gpu(readings: list[Json], top: int) -> Iterator[str]:
         labels = reading["labels"]
         if reading["name"] in ("gpu_engine_busy", "gpu_process_busy") and "share" in reading:
             what, value = labels.get("engine") or labels.get("engine_class", ""), f"{reading['share']:.1%} busy"
+            if (capacity := labels.get("capacity", "1")) != "1":
+                what += f", mean of {capacity} engines"
         elif reading["name"] == "gpu_process_memory" and reading.get("peak") and labels.get("kind") != "shared":
             what, value = f"{labels.get('region', '')} {labels.get('kind', '')}", f"{size(reading['peak'])} at most"
         else:

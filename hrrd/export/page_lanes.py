@@ -48,6 +48,7 @@ class Lanes:
         self._memory: dict[str, Floats] = {}
         self._own: Levels[Series] = Levels(steps)
         self._shared: Levels[tuple[str, str, str, str]] = Levels(steps)
+        self._coarse: Levels[tuple[str, str, str, str]] = Levels(steps)
         self._uses: list[Lane] = []
 
     def thread_numbers(self, segment: Segment, threads: Ints) -> Ints:
@@ -93,7 +94,9 @@ class Lanes:
                 self._shared.add(("Memory", _CGROUP[series.name], "bytes", workload), series, readings, offset_ns)
             elif series.name == "gpu_engine_busy":
                 engine = (f"GPU {labels.get('pci_bdf')}", labels.get("engine", ""), "share", "whole device")
-                self._shared.add(engine, series, readings, offset_ns)
+                # A process that does not use the GPU has the same engine in long steps, which would blur the rest.
+                is_coarse = np.median(readings.span_ns) > SECOND_NS / 2
+                (self._coarse if is_coarse else self._shared).add(engine, series, readings, offset_ns)
 
     def end_process(self) -> None:
         for series, curve in self._own.curves().items():
@@ -126,9 +129,10 @@ class Lanes:
         return np.asarray(np.nansum(curves, axis=0) / np.where(known, known, np.nan))
 
     def finish(self) -> list[Lane]:
-        shared = [
-            Lane(group, name, unit, c, detail) for (group, name, unit, detail), c in self._shared.curves().items()
-        ]
+        curves = self._coarse.curves()
+        for key, curve in self._shared.curves().items():
+            curves[key] = np.where(np.isnan(curve), curves.get(key, curve), curve)
+        shared = [Lane(group, name, unit, curve, detail) for (group, name, unit, detail), curve in curves.items()]
         engines = [lane for lane in shared if lane.unit == "share" and np.nansum(lane.values) > 0]
         gpus = sorted(self._uses[:_MAX_LANES] + engines[:_MAX_LANES], key=lambda lane: lane.group)
         per_step = {"cpus": self._steps.step_ns, "rate": self._steps.step_ns / SECOND_NS}

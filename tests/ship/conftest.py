@@ -1,4 +1,3 @@
-
 import pytest
 
 from tests.support import require, require_program, require_root

@@ -43,9 +43,11 @@ def test_the_sidecar_asks_only_for_perfmon_and_nothing_waits_for_it():
     assert not [key for key in sidecar if key.endswith("Probe") or key == "lifecycle"]
 
 
-def test_prometheus_accepts_the_scrape_configuration_and_its_port_is_in_both_manifests():
-    run(require_program("promtool"), "check", "config", "--syntax-only", KUBERNETES / "prometheus.yaml")
+def test_prometheus_accepts_the_scrape_configuration_and_its_port_is_in_both_manifests(tmp_path):
     [job] = yaml.safe_load((KUBERNETES / "prometheus.yaml").read_text())["scrape_configs"]
+    assert job.pop("kubernetes_sd_configs") == [{"role": "pod"}]  # Debian builds Prometheus without this discovery
+    (tmp_path / "rest.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
+    run(require_program("promtool"), "check", "config", tmp_path / "rest.yaml")
     for manifest in (("sidecar.yaml", "Job"), ("daemonset.yaml", "DaemonSet")):
         [port] = hrrd_container(*manifest)[1]["ports"]
         assert re.fullmatch(job["relabel_configs"][0]["regex"], f"{port['name']};Running")
