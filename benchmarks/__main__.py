@@ -1,6 +1,7 @@
 """Runs the benchmarks, and prints a line for each figure. Run it as root, on an otherwise idle machine."""
 
 import argparse
+import compileall
 import os
 import sys
 import tempfile
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import daemon, reading, recording
 from benchmarks.bench import Bench
+from tests.support import ROOT
 
 BENCHMARKS = {function.__name__: function for module in (recording, daemon, reading) for function in module.ALL}
 
@@ -20,6 +22,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark called {unknown.pop()}")
+    compileall.compile_dir(ROOT / "hrrd", quiet=1)  # as an installed copy is
     os.environ["HRRD_NETLINK"] = "false"
     for name in args.names or BENCHMARKS:
         print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)

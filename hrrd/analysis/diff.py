@@ -75,7 +75,10 @@ def measure(query: Query, weight: str | None) -> Side:
                 side.is_estimate |= rows.kind == SAMPLES and side.weight not in (SAMPLES, capture.counters[0].name)
                 side.is_exact &= rows.kind == SAMPLES and capture.period == 1 and not side.is_estimate
                 columns = {"value": rows.weights[side.weight], "samples": np.ones_like(rows.stack)}
-                (table.add_waits if rows.kind == OFF_CPU else table.add)(segment.definitions, rows.stack, columns)
+                if rows.kind == OFF_CPU:
+                    table.add_waits(segment.definitions, rows.stack, columns, columns["value"])
+                else:
+                    table.add(segment.definitions, rows.stack, columns)
     if not known or not side.elapsed_ns:
         raise ArchiveError(f"there are no samples to compare in the chosen part of {query.root.path}")
     if side.weight not in known:

@@ -25,6 +25,7 @@ _PLUMBING = re.compile(
     r"|(run_mod|run_eval_code_obj|type_call|object_vacall|call_function|do_call_core|function_code_fastcall"
     r"|vectorcall_\w+|wrap_call|wrapperdescr_\w*call|partial_\w*call)\b"
 )
+_LAMBDA = "::{lambda"
 _OPERATOR_OR_BRACKET = re.compile(r"operator ?(?:<=>|<<?=?|>>?=?|\(\)|->\*?)|\(anonymous namespace\)|->|[<>()]")
 
 
@@ -66,7 +67,24 @@ Resolver = Callable[[Module, list[int]], Sequence[tuple[Function, str | None] | 
 
 
 def abbreviate(name: str) -> str:
-    """Without what is inside template and parameter lists."""
+    """Without what is inside template and parameter lists.
+
+    Of a wrapper around a lambda that would leave nothing that tells, so the function that holds the lambda comes first.
+    """
+    short, (before, found, _) = _without_lists(name), name.partition(_LAMBDA)
+    if not found or _LAMBDA in short:
+        return short
+    opened = [0]
+    for match in _OPERATOR_OR_BRACKET.finditer(before):
+        if match[0] in "<(":
+            opened.append(match.end())
+        elif match[0] in ">)" and len(opened) > 1:
+            opened.pop()
+    holder = re.search(r"(\w+)(?:<>)?\(\)(?: const)?$", _without_lists(before[opened[-1] :])[-200:])
+    return f"lambda of {holder[1]} in {short}" if holder else short
+
+
+def _without_lists(name: str) -> str:
     parts, depth, start = [], 0, 0
     for match in _OPERATOR_OR_BRACKET.finditer(name, 1):
         if match[0] in "<(":

@@ -153,11 +153,11 @@ class Recorder:
         return exited and not (self._describer.is_still_there(process) and self._procfs.living_tids(process.pid))
 
     def drain(self) -> None:
-        horizon_ns = self.rings.drain(self._tracker.dispatch)
+        horizon_ns = self.rings.drain(self._tracker.dispatch, self._tracker.dispatch_run)
         if self.rings.overflowed or self._tracker.saw_loss:
             self.rings.overflowed = self._tracker.saw_loss = False
             self._records_were_lost = True
-            self._note_losses(horizon_ns)
+            self._note_losses(horizon_ns, "a ring overflowed")
         self._drained_ns = horizon_ns
         for attachment in self.attachments:
             if attachment.switch_records:
@@ -247,7 +247,7 @@ class Recorder:
                     else:
                         process.batch.notes.append(note)
 
-    def _note_losses(self, now_ns: int) -> None:
+    def _note_losses(self, now_ns: int, why: str = "the kernel dropped samples, although its ring had room") -> None:
         """The kernel counts lost records for a family, not a process; the one with most samples is charged."""
         for attachment in self.attachments:
             if lost := attachment.take_lost():
@@ -256,7 +256,7 @@ class Recorder:
                 wanted = (process for process in attachment.members if not process.is_ignored)
                 busiest = max(wanted, key=lambda process: len(process.batch.samples), default=None)
                 if charged := busiest or (isinstance(attachment, CgroupAttachment) and attachment.host):
-                    charged.batch.notes.append(gap(self._drained_ns, now_ns, "a ring overflowed", lost))
+                    charged.batch.notes.append(gap(self._drained_ns, now_ns, why, lost))
 
     def _note_host_sources(self, now_ns: int) -> None:
         statuses = self._gpu.statuses()

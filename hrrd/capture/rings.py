@@ -11,16 +11,15 @@ from collections.abc import Callable, Collection
 from operator import itemgetter
 
 from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
+from hrrd.capture.runs import SAMPLE, Raw, Samples
 from hrrd.errors import PerfError
-from hrrd.perf import Event, RecordType, Ring, parse_event
-
-Raw = tuple[int, int, int, bytes | memoryview]
-"""A record that is not yet decoded: time, CPU, type, bytes. A large one is a view that ends with the drain."""
+from hrrd.perf import Event, Ring, parse_event
 
 RING_BYTES = 512 << 10
 _MIN_PAGES = 4
 _COPY_BELOW = 2048
 _LARGEST_RECORD = 1 << 16
+_MANY_BYTES = 16 << 10
 _header = struct.Struct("I2xH").unpack_from
 _word = struct.Struct("Q").unpack_from
 _time = itemgetter(0)
@@ -28,7 +27,7 @@ _time = itemgetter(0)
 
 def _cut(records: list[Raw], cpu: int, area: memoryview, start: int, length: int) -> None:
     """Add the records in a stretch of a ring, which may wrap round its end."""
-    sample, append, ring_size = RecordType.SAMPLE.value, records.append, len(area)
+    sample, append, ring_size = SAMPLE, records.append, len(area)
     while length > 0:
         start %= ring_size
         kind, size = _header(area, start)
@@ -40,6 +39,13 @@ def _cut(records: list[Raw], cpu: int, area: memoryview, start: int, length: int
         append((_word(data, 32 if kind == sample else size - 16)[0], cpu, kind, data))
         start += size
         length -= size
+
+
+def _only_samples(cpu: int, ring: Ring, length: int) -> Samples | None:
+    area, start = ring.peek()[0], ring.position
+    if _header(area, start)[1] >= _COPY_BELOW:
+        return None
+    return Samples.of(cpu, b"".join((area[start : start + length], area[: max(0, start + length - ring.size)])))
 
 
 class Rings:
@@ -112,37 +118,53 @@ class Rings:
             owner.close()
             raise
 
-    def drain(self, dispatch: Callable[[list[Raw]], None]) -> int:
+    def drain(self, dispatch: Callable[[list[Raw]], None], dispatch_run: Callable[[Samples], None]) -> int:
         """Dispatch the records from before this call, in order, and give the time that they reach up to.
 
         A sample can need a FORK or MMAP2 record from another ring. Whatever is older than the moment at
         which we began to read has all that it depends on in this drain; what is newer waits for the next.
+        Where there are many samples and nothing else, no merge is needed, and they go out in runs.
         """
         horizon_ns = time.monotonic_ns()
-        records, self._held, taken = self._held, [], []
-        for cpu, ring in self.by_cpu.items():
-            area, length = ring.peek()
-            if length:
-                self.overflowed |= length > ring.size - min(_LARGEST_RECORD, ring.size // 4)
-                _cut(records, cpu, area, ring.position, length)
-                taken.append((ring, length))
+        records, self._held = self._held, []
+        taken = [(cpu, ring, length) for cpu, ring in self.by_cpu.items() if (length := ring.peek()[1])]
         for cpu, ring in self.for_waits.items():
             (area, length), seen = ring.peek(), self._unrenewed.get(ring, 0)
             if length > seen:
                 _cut(records, cpu, area, ring.position + seen, length - seen)
                 self._unrenewed[ring] = length
+        stretches = self._stretches(taken, records)
+        for cpu, ring, length in taken:
+            self.overflowed |= length > ring.size - min(_LARGEST_RECORD, ring.size // 4)
+            if not stretches:
+                _cut(records, cpu, ring.peek()[0], ring.position, length)
         records.sort(key=_time)
         cut = bisect.bisect_left(records, horizon_ns, key=_time)
         self._held = [(time_ns, cpu, kind, bytes(data)) for time_ns, cpu, kind, data in records[cut:]]
         del records[cut:]
         try:
             dispatch(records)
+            for samples in stretches:
+                due, newer = samples.split(horizon_ns)
+                self._held += newer.records()
+                for run in due.runs():
+                    dispatch_run(run)
         finally:
-            for ring, length in taken:
+            for _, ring, length in taken:
                 ring.consume(length)
         if not self._rationed:
             self.renew()
         return horizon_ns
+
+    def _stretches(self, taken: list[tuple[int, Ring, int]], others: list[Raw]) -> list[Samples]:
+        if sum(length for _, _, length in taken) < _MANY_BYTES * len(taken) or self.for_waits:
+            return []
+        stretches = []
+        for waiting in taken if all(kind == SAMPLE for _, _, kind, _ in others) else ():
+            if (samples := _only_samples(*waiting)) is None:
+                return []
+            stretches.append(samples)
+        return stretches
 
     def renew(self) -> None:
         while self._unrenewed:

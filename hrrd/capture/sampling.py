@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from operator import sub
 
 from hrrd.capture.attachment import Origin
 from hrrd.capture.ledger import Ledger
 from hrrd.capture.process import CapturedProcess
+from hrrd.capture.runs import TIME, Samples
 from hrrd.capture.waits import Sighting
 from hrrd.perf.abi import Misc
 from hrrd.records import Sample, SourceStatus, StackEnd, Thread
@@ -89,6 +91,32 @@ class Sampler:
             chain = bytes((plan.has_callchains and data[offset + 8 :]) or data[16:24])
             stack = maps.stacks.get(chain) or maps.stack(chain)
         process.batch.samples.append(_new(Sample, (time_ns, ledger.thread, stack, weight, deltas)))
+
+    def on_run(self, process: CapturedProcess, ledger: Ledger, run: Samples) -> bool:
+        """The samples that follow one which `on_sample` kept. False if they must go there too, one by one."""
+        plan, (leader, values), word = process.plan, ledger.streams[run.cpu], _BODY // 8
+        if plan.unwinds or plan.is_watch or plan.period is None or not plan.has_callchains:
+            return False
+        deltas: Iterable[Sequence[int]] = repeat(())
+        if plan.group_reads:
+            if set(run.column(word)) != {len(plan.counters)}:
+                return False
+            first, step = word + plan.read_layout.head_words, plan.read_layout.member_words
+            word = first + step * len(values)
+            columns = [run.column(at) for at in range(first, word, step)]
+            rises = [[*map(sub, column, (value, *column))] for value, column in zip(values, columns, strict=True)]
+            if min(map(min, rises)) < 0:
+                return False
+            deltas, ledger.streams[run.cpu] = zip(*rises, strict=True), (leader, [column[-1] for column in columns])
+        maps = process.maps.layout
+        known = maps.stacks.get
+        if not all(chains := run.tails(word + 1)):
+            chains = [chain or whole[16:24] for chain, whole in zip(chains, run.tails(0), strict=True)]
+        stacks = [known(chain) or maps.stack(chain) for chain in chains]
+        ledger.weight += plan.period * len(run)
+        rows = zip(run.column(TIME), repeat(ledger.thread), stacks, repeat(plan.period), deltas, strict=False)
+        process.batch.samples += map(_new, repeat(Sample), rows)
+        return True
 
     def on_wait(self, process: CapturedProcess, data: bytes | memoryview) -> Sighting:
         """The stack with which a thread left the CPU."""

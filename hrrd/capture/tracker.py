@@ -9,7 +9,7 @@ from hrrd.capture.attachment import Attachment, Wiring
 from hrrd.capture.bystanders import Bystanders
 from hrrd.capture.cgroup_attachment import CgroupAttachment
 from hrrd.capture.process import CapturedProcess
-from hrrd.capture.rings import Raw
+from hrrd.capture.runs import SAMPLE, Raw, Samples
 from hrrd.capture.sampling import Sampler
 from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Mapping, Procfs, Stat, ticks_at
@@ -25,7 +25,7 @@ _SAME_START_TICKS = 10**9 // TICK_NS
 _SAME_EXEC_NS = 100_000
 _sample_head = struct.Struct("8xQ8xII").unpack_from
 _trailer = struct.Struct("II8xQ").unpack_from
-_SAMPLE = RecordType.SAMPLE.value
+_SHORTEST_RUN = 8
 _SWITCHES = (RecordType.SWITCH.value, RecordType.SWITCH_CPU_WIDE.value)
 _OUT, _PREEMPTED = Misc.SWITCH_OUT >> 8, Misc.SWITCH_OUT_PREEMPT >> 8
 
@@ -100,7 +100,7 @@ class Tracker:
         self.records += len(records)
         origins, processes, on_sample = self.origins, self.processes, self._sampler.on_sample
         for time_ns, cpu, kind, data in records:
-            if kind == _SAMPLE:
+            if kind == SAMPLE:
                 event_id, pid, tid = _sample_head(data)
             elif kind in _SWITCHES:
                 pid, tid, event_id = _trailer(data, len(data) - 24)
@@ -110,7 +110,7 @@ class Tracker:
             if (origin := origins.get(event_id)) is None:
                 continue
             attachment = origin.attachment
-            attachment.switch_records += kind != _SAMPLE
+            attachment.switch_records += kind != SAMPLE
             if (process := processes.get(pid)) is None:
                 if not origin.places:
                     continue
@@ -124,12 +124,27 @@ class Tracker:
                 ledger = ledger or process.meet_thread(tid, self._procfs, time_ns, None)
                 on_sample(process, ledger, origin, time_ns, cpu, data)
             elif ledger and (waits := process.waits) and not attachment.is_resting:
-                if kind == _SAMPLE:
+                if kind == SAMPLE:
                     waits.on_stack(ledger, self._sampler.on_wait(process, data))
                 elif data[5] & _OUT:
                     waits.on_out(ledger, time_ns, data[5] & _PREEMPTED > 0)
                 else:
                     waits.on_in(ledger, time_ns)
+
+    def dispatch_run(self, run: Samples) -> None:
+        """The first sample goes the usual way. If it is kept, so are the others."""
+        if len(run) < _SHORTEST_RUN:
+            self.dispatch(run.records())
+            return
+        [first], rest = run.part(0, 1).records(), run.part(1)
+        _, pid, tid = _sample_head(first[3])
+        process = self.processes.get(pid)
+        kept = len(process.batch.samples) if process else 0
+        self.dispatch([first])
+        if process and len(process.batch.samples) > kept and self._sampler.on_run(process, process.threads[tid], rest):
+            self.records += len(rest)
+        else:
+            self.dispatch(rest.records())
 
     def _on_other(self, time_ns: int, cpu: int, kind: int, data: bytes) -> None:
         event_id = _trailer(data, len(data) - 24)[2]

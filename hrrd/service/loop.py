@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 import select
 import time
 
 from hrrd.capture.recorder import Recorder
 from hrrd.service.signals import Signal, Signals
 
+_YOUNG_OBJECTS = 20_000
+
 
 class Loop:
     def __init__(self, recorder: Recorder, signals: Signals, interval_s: float) -> None:
         self._recorder, self._signals, self._interval_s = recorder, signals, interval_s
         self._next_step_s = 0.0
+        # Samples hold no cycles and go within a second or two. Looking for cycles among them was a third of their cost.
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS, 3, 3)
 
     def turn(self, longest_s: float | None = None) -> list[Signal]:
         """Drain until the recorder's next step is done, or until a signal comes."""

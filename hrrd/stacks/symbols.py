@@ -5,7 +5,8 @@ from __future__ import annotations
 import bisect
 import struct
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from hrrd.host.files import to_text
@@ -15,10 +16,20 @@ from hrrd.stacks.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, ReadAt, Segment, addres
 MAX_SYMBOLS = 3_000_000
 _SYMBOL = struct.Struct("<IBBHQQ")
 _RUN_SYMBOLS = 50_000
-_FUNCTION_TYPES = (2, 10)  # STT_FUNC, STT_GNU_IFUNC
+_IS_FUNCTION = bytes(info & 15 in (2, 10) for info in range(256))  # STT_FUNC, STT_GNU_IFUNC
 _GLOBAL = 1
+_MAX_ALIASES = 16
 _MAX_NAME_BYTES = 4096
 _MAX_FUNCTION_BYTES = 2**31 - 1
+
+
+class _Run(NamedTuple):
+    """A part of the table, by address. `numbers` count entries from `file_offset`."""
+
+    starts: Sequence[int]
+    sizes: Sequence[int]
+    numbers: Sequence[int]
+    file_offset: int
 
 
 class SymbolTable:
@@ -33,41 +44,50 @@ class SymbolTable:
         self.is_full = bool(tables) and tables[0].type == SHT_SYMTAB
         self.size_bytes = 0
         self._strings_at = 0
-        self._runs: list[tuple[array[int], array[int]]] = []
+        self._runs: list[_Run] = []
         if tables and tables[0].link < len(elf.sections):
             table = tables[0]
             self._strings_at = elf.sections[table.link].file_offset
             count = min(table.size // _SYMBOL.size, MAX_SYMBOLS)
             for first in range(0, count, _RUN_SYMBOLS):
                 length = min(_RUN_SYMBOLS, count - first) * _SYMBOL.size
-                self._add_run(elf.read_at(table.file_offset + first * _SYMBOL.size, length))
+                file_offset = table.file_offset + first * _SYMBOL.size
+                self._add_run(elf.read_at(file_offset, length), file_offset)
 
-    def _add_run(self, data: bytes) -> None:
-        # Among aliases a global name sorts last, and so wins over a weak or local one.
-        details: dict[int, int] = {}
-        for name, info, _, section, address, size in _SYMBOL.iter_unpack(data[: len(data) - len(data) % _SYMBOL.size]):
-            if info & 15 in _FUNCTION_TYPES and section and 0 < size <= _MAX_FUNCTION_BYTES:
-                detail = (info >> 4 == _GLOBAL) << 63 | size << 32 | name
-                if address not in details or detail > details[address]:
-                    details[address] = detail
-        if details:
-            addresses = sorted(details)
-            self._runs.append((array("Q", addresses), array("Q", map(details.__getitem__, addresses))))
-            self.size_bytes += 16 * len(addresses)
+    def _add_run(self, data: bytes, file_offset: int) -> None:
+        data = data[: len(data) - len(data) % _SYMBOL.size]
+        is_function = data[4 :: _SYMBOL.size].translate(_IS_FUNCTION)
+        addresses, sizes = array("Q", data)[1::3].tolist(), array("I", data)[4::6]
+        numbers = compress(compress(range(len(sizes)), is_function), compress(sizes, is_function))
+        if order := sorted(numbers, key=addresses.__getitem__):
+            starts = array("Q", map(addresses.__getitem__, order))
+            self._runs.append(_Run(starts, array("I", map(sizes.__getitem__, order)), array("H", order), file_offset))
+            self.size_bytes += 14 * len(order)
 
     def find(self, read_at: ReadAt, address: int) -> tuple[int, str] | None:
         """The start and name of the symbol that covers an address; never a neighbour that merely comes before it."""
+        # Among aliases a global name sorts last, and so wins over a weak or local one.
         covering = [
-            (starts[at], details[at])
-            for starts, details in self._runs
-            if (at := bisect.bisect_right(starts, address) - 1) >= 0
-            and address < starts[at] + (details[at] >> 32 & _MAX_FUNCTION_BYTES)
+            (start, info >> 4 == _GLOBAL, size, name)
+            for name, info, _, section, start, size in self._covering(read_at, address)
+            if section and start <= address and size <= _MAX_FUNCTION_BYTES
         ]
         if not covering:
             return None
-        start, detail = max(covering)
-        name = read_at(self._strings_at + detail % 2**32, _MAX_NAME_BYTES).partition(b"\0")[0]
+        start, _, _, name_at = max(covering)
+        name = read_at(self._strings_at + name_at, _MAX_NAME_BYTES).partition(b"\0")[0]
         return (start, to_text(name)) if name else None
+
+    def _covering(self, read_at: ReadAt, address: int) -> Iterator[tuple[int, ...]]:
+        """From each run, of the symbols that start last at or before an address, those that reach it."""
+        for starts, sizes, numbers, file_offset in self._runs:
+            at = last = bisect.bisect_right(starts, address) - 1
+            while at >= 0 and starts[at] == starts[last] and last - at < _MAX_ALIASES:
+                if address < starts[at] + sizes[at]:
+                    entry = read_at(file_offset + numbers[at] * _SYMBOL.size, _SYMBOL.size)
+                    if len(entry) == _SYMBOL.size:
+                        yield _SYMBOL.unpack(entry)
+                at -= 1
 
 
 class Symbols(NamedTuple):

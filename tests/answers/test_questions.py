@@ -6,6 +6,7 @@ import re
 import pytest
 from pytest import approx
 
+from hrrd.analysis.names import abbreviate
 from tests.answers.jobs import HOSTILE, write_rank
 from tests.archive import synthetic
 from tests.archive.helpers import command
@@ -95,6 +96,24 @@ def test_diff_is_per_second_and_fails_past_a_threshold(tmp_path):
     )
     failed = command("diff", a, slower, "--fail-above", "8%")
     assert failed.code == 1 and "decode grew by 20" in failed.err
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("std::vector<std::pair<int, int> >::at(unsigned long)", "std::vector<>::at()"),
+        ("run(int)::{lambda(float)#1}::operator()(float) const", "run()::{lambda()#1}::operator()() const"),
+        ("void call<Loop<ns::add<float>(Iter&)::{lambda()#1}> >(long)", "lambda of add in void call<>()"),
+    ],
+)
+def test_long_names_keep_what_tells_them_apart(name, short):
+    assert abbreviate(name) == short
+
+
+def test_diff_compares_waits(tmp_path):
+    a, b = (write_rank(tmp_path / str(tenths), idle_tenths=tenths) for tenths in (4, 6))
+    compared = answer("diff", a, b, "--weight", "off-cpu")
+    assert (compared["functions"][0]["name"], compared["change"]) == ("next_batch", approx(0.5, abs=0.01))
 
 
 def test_diff_compares_ranks(tmp_path):

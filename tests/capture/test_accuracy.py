@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from hrrd.archive import open_archive
 from tests.running import function, record
 from tests.support import hrrd, require_program
 
@@ -31,6 +32,22 @@ def test_shares_of_functions(tmp_path, workload, strategy):
     assert process["functions"][0]["module"] == "workload"
     assert sum(f["self_samples"] for f in process["functions"]) == process["samples"]
     assert process["complete"] and process["lost"] == 0
+
+
+@STRATEGIES
+def test_samples_that_are_read_in_runs_add_up(tmp_path, workload, strategy):
+    flags = ("--strategy", strategy, "-F", 5000, "--stacks", "fp")
+    processes, _ = record(tmp_path, *flags, "--", "sh", "-c", f"{workload} shares 600 & {workload} threads 150; wait")
+    shares, threads = sorted((p for p in processes if p["comm"] == "workload"), key=lambda p: len(p["threads"]))
+    assert function(shares, "hot")["total_samples"] / shares["samples"] == pytest.approx(0.6, abs=0.05)
+    assert all(thread["samples"] > 500 for thread in threads["threads"] if thread["comm"].startswith("worker-"))
+    with open_archive(tmp_path / "out") as archive:
+        [process] = archive.processes(pid=threads["pid"])
+        samples = process.samples()
+    assert len(set(zip(samples.time_ns.tolist(), samples.tid.tolist(), strict=True))) == threads["samples"]
+    if threads["capture"]["strategy"] == "group-read":
+        for name in ("task-clock", "page-faults"):
+            assert samples.counters[name].sum() == pytest.approx(threads["counters"][name], rel=0.05)
 
 
 @STRATEGIES
