@@ -4,6 +4,7 @@ import re
 import subprocess
 
 from hrrd.capture.pyspy import find_py_spy
+from tests.running import overflows
 from tests.support import HRRD, report
 
 GROUP = "{task-clock,page-faults,context-switches}:S"
@@ -56,7 +57,9 @@ def one_more_sample(bench):
                 runs.append((bench.profile(workload, hrrd(hz, "--stacks", stacks), 2)[0], captured(bench)))
             (low_s, low), (high_s, high) = runs
             bench.note(f"{workload}, {stacks}: us", 1e6 * (high_s - low_s) / (high["samples"] - low["samples"]))
-            bench.note(f"{workload}, {stacks}: % lost at {rates[1]} Hz", 100 * high["lost"] / high["samples"])
+            in_rings = sum(gap["lost"] for gap in overflows(high))
+            for where, lost in (("in full rings", in_rings), ("by the kernel itself", high["lost"] - in_rings)):
+                bench.note(f"{workload}, {stacks}: % lost {where} at {rates[1]} Hz", 100 * lost / high["samples"])
 
 
 def whole_stacks(bench):

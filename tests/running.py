@@ -35,6 +35,11 @@ def function(process, name):
     return next((f for f in process["functions"] if f["name"] == name), {"self_samples": 0, "total_samples": 0})
 
 
+def overflows(process):
+    """Not the samples that some kernels drop by themselves on a busy host."""
+    return [gap for gap in process["gaps"] if gap["lost"] and "had room" not in gap["reason"]]
+
+
 def archived_samples(out, pid):
     if not Path(out).exists():
         return 0

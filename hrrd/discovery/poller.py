@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hrrd.host.files import read_text
-from hrrd.host.procfs import Procfs, Stat, process_cpu_ns
+from hrrd.host.procfs import Procfs, Stat, process_cpu_ns, processes_cpu_ns
 
 BUSY_SHARE = 0.2
 BUSY_FOR_NS = 1_700_000_000
 _YOUNG_ROUNDS = 5
-_IDLE_LOOK_EVERY = 2
+_IDLE_LOOK_EVERY = 3
 _FULL_LOOK_EVERY = 60
+_LIST_EVERY = 30
 
 
 class Sighting(NamedTuple):
@@ -47,7 +48,7 @@ class Poller:
         self._active: dict[int, int] = {}
         """The round in which each young or lately running process was last seen to run."""
         self._children: dict[int, list[int]] | None = None
-        self._last_pid: str | None = None
+        self._last_pids = (0, 0)
         self._workers: set[int] = set()
         self._round = 0
 
@@ -58,29 +59,43 @@ class Poller:
         """Parents before their children. Never kernel threads, ourselves or our workers."""
         self._round += 1
         known, active = self._known, self._active
-        # While the host has handed out no pid, the list cannot have grown.
-        last_pid = (read_text(self._procfs.root / "loadavg") or "").rpartition(" ")[2]
-        if last_pid != self._last_pid or last_pid in ("", "0") or self._round % _YOUNG_ROUNDS == 0:
-            self._last_pid, pids = last_pid, set(self._procfs.pids())
-            for pid in known.keys() - pids:
-                del known[pid]
-                active.pop(pid, None)
-            for pid in pids.difference(known):
-                known[pid], active[pid] = _Known(), self._round
-        due = known if everything or self._round % _IDLE_LOOK_EVERY == 0 else list(active)
-        turn, now_ns = self._round // _IDLE_LOOK_EVERY % _FULL_LOOK_EVERY, time.monotonic_ns()
-        sightings = []
-        for pid in due:
-            entry = known[pid]
-            if entry.is_kernel_thread and pid % _FULL_LOOK_EVERY != turn:
-                continue
-            cpu_ns = process_cpu_ns(pid)
-            is_due = cpu_ns != entry.cpu_ns or pid in active or everything or pid % _FULL_LOOK_EVERY == turn
-            if is_due and (sighting := self._look(pid, entry, cpu_ns, now_ns, pid in skip)):
-                sightings.append(sighting)
+        self._find_new()
+        due = set(known if everything else active)
+        if self._round % _IDLE_LOOK_EVERY == 0:
+            turn = self._round // _IDLE_LOOK_EVERY % _FULL_LOOK_EVERY
+            pids = {pid for pid, entry in known.items() if not entry.is_kernel_thread}
+            due.update([pid for pid, ns in zip(pids, processes_cpu_ns(pids), strict=True) if ns != known[pid].cpu_ns])
+            due.update([pid for pid in known if pid % _FULL_LOOK_EVERY == turn])
+        now_ns = time.monotonic_ns()
+        sightings = filter(None, [self._look(pid, known[pid], now_ns, pid in skip) for pid in due])
         return sorted(sightings, key=lambda sighting: (sighting.stat.start_ticks, sighting.stat.pid))
 
-    def _look(self, pid: int, entry: _Known, cpu_ns: int | None, now_ns: int, skip: bool) -> Sighting | None:
+    def _find_new(self) -> None:
+        """Pids are handed out in order, so it is usually cheaper to try the latest than to list them all.
+
+        Each is tried in two rounds, since a process has its pid a moment before it can be found.
+        """
+        text = (read_text(self._procfs.root / "loadavg") or "").rpartition(" ")[2]
+        (earlier, before), last = self._last_pids, int(text) if text.isdecimal() else 0
+        self._last_pids = (before, last)
+        if 0 < earlier <= before <= last < earlier + len(self._known) and self._round % _LIST_EVERY:
+            pids = {pid for pid in range(earlier + 1, last + 1) if process_cpu_ns(pid) is not None}
+        else:
+            pids = set(self._procfs.pids())
+            for pid in self._known.keys() - pids:
+                self._forget(pid)
+        for pid in pids.difference(self._known):
+            self._known[pid], self._active[pid] = _Known(), self._round
+
+    def _forget(self, pid: int) -> None:
+        del self._known[pid]
+        self._active.pop(pid, None)
+
+    def _look(self, pid: int, entry: _Known, now_ns: int, skip: bool) -> Sighting | None:
+        cpu_ns = process_cpu_ns(pid)
+        if cpu_ns is None and self._procfs.stat(pid) is None:
+            self._forget(pid)
+            return None
         used_ns = (cpu_ns or 0) - (entry.cpu_ns or 0)
         if used_ns and entry.looked_ns:
             self._active[pid] = self._round

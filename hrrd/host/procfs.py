@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,6 +96,14 @@ def process_cpu_ns(pid: int) -> int | None:
         return time.clock_gettime_ns(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) would give
     except OSError:
         return None
+
+
+def processes_cpu_ns(pids: Collection[int]) -> list[int | None]:
+    clock = time.clock_gettime_ns
+    try:
+        return [clock(~pid << 3 | 2) for pid in pids]
+    except OSError:
+        return [process_cpu_ns(pid) for pid in pids]
 
 
 def ticks_at(monotonic_ns: int) -> int:

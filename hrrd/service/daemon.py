@@ -136,6 +136,7 @@ class Daemon:
             self._admission.admit()
             if is_due:
                 self._look_after()
+            loop.interval_s = _STEP_S if self._recorder.attachments or self._recorder.rings.by_cpu else 2 * _STEP_S
 
     def _hear(self) -> None:
         news = self._netlink.take()

@@ -14,7 +14,7 @@ _YOUNG_OBJECTS = 20_000
 
 class Loop:
     def __init__(self, recorder: Recorder, signals: Signals, interval_s: float) -> None:
-        self._recorder, self._signals, self._interval_s = recorder, signals, interval_s
+        self._recorder, self._signals, self.interval_s = recorder, signals, interval_s
         self._next_step_s = 0.0
         # Samples hold no cycles and go within a second or two. Looking for cycles among them was a third of their cost.
         gc.freeze()
@@ -32,6 +32,6 @@ class Loop:
                 if any(fd == self._signals.fileno() for fd, _ in ready):
                     return self._signals.take()
                 self._recorder.drain()
-        self._next_step_s = time.monotonic() + self._interval_s
+        self._next_step_s = time.monotonic() + self.interval_s
         self._recorder.step()
         return self._signals.take()

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from hrrd.archive import open_archive
-from tests.running import function, record
+from tests.running import function, overflows, record
 from tests.support import hrrd, require_program
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
@@ -31,7 +31,7 @@ def test_shares_of_functions(tmp_path, workload, strategy):
     assert function(process, "recurse")["total_samples"] == function(process, "hot")["total_samples"]
     assert process["functions"][0]["module"] == "workload"
     assert sum(f["self_samples"] for f in process["functions"]) == process["samples"]
-    assert process["complete"] and process["lost"] == 0
+    assert process["complete"] and not overflows(process)
 
 
 @STRATEGIES

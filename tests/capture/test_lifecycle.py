@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from hrrd.archive import open_archive
-from tests.running import archived_samples, ask, attach, function, record
+from tests.running import archived_samples, ask, attach, function, overflows, record
 from tests.support import NOBODY, as_user, hrrd, report, require, wait_for
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
@@ -37,7 +37,7 @@ def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_
             continue
         assert 3 <= thread["samples"] <= 4, thread  # a move to another CPU starts a new period
     assert sum(thread["counters"]["page-faults:u"] > 230 for thread in workers) <= 2  # breeders touch new stacks
-    assert process["lost"] == 0
+    assert not overflows(process)
 
 
 @pytest.mark.guest

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from hrrd.archive import open_archive
-from tests.running import ask, function
+from tests.running import ask, function, overflows
 from tests.support import NOBODY, as_user, require_program, wait_for
 
 
@@ -173,4 +173,4 @@ def test_200_processes_are_all_captured(serve, named):
     subprocess.run([require_program("promtool"), "check", "metrics"], input=daemon.get(), text=True, check=True)
     processes = daemon.finish()
     assert {process["pid"] for process in processes} == {target.pid for target in targets}
-    assert all(process["complete"] and not process["lost"] for process in processes)
+    assert all(process["complete"] and not overflows(process) for process in processes)

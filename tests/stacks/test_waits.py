@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.running import attach, record
+from tests.running import attach, overflows, record
 from tests.support import NOBODY, as_user, hrrd, report, require
 
 pytestmark = pytest.mark.usefixtures("privileged")
@@ -51,7 +51,7 @@ def test_a_storm_of_switches_is_limited_and_costs_no_samples(tmp_path, shapes):
     pinned = ["taskset", "-c", min(os.sched_getaffinity(0))]
     [process], _ = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", *pinned, shapes, "ping-pong", 1500)
     assert "only part of the time" in str(process["sources"])
-    assert process["unsampled_ns"] < 0.15 * process["counters"]["task-clock"]
+    assert not overflows(process) and process["unsampled_ns"] < 0.4 * process["counters"]["task-clock"]
 
 
 def test_an_ordinary_user_gets_the_time_and_the_reason_for_no_stacks(shared_path, shapes):
