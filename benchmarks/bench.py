@@ -7,6 +7,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -18,6 +19,14 @@ from tests.running import Daemon
 from tests.support import HRRD, wait_for
 
 HERE = Path(__file__).parent
+# A small process of its own, since a child's peak memory starts at that of its parent.
+TIMER = """
+import os, sys, time
+quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+started = time.monotonic()
+_, status, used = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(status, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6, time.monotonic() - started)
+"""
 
 
 class Cost(NamedTuple):
@@ -109,10 +118,10 @@ class Bench(contextlib.ExitStack):
 
     def run(self, *command):
         """A command's cost, and its wall time."""
-        started_s = time.monotonic()
-        cost = finish(process := self.spawn(*command, stderr=subprocess.DEVNULL))
-        assert process.returncode == 0, command
-        return cost, time.monotonic() - started_s
+        timer = self.spawn(sys.executable, "-IS", "-c", TIMER, *command, stdout=subprocess.PIPE)
+        status, used_s, peak_mb, wall_s = map(float, timer.communicate()[0].split())
+        assert status == 0, command
+        return Cost(used_s, peak_mb), wall_s
 
     def hrrd(self, *arguments):
         return self.run(*HRRD, *arguments)

@@ -86,7 +86,7 @@ def many(bench):
         targets = [bench.spawn(workload, *command) for command in commands]
         daemon = bench.serve("--comm", workload.name)
         wait_for(lambda d=daemon, t=targets: d.value("hrrd_captured_processes") == len(t), "the captures")
-        time.sleep(60 if count == 100 else WARM_UP_S)  # a thread that seldom runs takes that long to be sampled
+        time.sleep(50 if kind == "processes" else WARM_UP_S)  # one that seldom runs takes that long to be sampled
         bench.note(f"{count} {kind}: % of one CPU", 100 * steady(daemon))
         bench.note(f"{count} {kind}: resident MB", resident_mb(daemon.process.pid))
         for _ in range(5 * len(bench.rounds)):

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections import Counter
 
 from hrrd.capture.pyspy import find_py_spy
 from tests.running import overflows
@@ -77,6 +78,14 @@ def whole_stacks(bench):
         theirs_s += bench.run("perf", "report", "--no-inline", "--stdio", "-i", "out")[0].cpu_s
         for name, value in (("hrrd: CPU s", ours_s), ("perf: CPU s", theirs_s), ("hrrd / perf", ours_s / theirs_s)):
             bench.note(name, value)
+
+
+def same_functions(bench):
+    """hrrd and perf on one and the same run"""
+    for workload in ("xz", "torch"):
+        theirs = " ".join(map(str, perf(491, "--call-graph", "dwarf"))).replace("{out}", "{out}.perf")
+        bench.profile(workload, ["sh", "-c", f'{theirs} & "$@"; wait', "sh", *hrrd(499)], 2)
+        process = captured(bench)
         command = [
             "perf",
             "report",
@@ -85,24 +94,25 @@ def whole_stacks(bench):
             "-g",
             "none",
             "--sort",
-            "sym",
+            "dso,sym",
             "-i",
-            bench.folder / "out",
+            "out.perf",
         ]
-        listing = subprocess.run(command, capture_output=True, text=True).stdout
-        theirs = [
-            row for row in re.findall(r"^ +([0-9.]+)% +\[.\] (.*?) *$", listing, re.MULTILINE) if row[1][:2] != "0x"
-        ]
-        differences = [
-            abs(
-                float(share)
-                - 100
-                * sum(f["self_samples"] for f in process["functions"] if f["name"].startswith(name))
-                / process["samples"]
-            )
-            for share, name in theirs[:5]
-        ]
-        bench.note("perf's five hottest named functions: largest difference, in points", max(differences))
+        listing = subprocess.run(command, capture_output=True, text=True, cwd=bench.folder).stdout
+        rows = re.findall(r"^ +([0-9.]+)% +(\S+) +\[.\] (.*?) *$", listing, re.MULTILINE)
+        by_module, by_name = Counter(), Counter()
+        for share, module, name in rows:
+            by_module[module] += float(share)
+            by_name[name] += float(share)
+        for key, shares in (("module", by_module), ("name", by_name)):
+            ours = Counter()
+            for function in process["functions"]:
+                ours[function[key]] += 100 * function["self_samples"] / process["samples"]
+            if hottest := [name for name, _ in shares.most_common() if name in ours][:5]:
+                difference = max(abs(shares[name] - ours[name]) for name in hottest)
+                bench.note(
+                    f"{workload}, the {len(hottest)} hottest by {key}: largest difference, in points", difference
+                )
 
 
 def bytes_on_disk(bench):
@@ -140,4 +150,4 @@ def watching(bench):
         bench.note("lost", captured(bench)["lost"])
 
 
-ALL = (peers, one_more_sample, whole_stacks, bytes_on_disk, a_million_samples, watching)
+ALL = (peers, one_more_sample, whole_stacks, same_functions, bytes_on_disk, a_million_samples, watching)

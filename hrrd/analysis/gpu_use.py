@@ -36,11 +36,8 @@ class Use:
 
 @dataclass
 class Job:
-    """`is_certain` is False where nothing shows that the job used the GPUs in `uses`."""
-
     members: list[Member]
     uses: list[Use]
-    is_certain: bool
 
 
 class _Evidence:
@@ -150,7 +147,7 @@ def _job(members: list[Member], evidence: _Evidence) -> Job:
             del teams[None]  # the launcher
     ranks = sorted(teams, key=lambda rank: (len(rank or ""), rank or ""))
     uses = [use for rank in ranks for use in _uses_of_team(rank, teams[rank], evidence)]
-    return Job(members, [use for use in uses if use.activity.observed_ns], bool(evidence.held))
+    return Job(members, [use for use in uses if use.activity.observed_ns])
 
 
 def _uses_of_team(rank: str | None, team: list[Member], evidence: _Evidence) -> Iterator[Use]:

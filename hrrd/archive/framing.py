@@ -86,8 +86,8 @@ def is_upstream(start: bytes) -> bool:
 class Scan:
     """What a file holds. `end` is the offset after its last good record, not counting the EOF record.
 
-    `torn` means that the file stops inside a record, as it may after a crash or during a write. `malformed`
-    are those of the packets that decoding has refused.
+    A file may stop inside a record after a crash or during a write, which is not damage. `malformed` are those
+    of the packets that decoding has refused.
     """
 
     packets: list[Packet] = field(default_factory=list)
@@ -96,7 +96,6 @@ class Scan:
     end: int = 0
     next_sequence: int = 0
     closed: bool = False
-    torn: bool = False
 
     def time_range(self) -> tuple[int, int]:
         return min(p.first_ns for p in self.packets), max(p.last_ns for p in self.packets)
@@ -125,7 +124,6 @@ class _Scanner:
     def run(self, max_records: int) -> Scan:
         data, result = self._data, self._result
         if len(data) < FILE_HEADER.size:
-            result.torn = bool(data)
             return result
         if FILE_HEADER.unpack_from(data)[0] != HRR_MAGIC:
             result.damage.append("the file header is wrong")
@@ -185,9 +183,7 @@ class _Scanner:
     def _skip(self, offset: int) -> int:
         """Go from a bad record to the next good one, or to the end."""
         resume = self._next_good(offset)
-        if resume == len(self._data) and self._is_torn(offset):
-            self._result.torn = True
-        else:
+        if resume != len(self._data) or not self._is_torn(offset):
             self._result.damage.append(f"{resume - offset} damaged bytes at byte {offset} were skipped")
         return resume
 

@@ -18,6 +18,7 @@ from hrrd.capture.cgroup_attachment import SHORT_LIVED, CgroupAttachment
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.filing import Filing
+from hrrd.capture.gpu_feed import GpuFeed
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.pyspy import PySpy
@@ -31,7 +32,7 @@ from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cgroups import UNIFIED, Cgroup
 from hrrd.host.cpus import cpu_generations
 from hrrd.host.procfs import Stat
-from hrrd.records import Note, SourceStatus, gap
+from hrrd.records import Note, gap
 from hrrd.stacks.kernel import kernel_names_visible
 from hrrd.stacks.maps import AddressSpace, Files
 from hrrd.stacks.namer import Namer
@@ -65,8 +66,7 @@ class Recorder:
         self.upkeep = Upkeep(self._tracker, self._attacher, self.filing, describer, self.descriptors)
         self.processes = self._tracker.processes
         self.tally = self.filing.tally
-        self.filing.host_sources = gpu.statuses()
-        self._logged: list[SourceStatus] | None = None
+        self._gpu_feed = GpuFeed(gpu, self._tracker, self.filing)
         self._drained_ns = self._flushed_ns = time.monotonic_ns()
         self._flushes = 0
         self._records_were_lost = False
@@ -178,7 +178,7 @@ class Recorder:
         self._attacher.settle()
         wanting = [p for a in self.attachments if a.plan.options.python and a.plan.samples for p in a.members]
         self._pyspy.step(wanting, self._drained_ns)
-        self._take_gpu_readings()
+        self._gpu_feed.take_readings()
         if self._drained_ns - self._flushed_ns >= _FLUSH_NS:
             self._flush(self._drained_ns)
             return
@@ -197,7 +197,7 @@ class Recorder:
         self._collect(_CLOSE_PATIENCE_S)
         self.after_drain()
         self._note_losses(self._drained_ns)
-        self._take_gpu_readings()
+        self._gpu_feed.take_readings()
         self._flush(time.monotonic_ns(), last=True)
         if self._tracker.bystanders:
             self._tracker.bystanders.close()
@@ -231,22 +231,6 @@ class Recorder:
         if (now_ns := time.monotonic_ns()) - since_ns > _NOTICEABLE_NS:
             process.batch.notes.append(gap(since_ns, now_ns, "its events were being replaced"))
 
-    def _take_gpu_readings(self) -> None:
-        for born in self._tracker.born:
-            self._gpu.watch(born.pid)
-        self._tracker.born = []
-        update = self._gpu.take()
-        for pid in update.by_pid.keys() | update.notes_by_pid.keys():
-            if process := self.processes.get(pid):
-                readings = update.by_pid.get(pid, [])
-                process.batch.readings += readings
-                process.uses_gpu = process.uses_gpu or any(r.series.name.startswith("gpu_process_") for r in readings)
-                for note in update.notes_by_pid.get(pid, []):
-                    if note.kind == "source":
-                        process.set_source(note.time_ns, SourceStatus(**note.details))
-                    else:
-                        process.batch.notes.append(note)
-
     def _note_losses(self, now_ns: int, why: str = "the kernel dropped samples, although its ring had room") -> None:
         """The kernel counts lost records for a family, not a process; the one with most samples is charged."""
         for attachment in self.attachments:
@@ -258,24 +242,11 @@ class Recorder:
                 if charged := busiest or (isinstance(attachment, CgroupAttachment) and attachment.host):
                     charged.batch.notes.append(gap(self._drained_ns, now_ns, why, lost))
 
-    def _note_host_sources(self, now_ns: int) -> None:
-        statuses = self._gpu.statuses()
-        for status in statuses:
-            if status not in (self._logged or ()) and (status.state != "working" or self._logged is not None):
-                log.info("%s: %s", status.source, status.reason or status.state)
-        self._logged = statuses
-        if statuses != self.filing.host_sources:
-            changed = [status for status in statuses if status not in self.filing.host_sources]
-            self.filing.host_sources = statuses
-            for process in self.processes.values():
-                process.batch.notes += [Note(now_ns, "source", status._asdict()) for status in changed]
-                process.needs_describing = True
-
     def _flush(self, now_ns: int, *, last: bool = False) -> None:
         self._flushed_ns = now_ns
         self._flushes += 1
         if self.processes or not last:
-            self._note_host_sources(now_ns)
+            self._gpu_feed.note_sources(now_ns)
         lost, self._records_were_lost = self._records_were_lost, False
         for process in self.upkeep.run(now_ns, records_were_lost=lost, last=last):
             if process.pid not in self.processes:

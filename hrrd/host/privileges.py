@@ -12,13 +12,9 @@ from hrrd.host.procfs import parse_status
 
 class Capability(enum.IntEnum):
     DAC_READ_SEARCH = 2
-    SETGID = 6
-    SETUID = 7
     NET_ADMIN = 12
-    IPC_LOCK = 14
     SYS_PTRACE = 19
     SYS_ADMIN = 21
-    SYSLOG = 34
     PERFMON = 38
 
 

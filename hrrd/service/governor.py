@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import errno
 import logging
-import os
 import time
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 from hrrd.capture.attachment import MAX_EVENTS, SAMPLING_SHARE, Attachment
 from hrrd.capture.cgroup_attachment import CgroupAttachment
@@ -16,13 +14,14 @@ from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.recorder import Recorder
-from hrrd.discovery.labels import own_cgroup
 from hrrd.discovery.poller import Poller
 from hrrd.discovery.rules import Claim, Rule
 from hrrd.errors import PerfError
-from hrrd.host.cgroups import Cgroup, matches_glob, perf_path
+from hrrd.host.cgroups import Cgroup, perf_path
 from hrrd.host.procfs import Stat
-from hrrd.records import SourceStatus, gap
+from hrrd.records import gap
+from hrrd.service.choice import Choice
+from hrrd.service.family import Family, holds_us
 from hrrd.service.planner import Planner
 from hrrd.service.settings import Settings
 from hrrd.service.throttle import Throttle
@@ -36,25 +35,6 @@ _RETRY_AFTER_S = 600
 _PAUSED = "hrrd is paused"
 
 
-class _Family(NamedTuple):
-    pids: list[int]
-    threads: int
-    rule: Rule | None
-    uses_gpu: bool
-
-
-@dataclass
-class _Choice:
-    """`why` says why it is not the usual strategy. `wanted` is what was asked for when it was made."""
-
-    attachment: Attachment
-    wanted: CaptureOptions
-    why: str | None
-    made_s: float
-    whole_rule: Rule | None = None
-    births: int = 0
-
-
 class Governor:
     def __init__(self, recorder: Recorder, describer: Describer, planner: Planner, settings: Settings) -> None:
         self.settings = settings
@@ -62,14 +42,14 @@ class Governor:
         self.events = 0
         self.paused_ns: int | None = None
         self._recorder, self._describer, self._planner = recorder, describer, planner
-        self._choices: dict[Attachment, _Choice] = {}
+        self._choices: dict[Attachment, Choice] = {}
         self._refused_cgroups: dict[Cgroup, str] = {}
         self._reviewed_s = time.monotonic()
 
     def attach(self, stat: Stat, claim: Claim, poller: Poller, *, uses_gpu: bool) -> CapturedProcess:
         """Capture a process and its descendants in the best way that fits. Raises PerfError if it is gone."""
         stats = [stat, *(child for child in poller.descendants(stat) if child.pid not in self._recorder.processes)]
-        family = _Family([s.pid for s in stats], sum(s.thread_count for s in stats), claim.rule, uses_gpu)
+        family = Family([s.pid for s in stats], sum(s.thread_count for s in stats), claim.rule, uses_gpu)
         choice = self._joinable(stat, claim) or self._choose(family)
         try:
             process = self._recorder.attach(stat, choice.attachment, poller.descendants)
@@ -86,7 +66,11 @@ class Governor:
     def take_cgroup(self, cgroup: Cgroup, rule: Rule) -> None:
         """Capture all that runs in a cgroup, unless that is done already or cannot be."""
         wanted = self._wanted(rule, uses_gpu=False)
-        if wanted.strategy not in ("auto", "cgroup") or self._whole_holding(cgroup.path) or self._holds_us(cgroup):
+        if (
+            wanted.strategy not in ("auto", "cgroup")
+            or self._whole_holding(cgroup.path)
+            or holds_us(cgroup, self._describer)
+        ):
             return
         if choice := self._on_cgroup(wanted, cgroup, None, whole=True):
             choice.whole_rule = rule
@@ -125,7 +109,7 @@ class Governor:
                 choice.attachment, choice.births = choice.attachment.successor, 0
         self._choices = {c.attachment: c for c in self._choices.values() if not c.attachment.is_closed}
 
-    def _review(self, choice: _Choice, family: _Family, elapsed_s: float) -> None:
+    def _review(self, choice: Choice, family: Family, elapsed_s: float) -> None:
         attachment, members = choice.attachment, list(choice.attachment.members)
         wanted = self._wanted(family.rule, uses_gpu=family.uses_gpu)
         births, choice.births = attachment.births - choice.births, attachment.births
@@ -145,7 +129,7 @@ class Governor:
         elif wanted != choice.wanted or self._has_outgrown(choice, family):
             self._move(members, self._choose(family, leaving=attachment))
         elif attachment.plan.inherits and wanted.strategy == "auto" and births / elapsed_s >= _CHURN_A_SECOND:
-            cgroup = self._cgroup_of(family)
+            cgroup = family.cgroup(self._describer)
             why = "it starts many threads or processes, and those are too short-lived for events of their own"
             if better := cgroup and self._on_cgroup(wanted, cgroup, why):
                 self._move(members, better)
@@ -153,7 +137,7 @@ class Governor:
             self._move_each([p for p in members if p.cgroups and not attachment.cgroup.holds(perf_path(p.cgroups))])
         self._tell(choice, [process for process in members if process.attachment is attachment], quietly=True)
 
-    def _has_outgrown(self, choice: _Choice, family: _Family) -> bool:
+    def _has_outgrown(self, choice: Choice, family: Family) -> bool:
         attachment = choice.attachment
         if choice.wanted.strategy != "auto":
             return False
@@ -175,13 +159,13 @@ class Governor:
         options = replace(options, off_cpu=uses_gpu if options.off_cpu is None else options.off_cpu)
         return self.throttle.apply(options, uses_gpu=uses_gpu)
 
-    def _family_of(self, choice: _Choice, members: list[CapturedProcess] | None = None) -> _Family:
+    def _family_of(self, choice: Choice, members: list[CapturedProcess] | None = None) -> Family:
         members = list(choice.attachment.members) if members is None else members
         rule = choice.whole_rule or next((p.claim.rule for p in members if p.claim and not p.is_ignored), None)
         threads = sum(len(process.threads) for process in members)
-        return _Family([p.pid for p in members], threads, rule, any(process.uses_gpu for process in members))
+        return Family([p.pid for p in members], threads, rule, any(process.uses_gpu for process in members))
 
-    def _choose(self, family: _Family, leaving: Attachment | None = None) -> _Choice:
+    def _choose(self, family: Family, leaving: Attachment | None = None) -> Choice:
         wanted = self._wanted(family.rule, uses_gpu=family.uses_gpu)
         why = _PAUSED if self.paused_ns is not None else self._planner.refusal
         if wanted.strategy not in ("auto", "cgroup"):
@@ -194,7 +178,7 @@ class Governor:
                 self._make_room(plan, family.threads, leaving)
             if not (why := self._why_not_inherited(plan, family.threads)):
                 return self._make(wanted, "auto", None)
-        cgroup = self._cgroup_of(family)
+        cgroup = family.cgroup(self._describer)
         if choice := cgroup and self._on_cgroup(wanted, cgroup, why):
             return choice
         why = why or (cgroup and self._refused_cgroups.get(cgroup)) or "it has no cgroup of its own"
@@ -227,25 +211,9 @@ class Governor:
                 counting = self._make(choice.wanted, "counting", f"GPU users come first, and {why}")
                 self._move(list(choice.attachment.members), counting)
 
-    def _cgroup_of(self, family: _Family) -> Cgroup | None:
-        """The one cgroup that holds the whole family, if it is the workload's own or a rule names it."""
-        paths: set[str | None] = set()
-        for pid in family.pids:
-            if memberships := self._describer.procfs.cgroups(pid):
-                self._describer.cgroups.borrow(pid, memberships)
-                path = perf_path(memberships)
-                is_named = family.rule and any(matches_glob(path, glob) for glob in family.rule.cgroup)
-                paths.add(own_cgroup(path) or (path if is_named else None))
-        only = paths.pop() if len(paths) == 1 else None
-        cgroup = self._describer.cgroups.for_perf(only) if only else None
-        return cgroup if cgroup and not self._holds_us(cgroup) else None
-
-    def _holds_us(self, cgroup: Cgroup) -> bool:
-        return cgroup.holds(perf_path(self._describer.procfs.cgroups(os.getpid())))
-
     def _on_cgroup(
         self, wanted: CaptureOptions, cgroup: Cgroup, why: str | None, *, whole: bool = False
-    ) -> _Choice | None:
+    ) -> Choice | None:
         for choice, known in self._on_cgroups():
             if known == cgroup and choice.wanted == wanted and not whole:
                 return choice
@@ -261,14 +229,14 @@ class Governor:
         self.events += attachment.events
         return self._remember(attachment, wanted, why)
 
-    def _on_cgroups(self) -> list[tuple[_Choice, Cgroup]]:
+    def _on_cgroups(self) -> list[tuple[Choice, Cgroup]]:
         pairs = ((choice, choice.attachment) for choice in self._choices.values())
         return [(choice, a.cgroup) for choice, a in pairs if isinstance(a, CgroupAttachment) and not a.is_closed]
 
-    def _whole_holding(self, path: str) -> _Choice | None:
+    def _whole_holding(self, path: str) -> Choice | None:
         return next((c for c, at in self._on_cgroups() if c.whole_rule and at.holds(path) and at.exists()), None)
 
-    def _joinable(self, stat: Stat, claim: Claim) -> _Choice | None:
+    def _joinable(self, stat: Stat, claim: Claim) -> Choice | None:
         """The events that already reach a process, or are its parent's and cost nothing more."""
         self._adopt_reopened()
         if choice := self._whole_holding(perf_path(self._describer.procfs.cgroups(stat.pid))):
@@ -276,7 +244,7 @@ class Governor:
         parent = self._recorder.processes.get(stat.parent_pid)
         return self._choices.get(parent.attachment) if parent and parent.claim == claim else None
 
-    def _make(self, wanted: CaptureOptions, strategy: str, why: str | None) -> _Choice:
+    def _make(self, wanted: CaptureOptions, strategy: str, why: str | None) -> Choice:
         try:
             attachment = self._recorder.new_attachment(self._planner.plan(wanted, strategy))
         except PerfError as error:  # no ring could be had
@@ -284,11 +252,11 @@ class Governor:
         attachment.max_events = min(MAX_EVENTS, max(0, self.settings.max_events - self.events))
         return self._remember(attachment, wanted, why)
 
-    def _remember(self, attachment: Attachment, wanted: CaptureOptions, why: str | None) -> _Choice:
-        self._choices[attachment] = _Choice(attachment, wanted, why, time.monotonic())
+    def _remember(self, attachment: Attachment, wanted: CaptureOptions, why: str | None) -> Choice:
+        self._choices[attachment] = Choice(attachment, wanted, why, time.monotonic())
         return self._choices[attachment]
 
-    def _move(self, processes: list[CapturedProcess], choice: _Choice) -> None:
+    def _move(self, processes: list[CapturedProcess], choice: Choice) -> None:
         if processes:
             self._recorder.move(processes, choice.attachment)
             self.events += choice.attachment.events * choice.attachment.plan.inherits
@@ -301,28 +269,9 @@ class Governor:
             by_claim.setdefault(process.claim, []).append(process)
         for claim, members in by_claim.items():
             pids, threads = [p.pid for p in members], sum(len(p.threads) for p in members)
-            family = _Family(pids, threads, claim and claim.rule, any(p.uses_gpu for p in members))
+            family = Family(pids, threads, claim and claim.rule, any(p.uses_gpu for p in members))
             self._move(members, self._choose(family))
 
-    def _tell(self, choice: _Choice, processes: list[CapturedProcess], *, quietly: bool = False) -> None:
-        """Say, in each archive and once in the log, what a strategy leaves out and why it was chosen."""
-        plan = choice.attachment.plan
-        text = _LEFT_OUT.get(plan.strategy)
-        reason = f"{text}, because {choice.why}" if text and choice.why else text
-        is_thinned = choice.wanted.frequency_hz != self.settings.options_for(self._family_of(choice).rule).frequency_hz
-        if is_thinned and plan.samples:
-            reason = "; ".join(filter(None, [reason, "the rate is lowered to keep hrrd within max_cpu"]))
-        status = SourceStatus("sampling", "absent" if reason else "working", reason or "")
-        news = [process for process in processes if process.sources.get("sampling") != status]
-        for process in news:
-            process.set_source(time.monotonic_ns(), status)
-        if news and choice.why not in (None, _PAUSED, self._planner.refusal) and not quietly:
-            log.warning("Process %d (%s): %s", news[0].pid, news[0].comm, reason)
-
-
-_LEFT_OUT = {
-    "cgroup": "cgroup events are used, so samples hold no counters and short-lived threads' time is estimated",
-    "threads": "only threads that stay busy are sampled",
-    "counting": "it is counted but not sampled",
-    "procfs": "it is neither sampled nor counted by perf_event, only read from procfs",
-}
+    def _tell(self, choice: Choice, processes: list[CapturedProcess], *, quietly: bool = False) -> None:
+        usual = self.settings.options_for(self._family_of(choice).rule)
+        choice.tell(processes, usual, quietly=quietly or choice.why in (None, _PAUSED, self._planner.refusal))

@@ -79,10 +79,6 @@ class Worker:
         self._used_s = 0.0
         self._is_closed = False
 
-    @property
-    def pid(self) -> int | None:
-        return process.popen.pid if (process := self._process) else None
-
     def ask(self, channel: int, make_request: Callable[[object], object]) -> Any:
         """`make_request` is given what stands for the present process; a new one remembers nothing."""
         for _ in range(2):  # it may have been killed while it was idle, or because of the other channel

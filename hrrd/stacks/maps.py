@@ -35,7 +35,6 @@ class MappedFile:
     identity: FileIdentity | None
     authors: tuple[Author, ...] = ()
     frames: dict[int, Frame] = field(default_factory=dict)
-    was_asked_for: bool = False
 
 
 class Unnamed(NamedTuple):

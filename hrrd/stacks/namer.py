@@ -16,23 +16,18 @@ _MAX_WAITING_FRAMES = 200_000
 class Namer:
     """Sets `function` on every frame that it is given, if only to say that there is no name."""
 
-    def __init__(self, worker: Worker | None = None) -> None:
-        self._worker = worker or Worker()
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self._jobs: queue.SimpleQueue[tuple[NamesRequest, list[Unnamed]] | None] = queue.SimpleQueue()
         self._submitted = self._answered = 0
         self._thread = threading.Thread(target=self._run, name="names", daemon=True)
         self._thread.start()
-
-    @property
-    def worker_pid(self) -> int | None:
-        return self._worker.pid
 
     def submit(self, unnamed: list[Unnamed]) -> None:
         by_file: dict[MappedFile, list[Unnamed]] = defaultdict(list)
         for item in unnamed:
             by_file[item.file].append(item)
         for file, items in by_file.items():
-            file.was_asked_for = True
             pids = tuple(dict.fromkeys(item.pid for item in reversed(items)))[:4]
             where = Whereabouts(file.identity, pids, items[-1].start, items[-1].end) if file.identity else None
             request = NamesRequest(where, [item.place for item in items], file.authors)

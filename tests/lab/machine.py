@@ -40,11 +40,20 @@ def _build_initramfs(kernel, command, environment, folder):
     return folder / "initramfs"
 
 
-def boot(kernel, command, *, environment=None, timeout_s=None, memory_mib=2048, cpus=2, **streams):
-    """Run `command` as the guest's root, in the present folder, and give its exit code.
+def boot(kernel, command, **options):
+    """Run `command` as the guest's root, in the present folder, and give its exit code."""
+    try:
+        return _boot(kernel, command, **options)
+    except LabError as error:
+        # Rarely, while the kernel patches its own code, an emulated CPU on another thread runs a stale breakpoint.
+        if "int3: 0000" not in str(error):
+            raise
+    print("The emulator crashed the guest's kernel, so the command starts again.", file=sys.stderr, flush=True)
+    return _boot(kernel, command, **options)
 
-    QEMU's own exit code says nothing, so the serial ports carry the kernel's log, the command and its result.
-    """
+
+def _boot(kernel, command, *, environment=None, timeout_s=None, memory_mib=2048, cpus=2, **streams):
+    """QEMU's own exit code says nothing, so the serial ports carry the kernel's log, the command and its result."""
     with tempfile.TemporaryDirectory(prefix="hrrd-lab-") as scratch:
         folder = Path(scratch)
         log, result = folder / "log", folder / "result"

@@ -100,6 +100,15 @@ def test_a_full_ring_says_how_much_was_lost():
         ring.read()
 
 
+def test_a_new_period_takes_effect():
+    with fault_sampler(SampleType.ADDR) as event, Ring(event) as ring:
+        event.set_period(10)
+        event.enable()
+        touch_pages(1000)
+        event.disable()
+        assert len(list(ring.records())) == pytest.approx(event.read().values[0] / 10, abs=2)
+
+
 def test_every_field_of_a_sample_is_where_the_kernel_puts_it():
     kinds = SampleType(2**24 - 1) & ~(
         SampleType.BRANCH_STACK | SampleType.PHYS_ADDR | SampleType.AUX | SampleType.CGROUP
