@@ -15,7 +15,7 @@ from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.gpu_use import Job, Use, find_uses
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.names import Callee, Names
-from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, Stacks, sample_times, stacks_of
+from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, SAMPLES, Query, Stacks, sample_times, stacks_of
 from hrrd.analysis.tree import sum_by
 from hrrd.archive.segment import Ints, Segment
 
@@ -23,6 +23,7 @@ _KEYS = {SAMPLES: "functions", OFF_CPU: "waits", PYTHON: "python_functions"}
 _FEWEST_SAMPLES = 20
 _FEWEST_READINGS = 10
 _STRAGGLER_MARGIN = 0.05
+_SAMPLED_ENOUGH = 0.8
 _BUSY_ENOUGH = 0.02
 _MAX_PROCESS_NAMES = 100
 _STACKS_KEPT = 100
@@ -117,17 +118,21 @@ class _Tally:
         self._use, self._names = use, query.names()
         self._tables: dict[tuple[str, str], _Table] = defaultdict(lambda: _Table(self._names))
         self._idle_samples = 0.0
-        self._lost = 0
+        self._lost = self._counted_ns = self._sampled_ns = 0
         self._has_untimed_samples = False
 
     def add(self, comm: str, segment: Segment) -> None:
         self._lost += sum(note.details["lost"] for note in segment.notes if note.kind == "gap")
+        for counter, deltas in zip(segment.head.capture.counters, segment.counts.deltas, strict=True):
+            self._counted_ns += int(deltas.sum()) if counter.name == CPU_TIME else 0
         for rows in stacks_of(segment):
             times = sample_times(segment) if rows.kind == SAMPLES else rows.weights[rows.kind]
             if times is None:
                 self._has_untimed_samples = True
                 continue
             idle, busy = self._use.activity.split(rows.time_ns, rows.span_ns)
+            if rows.kind == SAMPLES:
+                self._sampled_ns += int(times.sum())
             if rows.kind != OFF_CPU:
                 self._idle_samples += float(idle.sum())
             columns = {"idle_ns": (idle * times).astype(np.int64), "busy_ns": (busy * times).astype(np.int64)}
@@ -163,9 +168,15 @@ class _Tally:
             "idle_samples": round(self._idle_samples),
             "python_frames_missing": self._names.has_interpreter and not self._names.has_python,
             "too_thin": doubts,
-            "remarks": use.remarks
-            + [f"{self._lost:,} records were lost, so functions are undercounted."] * bool(self._lost),
+            "remarks": [*use.remarks, *self._shortfalls()],
         } | tables
+
+    def _shortfalls(self) -> Iterator[str]:
+        if self._lost:
+            yield f"{self._lost:,} records were lost, so functions are undercounted."
+        if self._sampled_ns < _SAMPLED_ENOUGH * self._counted_ns and not self._has_untimed_samples:
+            share = self._sampled_ns / self._counted_ns
+            yield f"Only {share:.0%} of the CPU time was sampled, so functions are undercounted; hrrd report says why."
 
     def _doubts(self, tables: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
         """Why the data cannot tell what filled the idle time."""

@@ -38,7 +38,7 @@ class _Formatter(logging.Formatter):
 
 
 class NoRepeats(logging.Filter):
-    """A warning is said once an hour, and lines of one kind twenty times in ten minutes; the next says how many
+    """A line is said once an hour, and lines of one kind twenty times in ten minutes; the next says how many
     were left out. The answer to an operator's own act, which carries `always`, is never held back."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class NoRepeats(logging.Filter):
         if record.levelno <= logging.DEBUG or getattr(record, "always", False):
             return True
         now_s, line, kind = time.monotonic(), record.getMessage(), (record.pathname, record.lineno)
-        if record.levelno >= logging.WARNING and line in self._said and now_s - self._said[line] < _SAME_LINE_S:
+        if line in self._said and now_s - self._said[line] < _SAME_LINE_S:
             return False
         since_s, count = self._kinds.get(kind, (now_s, 0))
         if now_s - since_s >= _SAME_KIND_S:

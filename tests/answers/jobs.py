@@ -16,7 +16,7 @@ HOSTILE = [
 ]
 
 
-def write_rank(base, *, rank=0, idle_tenths=6, seconds=20, own=True, loader="decode", comm="train"):
+def write_rank(base, *, rank=0, idle_tenths=6, seconds=20, own=True, loader="decode", comm="train", sampled_s=None):
     """In each second the loader works and the GPU idles for `idle_tenths`; then the trainer launches kernels."""
     pid, bdf, stacks = 100 + 10 * rank, f"0000:0{rank + 1}:00.0", Stacks()
     trainer, child = Thread(pid, comm), Thread(pid + 1, comm)
@@ -39,6 +39,8 @@ def write_rank(base, *, rank=0, idle_tenths=6, seconds=20, own=True, loader="dec
         for tenth in range(10):
             value = (tenth >= idle_tenths) * SECOND // 10
             batches[0].readings += [Reading(start + (tenth + 1) * SECOND // 10, SECOND // 10, s, value) for s in series]
+        for batch in batches if sampled_s and start >= START_NS + sampled_s * SECOND else ():
+            batch.samples.clear()
         ours.append(batches[0])
         theirs.append(batches[1])
     labels = {"slurm_job": "7", "rank": str(rank)}

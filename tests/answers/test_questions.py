@@ -42,6 +42,11 @@ def test_a_device_wide_figure_and_thin_data_are_said_to_be(tmp_path):
     assert "Too thin to tell" in command("report", tmp_path, "--gpu-idle", "--last", "0.5s").out
 
 
+def test_time_that_was_only_counted_is_pointed_out(tmp_path, job):
+    assert "Only 25% of the CPU time" in command("report", write_rank(tmp_path, sampled_s=5), "--gpu-idle").out
+    assert "undercounted" not in command("report", job, "--gpu-idle").out
+
+
 def test_without_gpu_readings_there_is_no_answer(tmp_path):
     synthetic.write(tmp_path, synthetic.busy(2))
     done = command("report", tmp_path, "--gpu-idle")

@@ -1,8 +1,9 @@
 """Fuzzes the reader. It is not part of the test suite; run it from the repository's root:
 
     pip install atheris
-    python -m tests.archive.fuzz_reader /tmp/corpus -max_total_time=300 -rss_limit_mb=400 -timeout=10
+    python -m tests.archive.fuzz_reader /tmp/corpus -max_total_time=300 -rss_limit_mb=4000 -timeout=10
 
+The instrumented process grows by about 16 KB a run, which hrrd alone does not. FUZZ_COMMANDS=1 also runs the commands.
 Checksums and compression would stop nearly every mutation, so most inputs are the plain bodies of records,
 which the harness frames. The first byte chooses what the rest is.
 """

@@ -53,7 +53,8 @@ def check_in_guest(root, folder):
     docker("load", "-i", "/shared/images.tar", timeout=900)
     mounts = (f"--device={node}", "--volume=/shared/train:/app/train:ro")
     target = docker.start(*mounts, BASE, "sh", "-c", f"exec /app/train 5 100000 5>{node}")
-    sidecar = docker.start(*LOCKED_DOWN, "--cap-add=PERFMON", f"--pid=container:{target}", IMAGE)
+    unhurried = "--env=HRRD_MAX_CPU=200%"  # or under emulation hrrd would stop sampling to keep within its budget
+    sidecar = docker.start(*LOCKED_DOWN, "--cap-add=PERFMON", f"--pid=container:{target}", unhurried, IMAGE)
 
     def explained():
         report = json.loads(
@@ -61,7 +62,11 @@ def check_in_guest(root, folder):
         )
         return report.get("jobs") and samples_in(report, "loader", "decode_images") > 150 and report
 
-    [gpu] = wait_for(explained, "samples and GPU readings", 400)["jobs"][0]["gpus"]
+    try:
+        [gpu] = wait_for(explained, "samples and GPU readings", 150)["jobs"][0]["gpus"]
+    finally:
+        shown = docker("exec", sidecar, "hrrd", "report", "--gpu-idle", check=False)
+        print(docker.logs(target), docker.logs(sidecar), shown.stdout, shown.stderr, sep="\n")
     assert capabilities(Path(f"/proc/{docker.inspect(sidecar, '.State.Pid')}/status").read_text()) == PERFMON
     assert (gpu["figure"], gpu["functions"][0]["name"]) == ("process", "decode_images"), gpu
     assert 0.55 < gpu["idle_share"] < 0.7, gpu["idle_share"]
