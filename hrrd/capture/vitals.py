@@ -92,7 +92,7 @@ class Vitals:
             if not process.threads:
                 return
             state = self._follow(process, state.resident_ns if state else process.start_ns)
-        is_active = process.has_run or last
+        is_active = process.has_run or last or not state.cgroup_ns  # also at first sight, however idle it is
         if (is_active or now_ns - state.resident_ns >= _IDLE_EVERY_NS) and process.threads:
             tid = next((tid for tid, ledger in process.threads.items() if not ledger.exit_ns), process.pid)
             if resident := self._procfs.resident_bytes(process.pid, tid):
