@@ -61,7 +61,7 @@ def as_user(uid, *capabilities):
     require(_is_open_to_all(), "other users cannot read this checkout or its interpreter")
     granted = ",".join(["-all", *(f"+{name}" for name in capabilities)])
     return [
-        require_program("setpriv"),
+        *(require_program("setpriv"), "--pdeathsig=keep"),  # else `unshare --kill-child` would leave it running
         *(f"--reuid={uid}", f"--regid={uid}", "--clear-groups"),
         *(f"--inh-caps={granted}", f"--ambient-caps={granted}", f"--bounding-set={granted}"),
     ]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.lab.kernels import SEARCH_PATH, LabError, run
 
-PYTEST = [sys.executable, "-m", "pytest", "-v", "--color=no", "--tb=short"]
+PYTEST = [sys.executable, "-m", "pytest", "-v", "--color=no", "--tb=short", "--durations=5"]
 _KERNEL_TROUBLE = re.compile(r"Oops|BUG:|Kernel panic|WARNING: CPU")
 
 

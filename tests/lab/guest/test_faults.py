@@ -3,6 +3,7 @@
 import os
 import time
 
+import pytest
 from pytest import approx
 
 from hrrd.gpu import hotplug, power
@@ -80,6 +81,7 @@ def test_unbind_and_rebind(bind, worker, start_monitor):
         assert after[0].time_ns - after[0].span_ns > before[-1].time_ns
 
 
+@pytest.mark.one_kernel
 def test_a_blocked_gpu_has_no_figures_and_stalls_nothing(bind, worker, start_monitor):
     stuck, healthy = bind(THIRD, "xe"), bind(INTEGRATED, "i915")
     monitor = start_monitor()
@@ -99,6 +101,7 @@ def test_a_blocked_gpu_has_no_figures_and_stalls_nothing(bind, worker, start_mon
     assert state(monitor, THIRD).state == "working"
 
 
+@pytest.mark.one_kernel
 def test_a_count_that_dips_below_zero_or_jumps_gives_no_spike(bind, worker, start_monitor):
     card = bind(INTEGRATED, "i915")
     monitor = start_monitor()
@@ -115,6 +118,7 @@ def test_a_count_that_dips_below_zero_or_jumps_gives_no_spike(bind, worker, star
     assert kinds == {"dip", "jump", "excess"}
 
 
+@pytest.mark.one_kernel
 def test_a_stall_between_batches_shows_at_ten_milliseconds(bind, worker, start_monitor):
     trainer = worker(bind(INTEGRATED, "i915")).submit("rcs0", 100)
     monitor = start_monitor(interval_s=0.01)
@@ -169,6 +173,7 @@ def test_an_unused_card_is_let_go_to_sleep(bind, worker, start_monitor, monkeypa
     assert monitor.snapshot()[1].engines[0].reason
 
 
+@pytest.mark.one_kernel
 def test_xe_is_read_again_when_an_unwatched_process_uses_it(bind, worker, start_monitor, monkeypatch):
     monkeypatch.setattr(power, "LINGER_NS", 10**9)
     card = bind(THIRD, "xe")
@@ -182,6 +187,7 @@ def test_xe_is_read_again_when_an_unwatched_process_uses_it(bind, worker, start_
     assert observe(monitor, THIRD) == approx(0.45, abs=0.01)
 
 
+@pytest.mark.one_kernel
 def test_hold_xe_keeps_the_events_of_an_unused_card(bind, start_monitor, monkeypatch):
     monkeypatch.setattr(power, "LINGER_NS", 10**9)
     card = bind(THIRD, "xe")

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 
+import pytest
 from pytest import approx
 
 from tests.lab.guest.cards import FIRST, I915_ENGINES, INTEGRATED, SECOND, THIRD, XE_ENGINES, engines, series, shares
@@ -85,6 +86,7 @@ def test_xe_agrees_with_perf_stat(bind, worker, perfmon):
     assert series(device, "gpu_energy", domain="card")["per_second"] == approx(15e6, rel=0.05)
 
 
+@pytest.mark.one_kernel
 def test_four_cards_at_once(bind, worker, perfmon):
     cards = {
         INTEGRATED: bind(INTEGRATED, "xe"),
@@ -112,6 +114,7 @@ def test_four_cards_at_once(bind, worker, perfmon):
     assert cards[FIRST].counts()["refusals"] == cards[SECOND].counts()["refusals"] == 0
 
 
+@pytest.mark.one_kernel
 def test_a_missing_counter_costs_only_its_engine(bind, worker, perfmon):
     # The first event of each group, which would have led it, and on Xe the second of an engine's pair.
     worker(bind(INTEGRATED, "i915", missing=0x0)).submit("vcs1", 60)
@@ -126,6 +129,7 @@ def test_a_missing_counter_costs_only_its_engine(bind, worker, perfmon):
         assert (sources[f"gpu:{address}"]["state"], sources[f"gpu:{address}:rcs0"]["state"]) == ("working", "failed")
 
 
+@pytest.mark.one_kernel
 def test_sriov_functions_are_counted_apart(bind, worker, perfmon):
     worker(bind(THIRD, "xe", functions=2)).submit("rcs0", 10).submit("rcs0", 45, function=2)
     device = engines(perfmon)[0][THIRD]
@@ -179,6 +183,7 @@ def test_another_users_time_needs_ptrace_and_is_unattributed_without_it(bind, wo
     assert series(device, "gpu_unattributed_busy", engine_class="render")["per_second"] / 1e9 < 3 * POINT
 
 
+@pytest.mark.one_kernel
 def test_doctor_gathers_what_a_bug_report_needs(bind, worker):
     busy = worker(bind(THIRD, "xe")).submit("rcs0", 50)
     [gpu] = json.loads(hrrd("doctor", "--json").stdout)["gpus"]
