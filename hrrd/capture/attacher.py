@@ -147,8 +147,10 @@ class Attacher:
             parent = process.parent if process.plan.is_polled and process.cpu_ns is None else None
             is_new = parent and stat.start_ticks > ticks_at(parent.start_ns)
             (ledger.note_usage if is_new else ledger.start_from)(usage)
-        elif not ledger.has_meter:
-            ledger.note_usage(usage)
+        else:
+            process.attachment.counts_others |= process.plan.inherits  # it may have inherited a group as well
+            if not ledger.has_meter:
+                ledger.note_usage(usage)
         ledger.open_meter(self._descriptors)
         if (
             not ledger.has_meter

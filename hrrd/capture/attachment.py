@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import select
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.plan import Plan
+from hrrd.capture.remainder import SHORT_LIVED, Remainder
 from hrrd.capture.rings import Rings
 from hrrd.errors import PerfError
 from hrrd.perf import Attr, Event
+from hrrd.records import Counts, Thread
 
 if TYPE_CHECKING:
     from hrrd.capture.process import CapturedProcess
@@ -79,6 +82,13 @@ class Attachment:
         """Whether waits are not followed for now."""
         self.is_closed = False
         self.successor: Attachment | None = None
+        self.unmetered_in: set[int] = set()
+        """Up to two pids in which a thread has ended with neither a meter nor an exit record; 0 for a main thread."""
+        self.counts_others = False
+        """Whether its events also count a process that is not wanted, or some thread twice."""
+        self._released = [0] * len(plan.counters)
+        self._remainder = Remainder(Thread(0, SHORT_LIVED), time.monotonic_ns())
+        self._remainder.take(time.monotonic_ns(), self._released, self.totals)
         self._wiring = wiring
         self._anchors: list[_Anchor] = []
         self._opened = 0
@@ -174,6 +184,21 @@ class Attachment:
     def _groups(self) -> Iterator[tuple[tuple[int, ...], list[Event]]]:
         return (pair for anchor in self._anchors for pair in anchor.groups)
 
+    def take_remainder(self, now_ns: int, *, last: bool = False) -> Counts | None:
+        """What its events have counted beyond its processes' totals, which may miss the short-lived."""
+        try:
+            whole = self._add_counts(self._released, self._groups())
+        except PerfError:  # a CPU has gone offline, and the events are about to be opened anew
+            return None
+        return self._remainder.take(now_ns, whole, self.totals, last=last)
+
+    def _add_counts(self, start: list[int], groups: Iterable[tuple[tuple[int, ...], list[Event]]]) -> list[int]:
+        sums = list(start)
+        for places, group in groups:
+            for place, value in zip(places, group[0].read().values, strict=False):
+                sums[place] += value * (place not in self.plan.multiplexable)
+        return sums
+
     def take_lost(self) -> int:
         """How many records the kernel has dropped since the last call."""
         total = self._lost_by_closed + sum(map(self._read_lost, self._anchors))
@@ -214,6 +239,9 @@ class Attachment:
 
     def _release(self, anchor: _Anchor) -> None:
         self._lost_by_closed += self._read_lost(anchor)
+        if self.plan.loses_exits:
+            with contextlib.suppress(PerfError):
+                self._released = self._add_counts(self._released, anchor.groups)
         self._anchors.remove(anchor)
         self._close(anchor)
 

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import errno
 import os
-import time
 from typing import TYPE_CHECKING
 
 from hrrd.capture.attachment import Attachment, Wiring
 from hrrd.capture.plan import Plan
-from hrrd.capture.remainder import Remainder
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
 from hrrd.perf.abi import OpenFlag
-from hrrd.records import Counts, Thread
 
 if TYPE_CHECKING:
     from hrrd.capture.process import CapturedProcess
-
-SHORT_LIVED = "[short-lived]"
 
 
 class CgroupAttachment(Attachment):
@@ -31,7 +26,6 @@ class CgroupAttachment(Attachment):
         super().__init__(plan, wiring)
         self.cgroup = cgroup
         self.host: CapturedProcess | None = None
-        self._remainder = Remainder(Thread(0, SHORT_LIVED), time.monotonic_ns())
         try:
             folder = os.open(cgroup.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
         except OSError as error:
@@ -40,7 +34,6 @@ class CgroupAttachment(Attachment):
             self._open(folder, f"events on the cgroup {cgroup.path}", flags=OpenFlag.PID_CGROUP)
         finally:
             os.close(folder)
-        self.take_remainder(time.monotonic_ns())
 
     @property
     def is_over(self) -> bool:
@@ -51,14 +44,3 @@ class CgroupAttachment(Attachment):
 
     def release_finished(self) -> None:
         """They last as long as the cgroup."""
-
-    def take_remainder(self, now_ns: int, *, last: bool = False) -> Counts | None:
-        """What the cgroup has used beyond its processes' totals, which miss the short-lived."""
-        whole = [0] * len(self.plan.counters)
-        try:
-            for places, group in self._groups():
-                for place, value in zip(places, group[0].read().values, strict=False):
-                    whole[place] += value * (place not in self.plan.multiplexable)
-        except PerfError:  # a CPU has gone offline; the events are about to be opened anew
-            return None
-        return self._remainder.take(now_ns, whole, self.totals, last=last)

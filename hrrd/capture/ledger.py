@@ -7,7 +7,8 @@ Three sources each give a lower bound, and the largest is the total, so it never
   once it has lived a while, and what it had used before comes from procfs;
 - the values in its latest sample on each CPU.
 
-Cgroup events leave no exit records, so there a thread that ends unread has only its samples' weights, an estimate.
+Cgroup events leave no exit records, nor do some kernels. There a thread that ends unread has only its samples'
+weights, an estimate.
 """
 
 from __future__ import annotations
@@ -56,6 +57,10 @@ class Ledger:
     @property
     def has_meter(self) -> bool:
         return self._meter is not None
+
+    @property
+    def lacks_last_counts(self) -> bool:
+        return self._plan.loses_exits and self.exit_ns is not None and not self._meter
 
     def start_from(self, usage: ThreadUsage) -> None:
         """For a thread that is older than the capture: what it had used so far is not ours to count."""
@@ -109,7 +114,7 @@ class Ledger:
             if self._plan.group_reads or self._are_own(at_exit, now_ns):
                 bounds.append(at_exit)
                 times = max(times, exit_times)
-        if final and self.is_unread and self._plan.strategy == "cgroup":
+        if final and ((self.is_unread and self._plan.strategy == "cgroup") or self.lacks_last_counts):
             bounds.append([self.weight, *self._zeros[1:]])
         totals = list(map(max, *bounds))
         self.recent_ns = totals[self._plan.cpu_time_index] - self._totals[self._plan.cpu_time_index]

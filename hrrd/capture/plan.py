@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hrrd.capture.counters import CPU_TIME, Counter, choose_counters, may_count_kernel, procfs_counters
+from hrrd.capture.exit_records import has_exit_records
 from hrrd.capture.options import CaptureOptions
 from hrrd.errors import PerfError, UsageError
 from hrrd.host.files import SYS_ROOT
@@ -74,6 +75,7 @@ class Plan:
     def __post_init__(self) -> None:
         self.group_reads = self.strategy == "group-read"
         self.inherits = self.strategy in _INHERITED
+        self.loses_exits = self.inherits and not has_exit_records()
         self.is_polled = not self.inherits and self.strategy != "cgroup"
         """Whether births and exits must be found in procfs, for want of records."""
         self.samples = self.strategy not in ("counting", "procfs")

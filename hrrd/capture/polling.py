@@ -11,10 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import add, sub
 
-from hrrd.capture.cgroup_attachment import SHORT_LIVED
 from hrrd.capture.ledger import Ledger
 from hrrd.capture.process import CapturedProcess
-from hrrd.capture.remainder import Remainder
+from hrrd.capture.remainder import SHORT_LIVED, SHORT_LIVED_THREADS, Remainder
 from hrrd.capture.tracker import Tracker
 from hrrd.errors import PerfError
 from hrrd.host.procfs import Procfs, Stat, process_cpu_ns
@@ -66,7 +65,7 @@ class Polling:
         own = process.plan.from_procfs(process.cpu_ns, stat.faults)
         reaped = process.plan.from_procfs(stat.reaped_cpu_ns, stat.reaped_faults)
         if process not in self._sums:
-            threads, children = Thread(-1, "[short-lived threads]"), Thread(0, SHORT_LIVED)
+            threads, children = Thread(-1, SHORT_LIVED_THREADS), Thread(0, SHORT_LIVED)
             self._sums[process] = _Sums(Remainder(threads, now_ns), Remainder(children, now_ns), own, [0] * len(own))
         sums = self._sums[process]
         sums.beyond_totals = list(map(sub, map(add, own, reaped), process.totals))

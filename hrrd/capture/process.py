@@ -9,6 +9,7 @@ from operator import add
 from hrrd.archive.outlet import Outlet
 from hrrd.capture.attachment import Attachment
 from hrrd.capture.descriptors import Descriptors
+from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS
 from hrrd.capture.ledger import Ledger
 from hrrd.capture.waits import Waits
 from hrrd.discovery.rules import Claim
@@ -83,6 +84,7 @@ class CapturedProcess:
     def join(self, attachment: Attachment) -> None:
         """Become a member of an attachment. `totals` counts from here."""
         self.attachment.members.pop(self, None)
+        self.attachment.counts_others |= self.attachment is not attachment
         self.attachment, self.plan = attachment, attachment.plan
         attachment.members[self] = None
         self.totals = [0] * len(self.plan.counters)
@@ -106,6 +108,10 @@ class CapturedProcess:
         ledger = self.threads.pop(tid)
         self.last_exit_ns = max(self.last_exit_ns, ledger.exit_ns or now_ns)
         self.count(ledger.take(now_ns, final=True))
+        if ledger.lacks_last_counts:
+            self.set_source(now_ns, SourceStatus("short threads", "absent", WITHOUT_EXIT_RECORDS))
+            if len(self.attachment.unmetered_in) < 2:
+                self.attachment.unmetered_in.add(self.pid if tid != self.pid else 0)
         ledger.close(descriptors)
         if ledger.is_doubtful:
             reason = "the kernel mixed another profiler's counts into some short threads', which are left out"

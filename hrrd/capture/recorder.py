@@ -14,7 +14,7 @@ from hrrd.capture import off_cpu
 from hrrd.capture.attacher import Attacher, FindDescendants
 from hrrd.capture.attachment import Attachment, Wiring
 from hrrd.capture.bystanders import Bystanders
-from hrrd.capture.cgroup_attachment import SHORT_LIVED, CgroupAttachment
+from hrrd.capture.cgroup_attachment import CgroupAttachment
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.filing import Filing
@@ -22,6 +22,7 @@ from hrrd.capture.gpu_feed import GpuFeed
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.pyspy import PySpy
+from hrrd.capture.remainder import SHORT_LIVED
 from hrrd.capture.rings import Rings
 from hrrd.capture.sampling import Sampler
 from hrrd.capture.tracker import Tracker
@@ -183,7 +184,7 @@ class Recorder:
             self._flush(self._drained_ns)
             return
         for attachment in self.attachments:
-            if attachment.plan.strategy == "fallback" and attachment.births:
+            if attachment.births and (attachment.plan.strategy == "fallback" or attachment.plan.loses_exits):
                 for process in attachment.members:
                     process.give_meters(self._drained_ns, self._procfs, self.descriptors)
 

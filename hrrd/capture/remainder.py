@@ -7,6 +7,8 @@ from operator import sub
 
 from hrrd.records import Counts, Thread
 
+SHORT_LIVED, SHORT_LIVED_THREADS = "[short-lived]", "[short-lived threads]"
+
 
 class Remainder:
     """The parts are read a little after the whole, and some of them late. So the whole counts only from the next

@@ -227,6 +227,7 @@ class Tracker:
         if process is None:
             return
         if known and known.exit_ns is None and known.start_ns > time_ns - _CLONE_MARGIN_NS:
+            attachment.counts_others = True
             return  # a second group reports the same birth, or the attach found the thread first
         if known:
             process.retire(tid, time_ns, self._descriptors)

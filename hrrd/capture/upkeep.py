@@ -16,6 +16,7 @@ from hrrd.capture.filing import Filing
 from hrrd.capture.polling import Polling
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.tracker import Tracker
+from hrrd.capture.unmetered import charge_unmetered
 from hrrd.capture.vitals import Vitals
 from hrrd.discovery.netlink import ThreadExit
 from hrrd.errors import PerfError
@@ -69,6 +70,8 @@ class Upkeep:
         for process in exited:
             assert process.end
             process.end.details.update(process.exit_details)
+        for attachment in {process.attachment for process in processes if process.plan.loses_exits}:
+            charge_unmetered(attachment, now_ns)
         for process in reversed(processes):
             with self._guard(process, now_ns):
                 self._file(process, now_ns)

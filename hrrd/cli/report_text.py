@@ -115,7 +115,8 @@ def _process(process: Json, top: int, weight: str | None) -> Iterator[str]:
 
 def _title(process: Json) -> str:
     if "rolled_up" in process:
-        return f"{process['comm']}  {process['rolled_up']:,} short-lived, rolled up under pid {process['parent_pid']}"
+        count = f"{process['rolled_up']:,} short-lived, " if process["rolled_up"] else ""
+        return f"{process['comm']}  {count}rolled up under pid {process['parent_pid']}"
     parts = [process["comm"], f"pid {process['pid']}"]
     if "start_ns" in process:
         parts.append(

@@ -1,0 +1,30 @@
+"""Whether a thread's inherited events report their counts when it exits. Many kernels accept `inherit_stat`, and
+then never do: Debian's 6.1 and 6.12 are among them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+
+from hrrd.errors import PerfError
+from hrrd.perf import Event, Read, Ring, parse_event
+
+WITHOUT_EXIT_RECORDS = (
+    "this kernel drops a thread's counts at its exit, so one that lived only a moment has just what its samples show"
+)
+
+
+@functools.cache
+def has_exit_records() -> bool:
+    """If the trial cannot be made the answer is no, with which nothing is lost."""
+    clock = parse_event("task-clock:u")
+    inherited = clock.attr(inherit=1, inherit_stat=1)
+    try:
+        # The event that is not inherited keeps the kernel from swapping the child's events with ours.
+        with Event(clock.attr()), Event(inherited, cpu=min(os.sched_getaffinity(0))) as event, Ring(event, 1) as ring:
+            with contextlib.suppress(OSError):
+                os.posix_spawn("/", ["/"], {})  # the cheapest child there is: it fails, exits and is collected
+            return any(isinstance(record, Read) for record in ring.records())
+    except PerfError:
+        return False
