@@ -16,6 +16,10 @@ class ProcessId(NamedTuple):
     start_ticks: int
 
 
+SHORT_THREADS = "short threads"
+"""The source that is absent where a thread has ended with counts unknown."""
+
+
 class SourceStatus(NamedTuple):
     """Whether a source of data works and, if not, why."""
 

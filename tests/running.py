@@ -15,6 +15,7 @@ from tests.support import HRRD, hrrd, report, wait_for
 
 def record(folder, *args, **options):
     """The processes that `hrrd record ARGS` captured, and what the command printed."""
+    folder.mkdir(exist_ok=True)
     done = hrrd("record", "-o", folder / "out", *args, **options)
     return report(folder / "out")["processes"], done.stdout
 

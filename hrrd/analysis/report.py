@@ -17,7 +17,7 @@ from hrrd.archive.arrays import join_readings
 from hrrd.archive.segment import Segment
 from hrrd.archive.source import Source
 from hrrd.archive.window import Window
-from hrrd.records import CaptureInfo, Note
+from hrrd.records import SHORT_THREADS, CaptureInfo, Note
 
 SCHEMA_VERSION = 1
 MAX_GAPS = 1000
@@ -66,6 +66,9 @@ def _report_process(query: Query, source: Source, segments: Iterator[Segment]) -
             process["hip"] = summarise_calls(file.calls(*source.bounds(query.window)))
     hrr_alone_complete = source.entry.route is None and bool(file and file.closed)
     state = {"complete": source.complete or hrr_alone_complete, "problems": source.problems}
+    if not process["threads"] and any(status["source"] == SHORT_THREADS for status in process["sources"]):
+        process["counters"] = {}  # unknown, which is not zero
+        process.pop("unsampled_ns", None)
     if process["threads"] or not query.chooses_threads:
         yield process | state
     common.pop("command_line", None)

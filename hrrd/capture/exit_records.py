@@ -9,9 +9,12 @@ import os
 
 from hrrd.errors import PerfError
 from hrrd.perf import Event, Read, Ring, parse_event
+from hrrd.records import SHORT_THREADS, SourceStatus
 
-WITHOUT_EXIT_RECORDS = (
-    "this kernel drops a thread's counts at its exit, so one that lived only a moment has just what its samples show"
+WITHOUT_EXIT_RECORDS = SourceStatus(
+    SHORT_THREADS,
+    "absent",
+    "this kernel drops a thread's counts at its exit, so one that lived only a moment has just what its samples show",
 )
 
 

@@ -109,7 +109,7 @@ class CapturedProcess:
         self.last_exit_ns = max(self.last_exit_ns, ledger.exit_ns or now_ns)
         self.count(ledger.take(now_ns, final=True))
         if ledger.lacks_last_counts:
-            self.set_source(now_ns, SourceStatus("short threads", "absent", WITHOUT_EXIT_RECORDS))
+            self.set_source(now_ns, WITHOUT_EXIT_RECORDS)
             if len(self.attachment.unmetered_in) < 2:
                 self.attachment.unmetered_in.add(self.pid if tid != self.pid else 0)
         ledger.close(descriptors)

@@ -6,6 +6,7 @@ A family's inherited events still add up to all that it used, so that is the who
 from __future__ import annotations
 
 from hrrd.capture.attachment import Attachment
+from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS
 from hrrd.capture.remainder import SHORT_LIVED, SHORT_LIVED_THREADS
 from hrrd.records import Thread
 
@@ -22,4 +23,5 @@ def charge_unmetered(attachment: Attachment, now_ns: int) -> None:
         owners = [process for process in members if attachment.unmetered_in == {process.pid}]
         process = (owners or members)[0]
         thread = _THREADS if owners else process.rollups.setdefault(SHORT_LIVED, counts.thread)
+        process.set_source(now_ns, WITHOUT_EXIT_RECORDS)
         process.batch.counts.append(counts._replace(thread=thread))

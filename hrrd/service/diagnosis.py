@@ -90,7 +90,7 @@ def _try_capture(sys_root: Path) -> Iterator[Source]:
     yield _source("hardware counters", "off" if len(missing) == 2 else "degraded", reason)
     old = "only threads have counters, and functions none; that needs Linux 6.12"
     yield _source("counters in samples", "degraded", None if plan.group_reads else old)
-    yield _source("short threads", "degraded", WITHOUT_EXIT_RECORDS if plan.loses_exits else None)
+    yield _source(WITHOUT_EXIT_RECORDS.source, "degraded", WITHOUT_EXIT_RECORDS.reason if plan.loses_exits else None)
     with contextlib.closing(Rings()) as rings:
         try:
             rings.open(online_cpus(sys_root), for_waits=True)

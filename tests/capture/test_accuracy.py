@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from hrrd.archive import open_archive
+from hrrd.capture.exit_records import has_exit_records
 from tests.running import function, overflows, record
 from tests.support import hrrd, require_program
 
@@ -80,12 +81,15 @@ def test_totals_agree_with_getrusage_and_perf_stat(tmp_path, workload, strategy,
 @pytest.mark.guest
 @STRATEGIES
 def test_each_thread_leaves_its_own_faults(tmp_path, workload, strategy):
-    [process], printed = record(tmp_path, "--strategy", strategy, "--", workload, "threads", 50)
+    [process], printed = record(
+        tmp_path, "--strategy", strategy, "--", workload, "threads", 50 if has_exit_records() else 600
+    )
     truth = {row["tid"]: row["page-faults"] for row in map(json.loads, printed.splitlines()[:3])}
     counted = {
         thread["tid"]: thread["counters"]["page-faults"] for thread in process["threads"] if thread["tid"] in truth
     }
-    assert counted == pytest.approx(truth, rel=0.02)
+    # Without exit records, what a thread does while its meter is being opened goes to no thread.
+    assert counted == pytest.approx(truth, rel=0.02 if has_exit_records() else 0.1)
 
 
 @pytest.mark.guest
@@ -114,6 +118,23 @@ def test_the_fallback_leaves_out_what_it_cannot_know(tmp_path, workload):
     assert function(process, "main")["total_samples"] == 0
 
 
+@pytest.mark.guest
+@pytest.mark.both_kernels
+@STRATEGIES
+def test_a_familys_total_holds_its_short_children_and_threads(tmp_path, workload, strategy, stolen_ns):
+    processes, printed = record(tmp_path, "--strategy", strategy, "--", workload, "forks", 40, 5, input="\n\n")
+    truth = json.loads(printed.splitlines()[1])
+    children = [process for process in processes if process["parent_pid"] == processes[0]["pid"]]
+    assert 196e6 < sum(p["counters"].get("task-clock", 0) for p in children) < 1.05 * truth["task-clock"] + stolen_ns()
+    assert all(p["counters"].get("task-clock") != 0 for p in children)
+    assert ("drops a thread's counts" in hrrd("report", tmp_path / "out", "--all").stdout) != has_exit_records()
+
+    [process], printed = record(tmp_path / "threads", "--strategy", strategy, "--", workload, "threads", 1)
+    assert process["counters"]["page-faults"] == pytest.approx(
+        json.loads(printed.splitlines()[3])["page-faults"], rel=0.05
+    )
+
+
 @STRATEGIES
 def test_short_children_are_counted_though_not_sampled(tmp_path, workload, strategy):
     loop = f"for i in $(seq 300); do {workload} spin 3; done"
@@ -121,9 +142,14 @@ def test_short_children_are_counted_though_not_sampled(tmp_path, workload, strat
     processes, _ = record(tmp_path, "--strategy", strategy, "--", *stat, "sh", "-c", loop)
     children = [p for p in processes if p["comm"] == "workload"]
     assert len(children) == 300 and all(p["complete"] for p in processes)
-    assert min(p["counters"]["task-clock"] for p in children) >= 2_900_000
+    if has_exit_records():
+        assert min(p["counters"]["task-clock"] for p in children) >= 2_900_000
+    else:
+        children = [p for p in processes if p["comm"] == "[short-lived]"]
     theirs = float((tmp_path / "stat").read_text().splitlines()[-1].split(",")[0]) * 1e6
-    assert sum(p["counters"]["task-clock"] for p in processes if p["comm"] != "perf") == pytest.approx(theirs, rel=0.02)
+    assert sum(p["counters"].get("task-clock", 0) for p in processes if p["comm"] != "perf") == pytest.approx(
+        theirs, rel=0.02
+    )
     assert sum(p["unsampled_ns"] for p in children) > 0.8 * sum(p["counters"]["task-clock"] for p in children)
     assert "counted but not sampled" in hrrd("report", tmp_path / "out").stdout.splitlines()[0]
 

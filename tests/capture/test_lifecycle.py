@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from hrrd.archive import open_archive
+from hrrd.capture.exit_records import has_exit_records
 from tests.running import archived_samples, ask, attach, function, overflows, record
 from tests.support import NOBODY, as_user, hrrd, report, require, wait_for
 
@@ -25,10 +26,11 @@ def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_
     target.communicate("\n")
     assert recorder.wait(120) == 0
     [process] = report(tmp_path / "out")["processes"]
+    least = 200 if has_exit_records() else 150  # what three samples stand for
     workers = [
         thread
         for thread in process["threads"]
-        if thread["counters"]["page-faults:u"] >= 200 and thread["tid"] != target.pid
+        if thread["counters"].get("page-faults:u", 0) >= least and thread["tid"] not in (target.pid, -1)
     ]
     assert len(tids) > 50
     assert len(tids - {thread["tid"] for thread in workers}) <= 4  # the main thread and the three that breed
@@ -60,13 +62,14 @@ def test_only_the_time_attached_is_counted(tmp_path, workload, spawn, strategy, 
 @pytest.mark.guest
 @STRATEGIES
 def test_forked_children_get_archives_and_names_of_their_own(tmp_path, workload, strategy, stolen_ns):
-    (parent, *children), _ = record(tmp_path, "--strategy", strategy, "--", workload, "forks", 3, 150, input="\n\n")
+    processes, _ = record(tmp_path, "--strategy", strategy, "--", workload, "forks", 3, 150, input="\n\n")
+    parent, *children = (process for process in processes if process["pid"])
     assert len(children) == 3 and function(parent, "cool")["total_samples"] == 0
     for child in children:
         assert (tmp_path / f"out/pid-{child['pid']}/events.bin").exists()
         assert child["parent_pid"] == parent["pid"] and child["complete"]
         assert child["functions"][0]["name"] == "cool"
-        assert 147e6 <= child["counters"]["task-clock"] < 160e6 + stolen_ns()
+        assert (147e6 if has_exit_records() else 110e6) <= child["counters"]["task-clock"] < 160e6 + stolen_ns()
 
 
 @pytest.mark.guest

@@ -20,7 +20,7 @@ def main():
     try:
         if args.command:
             return boot(prepare(versions[0]), args.command, cpus=args.cpus)
-        return max(run_tests(version, "own") for version in versions)
+        return max(run_tests(version) for version in versions)
     except LabError as error:
         sys.exit(str(error))
 

@@ -9,17 +9,17 @@ from tests.lab.kernels import prepare
 from tests.lab.machine import PYTEST, boot
 
 GUEST_TIMEOUT_S = 840
+_FILES = ["tests/lab/guest", "tests/capture", "tests/service/test_doctor.py", "tests/service/test_endings.py"]
+# On 6.1 the strategy `auto` is the fallback, so the cases that force it would only repeat the others.
+_SUITES = {
+    "6.1": [*_FILES, "-m", "(guest_only or guest) and not one_kernel", "-k", "not fallback"],
+    "6.12": [*_FILES, "-k", "not fallback", "-m", "guest_only or both_kernels"],
+}
 
 
-def run_tests(version, suite):
-    """`own` is the tests that only a guest can run, and `shared` those that any machine runs too.
-
-    The guest's output is passed on. CI is set there, so that a test which would skip fails.
-    """
-    own = "guest_only" if version == "6.12" else "guest_only and not one_kernel"
-    arguments = ["tests/lab/guest", "tests/service", "-m", own]
-    if suite == "shared":
-        arguments = ["tests/capture", "-m", "guest"]
+def run_tests(version):
+    """The guest's output is passed on. CI is set there, so that a test which would skip fails."""
+    arguments = _SUITES[version]
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         programs.build_for_guests(folder)

@@ -23,14 +23,10 @@ def lab(monkeypatch):
 
 
 @pytest.mark.parametrize("version", FLAVOURS)
-def test_the_guests_own_tests(version):
+def test_the_guests_tests(version):
     for program in ("intel_gpu_top", "perf", "promtool", "prometheus"):
         require_program(program)
-    assert run_tests(version, "own") == 0
-
-
-def test_capture_falls_back_on_a_kernel_without_inherited_group_reads():
-    assert run_tests("6.1", "shared") == 0
+    assert run_tests(version) == 0
 
 
 def test_a_command_runs_on_the_chosen_kernel_and_cannot_change_this_machines_files(tmp_path):

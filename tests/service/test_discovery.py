@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from hrrd.capture.exit_records import has_exit_records
 from tests.running import ask, function, unique_name
 from tests.support import NOBODY, OTHER_USER, as_user, hrrd, report, require_program, wait_for
 
@@ -142,8 +143,8 @@ def test_short_children_are_rolled_up_with_all_their_time(serve, named):
     daemon = serve("--comm", named.name)
     truth = int(ask(parent).split('"task-clock": ')[1].split(",")[0])
     wait_for(lambda: (daemon.value("hrrd_process_children_cpu_seconds_total") or 0) > 0.39, "the children's time")
-    process, children = daemon.finish()
-    assert (process["pid"], children["rolled_up"]) == (parent.pid, 100)
+    process, *_, children = sorted(daemon.finish(), key=lambda p: (-p["pid"], p["counters"].get("task-clock", 0)))
+    assert (process["pid"], children["rolled_up"]) == (parent.pid, 100 if has_exit_records() else 0)
     assert 400e6 < children["counters"]["task-clock"] <= 1.02 * truth and children["unsampled_ns"] > 300e6
     assert len(list(daemon.out.glob("pid-*"))) == 1
 

@@ -58,7 +58,7 @@ def test_a_service_that_starts_short_processes_is_moved_to_cgroup_events(serve, 
     parent.stdin.write("\n")
     daemon.wait_for_strategy("cgroup")
     daemon.wait_for_samples(parent.pid, 10)
-    process, children = daemon.finish()[:2]
+    process, children = [p for p in daemon.finish() if p["comm"] == named.name][:2]
     assert "too short-lived" in sources(process)["sampling"] and daemon.log.count("too short-lived") == 1
     assert function(children, "cool")["total_samples"] >= 5 and process["complete"]
 
