@@ -38,6 +38,7 @@ def render(processes: Iterable[Json], top: int, everything: bool, weight: str | 
         by_name[process["comm"]].update(
             processes=process.get("rolled_up", 1),
             cpu=cpu_ns,
+            counted=CPU_TIME in process["counters"],
             samples=process["samples"],
             unsampled=process.get("unsampled_ns", 0),
             incomplete=not process["complete"] and not process["running"] and process["pid"] != 0,
@@ -84,7 +85,12 @@ def _overview(by_name: dict[str, Counter[str]], top: int) -> Iterator[str]:
         yield f"Incomplete archives: {total['incomplete']:,}. hrrd archive verify says why."
     yield ""
     rows = [
-        [f"{row['processes']:,}", duration(row["cpu"]), duration(row["unsampled"]), f"{row['samples']:,}", name]
+        [
+            f"{row['processes']:,}" if row["processes"] else "-",
+            *(duration(row[key]) if row["counted"] else "-" for key in ("cpu", "unsampled")),
+            f"{row['samples']:,}",
+            name,
+        ]
         for name, row in sorted(by_name.items(), key=lambda item: -item[1]["cpu"])[:top]
     ]
     yield from table(["processes", "CPU time", "not sampled", "samples", "name"], rows, ">>>><", "  ")

@@ -138,14 +138,15 @@ def test_a_pid_that_is_reused_within_one_poll_gives_two_records(serve, spawn, wo
     assert first["complete"] and second["complete"]
 
 
-def test_short_children_are_rolled_up_with_all_their_time(serve, named):
+def test_short_children_are_rolled_up_with_all_their_time(serve, named, stolen_ns):
     parent = named("forks", 100, 4)
     daemon = serve("--comm", named.name)
     truth = int(ask(parent).split('"task-clock": ')[1].split(",")[0])
     wait_for(lambda: (daemon.value("hrrd_process_children_cpu_seconds_total") or 0) > 0.39, "the children's time")
     process, *_, children = sorted(daemon.finish(), key=lambda p: (-p["pid"], p["counters"].get("task-clock", 0)))
     assert (process["pid"], children["rolled_up"]) == (parent.pid, 100 if has_exit_records() else 0)
-    assert 400e6 < children["counters"]["task-clock"] <= 1.02 * truth and children["unsampled_ns"] > 300e6
+    assert 400e6 < children["counters"]["task-clock"] <= 1.02 * truth + stolen_ns()
+    assert children["unsampled_ns"] > 300e6
     assert len(list(daemon.out.glob("pid-*"))) == 1
 
 
