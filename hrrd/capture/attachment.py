@@ -16,7 +16,7 @@ from hrrd.capture.plan import Plan
 from hrrd.capture.remainder import SHORT_LIVED, Remainder
 from hrrd.capture.rings import Rings
 from hrrd.errors import PerfError
-from hrrd.perf import Attr, Event
+from hrrd.perf import Attr, Event, parse_event
 from hrrd.records import Counts, Thread
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 SAMPLING_SHARE = 0.8
 MAX_EVENTS = 8000  # for one family: about 12 MB in the kernel, and 0.12 s to open
 _ID_GRACE_NS = 5 * 10**9
+_NOT_INHERITED = parse_event("dummy:u").attr(disabled=1)
 
 
 class Origin(NamedTuple):
@@ -110,8 +111,14 @@ class Attachment:
         return max(self._opened, threads * self.events_for_a_thread)
 
     def cover(self, tid: int, *, on_exec: bool = False) -> None:
-        """Open a thread's groups, on every CPU or on none."""
-        self._open(tid, f"events on task {tid}", on_exec=on_exec)
+        """Open a thread's groups, on every CPU or on none.
+
+        A thread that it starts meanwhile may inherit a copy that stays disabled, and the kernel may swap that with
+        the original at a switch. It swaps nothing while the thread has an event that is not inherited.
+        """
+        name = f"events on task {tid}"
+        with Event(_NOT_INHERITED, tid, name=name) if self.plan.inherits else contextlib.nullcontext():
+            self._open(tid, name, on_exec=on_exec)
 
     def uncover(self, tid: int) -> None:
         for anchor in [anchor for anchor in self._anchors if anchor.target == tid]:
