@@ -162,7 +162,7 @@ class Attachment:
             events.append(event)
             self._opened += 1
             # Members too: each writes its own exit record, and the leader's no longer holds their values.
-            event.redirect(self._wiring.rings.by_cpu[cpu].event)
+            self._wiring.rings.by_cpu[cpu].connect(event)
             anchor.ids.append(event.id)
             self._wiring.origins[anchor.ids[-1]] = Origin(self, place, places, anchor.ids[-len(events)])
 
@@ -172,7 +172,7 @@ class Attachment:
             if cpu in table:
                 anchor.for_waits.append(event := Event(attr, anchor.target, cpu, flags=flags, name=name))
                 self._opened += 1
-                event.redirect(table[cpu].event)
+                table[cpu].connect(event)
                 anchor.ids.append(event.id)
                 self._wiring.origins[anchor.ids[-1]] = Origin(self, -1, (), 0)
 

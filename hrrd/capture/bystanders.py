@@ -53,7 +53,7 @@ class Bystanders:
         try:
             for cpu, ring in rings.by_cpu.items():
                 self._events.append(event := Event(self._attr, -1, cpu, name="the host's mapping records"))
-                event.redirect(ring.event)
+                ring.connect(event)
                 self.ids.add(event.id)
         finally:
             for event in old:

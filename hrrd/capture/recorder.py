@@ -173,6 +173,11 @@ class Recorder:
 
     def step(self) -> None:
         self.drain()
+        if self.rings.replace_stalled():
+            self._records_were_lost = True
+            note = gap(self._drained_ns, time.monotonic_ns(), "a ring that the kernel had stalled was being replaced")
+            for process in (process for process in self.processes.values() if process.has_run):
+                process.batch.notes.append(note)
         self.rings.renew()
         self._sampler.unwinder.flush()
         self.after_drain()

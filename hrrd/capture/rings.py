@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import bisect
 import errno
+import logging
 import mmap
 import struct
 import time
 from collections.abc import Callable, Collection
 from operator import itemgetter
 
+from hrrd.capture.cpu_ring import SMALLEST_RECORD, WRITE_NS, CpuRing
 from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
 from hrrd.capture.runs import SAMPLE, Raw, Samples
 from hrrd.errors import PerfError
 from hrrd.perf import Event, Ring, parse_event
+
+log = logging.getLogger(__name__)
 
 RING_BYTES = 512 << 10
 _MIN_PAGES = 4
@@ -31,6 +35,8 @@ def _cut(records: list[Raw], cpu: int, area: memoryview, start: int, length: int
     while length > 0:
         start %= ring_size
         kind, size = _header(area, start)
+        if size < SMALLEST_RECORD:  # two writers have met, and the rest cannot be told apart
+            return
         data: bytes | memoryview = area[start : start + size]
         if start + size > ring_size:
             data = b"".join((data, area[: start + size - ring_size]))
@@ -58,8 +64,8 @@ class Rings:
     """
 
     def __init__(self, ring_bytes: int = RING_BYTES, max_bytes: int | None = None, *, rationed: bool = False) -> None:
-        self.by_cpu: dict[int, Ring] = {}
-        self.for_waits: dict[int, Ring] = {}
+        self.by_cpu: dict[int, CpuRing] = {}
+        self.for_waits: dict[int, CpuRing] = {}
         self.overflowed = False
         self.shortage: str | None = None
         """Why the rings are smaller than is usual."""
@@ -103,7 +109,7 @@ class Rings:
         if self._pages * mmap.PAGESIZE < RING_BYTES:
             self.shortage = f"the rings hold only {self._pages * mmap.PAGESIZE >> 10} KiB each, as {why}"
 
-    def _new_ring(self, cpu: int) -> Ring:
+    def _new_ring(self, cpu: int) -> CpuRing:
         attr = parse_event("dummy:u").attr(
             disabled=1,
             sample_type=COMMON_SAMPLE_TYPE,
@@ -113,7 +119,7 @@ class Rings:
         )
         owner = Event(attr, cpu=cpu, name=f"the ring of CPU {cpu}")
         try:
-            return Ring(owner, self._pages)
+            return CpuRing(owner, self._pages)
         except PerfError:
             owner.close()
             raise
@@ -127,7 +133,8 @@ class Rings:
         """
         horizon_ns = time.monotonic_ns()
         records, self._held = self._held, []
-        taken = [(cpu, ring, length) for cpu, ring in self.by_cpu.items() if (length := ring.peek()[1])]
+        taken = [(cpu, ring, length) for cpu, ring in self.by_cpu.items() if (length := ring.waiting(horizon_ns))]
+        horizon_ns -= WRITE_NS * any(ring.stalled_ns for ring in self.by_cpu.values())
         for cpu, ring in self.for_waits.items():
             (area, length), seen = ring.peek(), self._unrenewed.get(ring, 0)
             if length > seen:
@@ -156,7 +163,7 @@ class Rings:
             self.renew()
         return horizon_ns
 
-    def _stretches(self, taken: list[tuple[int, Ring, int]], others: list[Raw]) -> list[Samples]:
+    def _stretches(self, taken: list[tuple[int, CpuRing, int]], others: list[Raw]) -> list[Samples]:
         if sum(length for _, _, length in taken) < _MANY_BYTES * len(taken) or self.for_waits:
             return []
         stretches = []
@@ -171,12 +178,25 @@ class Rings:
             ring, length = self._unrenewed.popitem()
             ring.consume(length)
 
+    def replace_stalled(self) -> bool:
+        """Call it right after a drain. Gives whether a ring was replaced, during which records may have been lost."""
+        now_ns = time.monotonic_ns()
+        due = [cpu for cpu, ring in self.by_cpu.items() if ring.stalled_ns and ring.is_due_for_replacement(now_ns)]
+        for cpu in due:
+            old = self.by_cpu.pop(cpu)
+            try:
+                self.by_cpu[cpu] = old.replace()
+            except PerfError as error:
+                old.event.close()
+                log.warning("CPU %d is not sampled any more: %s", cpu, error)
+        return bool(due)
+
     def close(self) -> None:
         for table in (self.by_cpu, self.for_waits):
             _close(table, list(table))
 
 
-def _close(table: dict[int, Ring], cpus: list[int]) -> None:
+def _close(table: dict[int, CpuRing], cpus: list[int]) -> None:
     for ring in filter(None, (table.pop(cpu, None) for cpu in cpus)):
         ring.close()
         ring.event.close()

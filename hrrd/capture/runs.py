@@ -30,9 +30,9 @@ class Samples:
         view, at, end, bounds = memoryview(data), 0, len(data) >> 3, [0]
         sizes, append = view.cast("H")[3::4], bounds.append
         while at < end:
-            append(at := at + (sizes[at] >> 3))
+            append(at := at + (sizes[at] >> 3 or end))
         samples = cls(cpu, data, bounds)
-        return samples if set(samples._pick(view.cast("I")[::2])) <= {SAMPLE} else None
+        return samples if at == end and set(samples._pick(view.cast("I")[::2])) <= {SAMPLE} else None
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

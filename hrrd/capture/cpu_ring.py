@@ -1,0 +1,87 @@
+"""A ring that many events share, and that is read on even if the kernel stops announcing its records.
+
+The kernel expects one CPU to write a ring, but a thread that exits writes its exit records to every CPU's. When two
+writers meet, the count of writes in progress can stay above zero for good. Records are then still written, but
+`data_head` never moves again and nothing is reported as lost until the ring is full.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import struct
+import time
+import weakref
+from collections import deque
+
+from hrrd.capture.runs import SAMPLE
+from hrrd.errors import PerfError
+from hrrd.perf import Event, RecordType, Ring
+
+WRITE_NS = 10_000_000
+"""A record that is this old is taken to be whole."""
+SMALLEST_RECORD = 32
+_LONGEST_STALL_NS = 2 * 10**9
+_KINDS = frozenset(kind.value for kind in RecordType)
+_header = struct.Struct("I2xH").unpack_from
+_word = struct.Struct("Q").unpack_from
+
+
+class CpuRing(Ring):
+    """Every event in it must have the common sample type. `stalled_ns` is when a stall was noticed, or 0."""
+
+    def __init__(self, event: Event, pages: int) -> None:
+        super().__init__(event, pages)
+        self.stalled_ns = 0
+        self._writers: weakref.WeakSet[Event] = weakref.WeakSet()
+        self._consumed: deque[tuple[int, int]] = deque()
+        """Over the last lap, some values of the tail, and when it had them."""
+
+    def connect(self, event: Event) -> None:
+        event.redirect(self.event)
+        self._writers.add(event)
+
+    def waiting(self, now_ns: int) -> int:
+        """How many bytes of whole records follow `position`."""
+        if not self.stalled_ns:
+            length = max(0, self.peek()[1])
+            if not self._new_record_size(length, now_ns) or self.peek()[1] > length:
+                return length
+            self.stalled_ns = now_ns
+        length = max(0, self.peek()[1])
+        while size := self._new_record_size(length, now_ns):
+            length += size
+        return length
+
+    def consume(self, length: int) -> None:
+        super().consume(length)
+        marks = self._consumed
+        if len(marks) > 1 and self._tail - marks[-2][0] < self.size // 16:
+            marks.pop()
+        marks.append((self._tail, time.monotonic_ns()))
+        while marks[0][0] <= self._tail - self.size:
+            marks.popleft()
+
+    def _new_record_size(self, offset: int, now_ns: int) -> int:
+        """0 unless a record starts there that is newer than what was read from that place a lap ago."""
+        start, area = self._tail + offset, self._data
+        kind, size = _header(area, start % self.size)
+        if kind not in _KINDS or size < SMALLEST_RECORD or size % 8 or offset + size >= self.size:
+            return 0
+        time_ns = _word(area, (start + (32 if kind == SAMPLE else size - 16)) % self.size)[0]
+        lap_ns = 0 if start < self.size else next((ns for at, ns in self._consumed if at > start - self.size), now_ns)
+        return size if lap_ns < time_ns < now_ns - WRITE_NS else 0
+
+    def is_due_for_replacement(self, now_ns: int) -> bool:
+        """A stalled ring wakes nobody, so it cannot stay. But a replacement loses a moment, so a calm one is best."""
+        is_calm = bool(self.stalled_ns) and not self._new_record_size(0, now_ns + 2 * WRITE_NS)
+        return is_calm or 0 < self.stalled_ns < now_ns - _LONGEST_STALL_NS
+
+    def replace(self) -> CpuRing:
+        """Unmapping detaches all writers at once; to move them one by one would take a grace period each."""
+        self.close()
+        ring = CpuRing(self.event, self.size // mmap.PAGESIZE)
+        for event in self._writers:
+            with contextlib.suppress(PerfError, ValueError):  # its task has ended, or it is closed
+                ring.connect(event)
+        return ring

@@ -1,0 +1,69 @@
+"""A ring whose head stands still. The kernel does that only in a race, so here the head is read from a copy."""
+
+import ctypes
+import mmap
+import os
+import time
+
+import pytest
+
+from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
+from hrrd.capture.rings import Rings
+from hrrd.perf import Event, SampleType, parse_event
+from tests.support import wait_for
+
+# So that the records of one lap start where those of the last did.
+_64_BYTES = COMMON_SAMPLE_TYPE | SampleType.ADDR | SampleType.ID | SampleType.CPU
+
+
+@pytest.fixture
+def faults(may_count_kernel):
+    """Small rings, and a function that takes so many page faults and checks that each is read once."""
+    allowed, rings, seen = os.sched_getaffinity(0), Rings(4 * mmap.PAGESIZE), []
+    cpu = min(allowed)
+    os.sched_setaffinity(0, {cpu})
+    rings.open([cpu])
+    attr = parse_event("page-faults:u").attr(sample_period=1, sample_type=_64_BYTES, disabled=1, **COMMON_FIELDS)
+
+    def drain():
+        rings.drain(seen.extend, lambda run: seen.extend(run.records()))
+        return len(seen)
+
+    def take(count):
+        with mmap.mmap(-1, count * mmap.PAGESIZE) as memory:
+            event.enable()
+            for page in range(count):
+                memory[page * mmap.PAGESIZE] = 1
+            event.disable()
+        total = event.read().values[0]
+        wait_for(lambda: drain() >= total, "the samples")
+        assert len(seen) == len({record[0] for record in seen}) == total
+
+    with Event(attr, cpu=cpu) as event:
+        rings.by_cpu[cpu].connect(event)
+        yield rings, cpu, take, drain
+    rings.close()
+    os.sched_setaffinity(0, allowed)
+
+
+def test_a_stalled_ring_loses_nothing_and_is_replaced(faults):
+    rings, cpu, take, _ = faults
+    for _ in range(2):
+        take(100)
+        ring = rings.by_cpu[cpu]
+        frozen = ctypes.c_uint64(ring._tail)
+        ring._head_address = ctypes.addressof(frozen)
+        for _ in range(6):  # over two laps
+            take(150)
+        assert ring.stalled_ns and rings.replace_stalled()
+        take(100)
+        assert rings.by_cpu[cpu] is not ring and not rings.by_cpu[cpu].stalled_ns
+
+
+def test_the_records_of_an_earlier_lap_are_not_taken_for_a_stall(faults):
+    rings, cpu, take, drain = faults
+    for _ in range(12):
+        take(190)
+        count, until_s = drain(), time.monotonic() + 0.03
+        wait_for(lambda until_s=until_s: time.monotonic() > until_s, "the records to be old")
+        assert drain() == count and not rings.by_cpu[cpu].stalled_ns
