@@ -20,7 +20,6 @@ def sources(process):
     return {source["source"]: source["reason"] for source in process["sources"]}
 
 
-@pytest.mark.guest
 @pytest.mark.parametrize("strategy", ["cgroup", "threads", "counting", "procfs"])
 def test_every_strategy_counts_the_same(serve, named, cgroup, strategy):
     service = cgroup(f"{named.name}.service")
@@ -36,7 +35,6 @@ def test_every_strategy_counts_the_same(serve, named, cgroup, strategy):
     assert (function(process, "hot")["total_samples"] > 0) == (strategy in ("cgroup", "threads"))
 
 
-@pytest.mark.guest
 def test_a_cgroup_rule_samples_processes_far_shorter_than_a_period(serve, named, cgroup):
     container = cgroup(f"docker-{os.urandom(32).hex()}.scope")
     daemon = serve("--cgroup", container.path, "-F", 99, prefix=as_user(NOBODY, "perfmon"))
