@@ -41,18 +41,23 @@ class Endings:
             process.exit_details = describe_status(status)
         return status is not None or pidfd is None or not is_zombie or now_ns - process.last_exit_ns > _REAP_PATIENCE_NS
 
-    def find_victims(self, exited: list[CapturedProcess], now_ns: int) -> None:
+    def find_victims(self, exited: list[CapturedProcess], lingering: list[CapturedProcess], now_ns: int) -> None:
         """The kernel only counts its kills for each cgroup. Each goes to a process that has just ended there:
-        one known to have had SIGKILL, or else the largest of those whose status is unknown."""
+        one known to have had SIGKILL, or else the largest of those whose status is unknown.
+
+        The `lingering` have exited too, but their end waits, as for their last samples.
+        """
         suspects = [p for p in exited if not p.exit_details or p.exit_details.get("signal") == signal.SIGKILL]
-        parents = {process.parent for process in suspects}
+        parents = {process.parent for process in (*suspects, *lingering)}
         for process in sorted(suspects, key=lambda p: (not p.exit_details, -(p.resident_bytes or 0))):
             watch = self._vitals.watch_of(process)
             if watch is None:
                 continue
             # A small parent more likely ended because its child did.
             is_small = (process.resident_bytes or 0) < (watch.limit or 2**63) // 4
-            if (process.exit_details or not is_small or process not in parents) and watch.claim_kill(now_ns):
+            if (process.exit_details or not is_small or process not in parents) and watch.claim_kill(
+                process.last_exit_ns or now_ns, now_ns
+            ):
                 process.exit_details = process.exit_details | {"signal": signal.SIGKILL.value, "oom_kill": True}
 
     def forget(self, process: CapturedProcess) -> None:

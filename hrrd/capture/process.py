@@ -81,6 +81,10 @@ class CapturedProcess:
         self.ran_at_ns = self.start_ns
         self.join(self.attachment)
 
+    @property
+    def is_leaving(self) -> bool:
+        return all(ledger.exit_ns for ledger in self.threads.values())
+
     def join(self, attachment: Attachment) -> None:
         """Become a member of an attachment. `totals` counts from here."""
         self.attachment.members.pop(self, None)

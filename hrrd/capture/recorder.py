@@ -150,8 +150,9 @@ class Recorder:
 
     def has_exited(self, process: CapturedProcess) -> bool:
         """Known a little earlier than the process's end is filed."""
-        exited = all(ledger.exit_ns for ledger in process.threads.values())
-        return exited and not (self._describer.is_still_there(process) and self._procfs.living_tids(process.pid))
+        return process.is_leaving and not (
+            self._describer.is_still_there(process) and self._procfs.living_tids(process.pid)
+        )
 
     def drain(self) -> None:
         horizon_ns = self.rings.drain(self._tracker.dispatch, self._tracker.dispatch_run)

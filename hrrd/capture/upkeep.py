@@ -66,7 +66,7 @@ class Upkeep:
                 elif last or not process.threads:
                     process.end = self._end_of(process, now_ns, may_wait=not last and process not in replaced)
         exited = [process for process in processes if process.end and process.end.details["reason"] == "exited"]
-        self._endings.find_victims(exited, now_ns)
+        self._endings.find_victims(exited, [p for p in processes if not p.end and p.is_leaving], now_ns)
         for process in exited:
             assert process.end
             process.end.details.update(process.exit_details)

@@ -46,10 +46,10 @@ class CgroupWatch:
             self._look_for_kills(now_ns)
         return self._levels
 
-    def claim_kill(self, now_ns: int) -> bool:
-        """Whether the out-of-memory killer has just struck here, and no other process has been taken for the victim."""
+    def claim_kill(self, exit_ns: int, now_ns: int) -> bool:
+        """Whether the out-of-memory killer struck here about then, and no other has been taken for the victim."""
         self._look_for_kills(now_ns)
-        self._unclaimed_kills = [seen_ns for seen_ns in self._unclaimed_kills if now_ns - seen_ns < _KILL_VALID_NS]
+        self._unclaimed_kills = [seen_ns for seen_ns in self._unclaimed_kills if exit_ns - seen_ns < _KILL_VALID_NS]
         return bool(self._unclaimed_kills and self._unclaimed_kills.pop())
 
     def _count_kills(self) -> tuple[int | None, int | None]:
