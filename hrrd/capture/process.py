@@ -164,7 +164,8 @@ class CapturedProcess:
     def give_meters(self, now_ns: int, procfs: Procfs, descriptors: Descriptors) -> None:
         """Sooner than `account` would, for where exit records cannot be relied on."""
         for ledger in self.threads.values():
-            if ledger.is_unread and ledger.exit_ns is None and now_ns - ledger.start_ns >= _METER_AFTER_NS:
+            is_wanting = ledger.is_unread and not ledger.has_meter and ledger.exit_ns is None
+            if is_wanting and now_ns - ledger.start_ns >= _METER_AFTER_NS:
                 self._catch_up(ledger, now_ns, procfs, descriptors)
 
     def open_meters(self, now_ns: int, procfs: Procfs, descriptors: Descriptors) -> None:

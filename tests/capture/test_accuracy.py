@@ -162,3 +162,12 @@ def test_a_real_program(tmp_path, may_count_kernel):
     assert "lzma" in process["functions"][0]["module"] or process["functions"][0]["module"] == "xz"
     # The library is stripped, yet its samples gather in a few functions rather than at hundreds of offsets.
     assert sum(f["self_samples"] for f in process["functions"][:6]) > 0.7 * process["samples"]
+
+
+@STRATEGIES
+def test_a_commands_time_before_its_first_child_is_counted_once(tmp_path, workload, strategy, stolen_ns):
+    script = f"i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done; {workload} spin 500; :"
+    processes, _ = record(tmp_path, "--strategy", strategy, "--", "sh", "-c", script)
+    assert (
+        sum(p["counters"]["task-clock"] for p in processes) < 1.02 * processes[0]["end"]["rusage_cpu_ns"] + stolen_ns()
+    )
