@@ -146,6 +146,7 @@ def test_two_recorders_never_write_one_folder(base, folder):
     assert len(read(base).times) == 10 and read(base).complete
 
 
+@pytest.mark.slow
 def test_truncation_at_every_byte_keeps_every_whole_batch(base, folder):
     batches = list(busy(3, 3, stacks=2, depth=3, everything=True))
     events = synthetic.write(base, batches) / "events.bin"

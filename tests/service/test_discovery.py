@@ -53,6 +53,7 @@ def test_rules_include_and_exclude_with_their_own_options(serve, named, shared_p
     assert rates == {fast.pid: 199, usual.pid: 19} and secret.poll() is None
 
 
+@pytest.mark.slow
 def test_rules_are_applied_again_after_a_change_of_name(serve, named):
     wanted = unique_name()
     target, daemon = named("rename"), serve("--comm", wanted, "-F", 99)
@@ -63,6 +64,7 @@ def test_rules_are_applied_again_after_a_change_of_name(serve, named):
     assert process["complete"] and len(process["gaps"]) == 1
 
 
+@pytest.mark.slow
 def test_an_excluded_child_of_a_captured_process_leaves_nothing(serve, named, spawn, workload, shared_path):
     (config := shared_path / "hrrd.toml").write_text(f'[[exclude]]\ncomm = "{named.name}"\n')
     shell = spawn(
@@ -115,6 +117,7 @@ class Namespace:
         return report(daemon.out)["processes"]
 
 
+@pytest.mark.slow
 def test_without_rules_it_takes_those_that_stay_busy(serve, spawn, workload):
     inside = Namespace(spawn)
     daemon = serve(prefix=inside.enter)
@@ -124,6 +127,7 @@ def test_without_rules_it_takes_those_that_stay_busy(serve, spawn, workload):
     assert process["pid"] == busy != calm and process["functions"][0]["name"] == "hot"
 
 
+@pytest.mark.slow
 def test_a_pid_that_is_reused_within_one_poll_gives_two_records(serve, spawn, workload, named):
     inside = Namespace(spawn)
     daemon = serve("--comm", f"workload|{named.name}", "-F", 99, prefix=inside.enter)
@@ -150,6 +154,7 @@ def test_short_children_are_rolled_up_with_all_their_time(serve, named, stolen_n
     assert len(list(daemon.out.glob("pid-*"))) == 1
 
 
+@pytest.mark.slow
 def test_the_cap_is_counted_and_said_once_and_room_is_reused(serve, named):
     targets = [named("obey") for _ in range(4)]
     daemon = serve("--comm", named.name, "--max-captures", 2)
@@ -161,6 +166,7 @@ def test_the_cap_is_counted_and_said_once_and_room_is_reused(serve, named):
     assert len(daemon.finish()) == 4 and daemon.log.count("max_captures") == 1
 
 
+@pytest.mark.slow
 def test_labels_follow_a_move_and_pods_get_their_names(serve, named, cgroup, shared_path):
     uid = "0a1b2c3d-1111-2222-3333-" + os.urandom(6).hex()
     (shared_path / f"logs/research_trainer-0_{uid}").mkdir(parents=True)

@@ -19,6 +19,7 @@ from tests.running import ask
 from tests.support import NOBODY, ROOT, as_user, require_program, wait_for
 
 
+@pytest.mark.slow
 def test_a_real_prometheus_gets_the_rate_and_answers_the_dashboard(serve, named, spawn, tmp_path, stolen_ns):
     target = named("forever", 1000)
     daemon = serve("--comm", named.name)
@@ -88,6 +89,7 @@ def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named
     assert used <= served | set(re.findall(r"hrrd_gpu_\w+", (ROOT / "docs/gpu.md").read_text()))
 
 
+@pytest.mark.slow
 def test_dead_series_go_and_roll_ups_never_fall(serve, named, cgroup):
     unit = cgroup(f"{named.name}.service")
     keeper = named("obey", prefix=unit.enter)

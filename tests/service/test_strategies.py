@@ -49,6 +49,7 @@ def test_a_cgroup_rule_samples_processes_far_shorter_than_a_period(serve, named,
     assert rolled["labels"]["container"] in container.path
 
 
+@pytest.mark.slow
 def test_a_service_that_starts_short_processes_is_moved_to_cgroup_events(serve, named, cgroup):
     service = cgroup(f"{named.name}.service")
     parent = named("forks", 10**6, 4, prefix=service.enter)
@@ -61,6 +62,7 @@ def test_a_service_that_starts_short_processes_is_moved_to_cgroup_events(serve, 
     assert function(children, "cool")["total_samples"] >= 5 and process["complete"]
 
 
+@pytest.mark.slow
 def test_polling_finds_children_and_counts_those_it_misses(serve, named, spawn):
     script = (
         f"echo ready; read _; for i in $(seq 50); do {named.path} spin 10; done; {named.path} spin 2000; echo; read _"
@@ -76,6 +78,7 @@ def test_polling_finds_children_and_counts_those_it_misses(serve, named, spawn):
     assert {named.name, "[short-lived]"} <= {process["comm"] for process in processes}
 
 
+@pytest.mark.slow
 def test_2000_threads_under_a_limit_of_256_descriptors(serve, named):
     crowd, busy = named("crowd", 2000, 20), named("forever", 3000)
     wait_for(lambda: len(os.listdir(f"/proc/{crowd.pid}/task")) > 2000, "the threads")
@@ -88,6 +91,7 @@ def test_2000_threads_under_a_limit_of_256_descriptors(serve, named):
     assert len([line for line in daemon.log.splitlines() if "256 open files" in line]) == 1
 
 
+@pytest.mark.slow
 def test_a_family_that_outgrows_the_event_budget_changes_strategy(serve, named, spawn):
     shell = spawn("sh", "-c", f"echo ready; read _; exec {named.path} crowd 300", ready=True)
     daemon = serve("--pid", shell.pid, "--max-events", 200 + 5 * os.cpu_count())
@@ -112,6 +116,7 @@ def test_above_its_cpu_budget_it_lowers_the_rate_and_keeps_the_weights(serve, na
     assert "max_cpu" in daemon.log and "max_cpu" in sources(process)["sampling"]
 
 
+@pytest.mark.slow
 def test_rings_shrink_to_the_locked_memory_limit(serve, named):
     target = named("forever", 3000)
     # The kernel grants each user a little beyond the limit, so a second daemon must make do with what is left.

@@ -92,6 +92,7 @@ def test_a_deleted_program_keeps_its_names(tmp_path, workload, spawn):
     assert process["functions"][0]["name"] == "hot"
 
 
+@pytest.mark.slow
 def test_a_filesystem_can_be_unmounted_once_its_program_has_ended(serve, named, small_disk, spawn):
     daemon = serve("--comm", named.name, "-F", 99)
     target = spawn(shutil.copy(named.path, small_disk), "forever", ready=True)

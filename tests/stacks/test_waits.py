@@ -26,6 +26,7 @@ def test_sleeping_seventy_percent(tmp_path, shapes, options):
     assert "dozing" in hrrd("report", tmp_path / "out").stdout
 
 
+@pytest.mark.slow
 def test_many_short_waits_are_not_blamed_for_a_long_one(tmp_path, shapes):
     [process], _ = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", shapes, "asleep", 20, 3000, 10)
     assert sleeping_share(process, "dozing") == pytest.approx(0.7, abs=0.05)
@@ -63,6 +64,7 @@ def test_an_ordinary_user_gets_the_time_and_the_reason_for_no_stacks(shared_path
     assert "CAP_PERFMON" in str(process["sources"])
 
 
+@pytest.mark.slow
 def test_cgroup_events_follow_waits_too(serve, cgroup, shapes, spawn):
     group = cgroup()
     daemon = serve("--cgroup", group.path, "--off-cpu")
