@@ -71,7 +71,7 @@ def idle(bench):
     """no rules and nothing to capture, in a pid namespace with 1,000 other processes and two new ones a second"""
     crowd = 'for i in $(seq 1000); do sleep 1000 & done; while sleep 0.5; do :; done & "$@"; exit'
     daemon = bench.serve(prefix=["unshare", "-pf", "--kill-child", "--mount-proc", "sh", "-c", crowd, "sh"])
-    pid = int(subprocess.check_output(["pgrep", "-P", str(family(daemon.process.pid)[1]), "-f", "hrrd serve"]))
+    pid = int(subprocess.check_output(["pgrep", "-nP", str(family(daemon.process.pid)[1]), "-f", "hrrd serve"]))
     time.sleep(WARM_UP_S)
     for _ in bench.rounds:
         bench.note("% of one CPU", 100 * steady(daemon, pid))

@@ -16,6 +16,8 @@ from hrrd.stacks.dwarf import WORD_MASK, DwarfError, evaluate
 
 _SCAN_WORDS = 512
 _PUSHED_WORDS = 12
+_LOCAL_WORDS = 32
+_PAGE_BYTES = 4096
 _MAX_ATTEMPTS = 24
 _MAX_FULL_STEPS = 1024
 _MAX_FRAMES_TRIED = 8192
@@ -209,11 +211,22 @@ class _Walk:
         if framed and (not is_leaf or code.call_before(framed[0]) is Call.DIRECT or self._lacks_rule(framed[0])):
             yield framed, True
             framed = None
+        yield from self._above_buffer(at, fp)
         limit = framed[1] if framed else at + _SCAN_WORDS
         yield from self._scan(at, min(limit - 1, at + _SCAN_WORDS), fp)
         if framed:
             yield framed, True
             yield from self._scan(limit, at + _SCAN_WORDS, fp)
+
+    def _above_buffer(self, at: int, fp: int) -> Iterator[tuple[Guess, bool]]:
+        """MKL's kernels put a large, page-aligned buffer on the stack, and keep the old stack pointer below it."""
+        if (self._sp + 8 * at) % _PAGE_BYTES:
+            return
+        above = range(self._sp + 8 * at + _PAGE_BYTES, self._sp + 8 * len(self.words), 8)
+        for word in self.words[at : at + _LOCAL_WORDS]:
+            if word in above:
+                place = (word - self._sp) // 8
+                yield from self._scan(place, place + _PUSHED_WORDS, fp)
 
     def _lacks_rule(self, address: int) -> bool:
         return self.code.step(address)[3] is Stop.NO_RULE

@@ -41,6 +41,15 @@ __asm__(".text\n.globl bare\n.type bare, @function\nbare: push %rbx\nsub $40, %r
         "1: dec %rdi\njnz 1b\nadd $40, %rsp\npop %rbx\nret\n.size bare, . - bare");
 NOINLINE void assembly(void) { FOR(300 * MS) bare(1000000); }
 
+/* No rules either, and a buffer too large to scan, with the old stack pointer below it. */
+void roomy(long count);
+__asm__(".text\n.globl roomy\n.type roomy, @function\nroomy: push %rbx\nmov %rsp, %rax\nsub $16384, %rsp\n"
+        "and $-4096, %rsp\nmov %rax, 120(%rsp)\n1: dec %rdi\njnz 1b\nmov 120(%rsp), %rsp\npop %rbx\nret\n"
+        ".size roomy, . - roomy");
+/* The kernel's copy of a stack ends at the first page that was never written. */
+NOINLINE void touch_stack(void) { volatile char room[24000]; for (int i = 0; i < sizeof room; i++) room[i] = 0; }
+NOINLINE void buffered(void) { touch_stack(); FOR(300 * MS) roomy(1000000); }
+
 NOINLINE void generated(void) {
     void (*code)(long) = mmap(0, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     memcpy(code, "\x48\xff\xcf\x75\xfb\xc3", 6);
@@ -86,6 +95,7 @@ NOINLINE void outer(char **words) {
     if (!strcmp(mode, "ping-pong")) ping_pong(atol(words[2]) * MS);
 #ifdef __x86_64__
     if (!strcmp(mode, "assembly")) assembly();
+    if (!strcmp(mode, "buffered")) buffered();
     if (!strcmp(mode, "generated")) generated();
 #endif
 }

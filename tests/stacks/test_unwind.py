@@ -43,6 +43,7 @@ def commonest_stack(folder):
         ("interrupted", "interrupted;.*raise.*;handler;leaf", "complete"),
         ("clocks", r"clocks;.*clock_gettime.*", "complete"),
         pytest.param("assembly", "assembly;bare", "guessed", marks=ON_X86),
+        pytest.param("buffered", "buffered;roomy", "guessed", marks=ON_X86),
         pytest.param("generated", "generated;jitted loop", "guessed", marks=ON_X86),
     ],
 )
