@@ -15,6 +15,11 @@ from hrrd.perf.abi import OpenFlag
 if TYPE_CHECKING:
     from hrrd.capture.process import CapturedProcess
 
+_NO_CONTROLLER = (
+    "it is being removed, or lacks the perf_event controller, which cgroup v2 hands down only once "
+    "the root's cgroup.subtree_control enables some controller"
+)
+
 
 class CgroupAttachment(Attachment):
     """With a `host`, all that runs in the cgroup is captured, and what has no other place is filed under it.
@@ -30,8 +35,13 @@ class CgroupAttachment(Attachment):
             folder = os.open(cgroup.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
         except OSError as error:
             raise PerfError(error.errno or errno.EIO, f"cannot open {cgroup.folder}: {error.strerror}") from None
+        what = f"events on the cgroup {cgroup.path}"
         try:
-            self._open(folder, f"events on the cgroup {cgroup.path}", flags=OpenFlag.PID_CGROUP)
+            self._open(folder, what, flags=OpenFlag.PID_CGROUP)
+        except PerfError as error:
+            if error.errno != errno.ENOENT:
+                raise
+            raise PerfError(errno.ENOENT, f"cannot open {what}: {_NO_CONTROLLER}") from None
         finally:
             os.close(folder)
 
