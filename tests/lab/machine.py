@@ -42,13 +42,14 @@ def _build_initramfs(kernel, command, environment, folder):
 
 def boot(kernel, command, **options):
     """Run `command` as the guest's root, in the present folder, and give its exit code."""
-    try:
-        return _boot(kernel, command, **options)
-    except LabError as error:
-        # Rarely, while the kernel patches its own code, an emulated CPU on another thread runs a stale breakpoint.
-        if "int3: 0000" not in str(error):
-            raise
-    print("The emulator crashed the guest's kernel, so the command starts again.", file=sys.stderr, flush=True)
+    for _ in range(2):
+        try:
+            return _boot(kernel, command, **options)
+        except LabError as error:
+            # Rarely, while the kernel patches its own code, an emulated CPU on another thread runs a stale breakpoint.
+            if not (crash := re.search(r"int3: 0000.*?(\[[ 0-9.]+\] RIP: \S+)", str(error), re.DOTALL)):
+                raise
+        print(f"The emulator crashed the kernel, so the command starts again: {crash[1]}", file=sys.stderr, flush=True)
     return _boot(kernel, command, **options)
 
 

@@ -49,6 +49,7 @@ def test_a_cpu_that_comes_online_is_sampled(serve, named, cgroup, perfmon, clean
         os.sched_setaffinity(target.pid, {1})
         daemon.wait_for_samples(target.pid, 60)
         online.write_text("0")
+    assert bool(daemon.value("hrrd_strategy_processes", strategy="cgroup")) == by_cgroup, daemon.log
     daemon.stop()
 
 
