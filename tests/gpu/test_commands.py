@@ -88,7 +88,7 @@ def test_doctor_gives_evidence_and_nothing_private(host):
     assert "private-1234" not in text and f'"{socket.gethostname()}"' not in text
 
 
-def test_doctor_tries_perf_events_on_itself(host):
+def test_doctor_tries_perf_events_on_itself(host, may_count_kernel):
     rows = [line.split(None, 2) for line in hrrd("doctor", "--sys-root", host.sys).stdout.splitlines()]
-    assert ["perf", "working"] in rows
+    assert ["perf", "working" if may_count_kernel else "degraded"] in [row[:2] for row in rows]
     assert ["gpu", "off", f"{host.sys} shows no GPU with a driver bound"] in rows

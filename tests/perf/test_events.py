@@ -115,7 +115,8 @@ def test_every_field_of_a_sample_is_where_the_kernel_puts_it():
     )
     registers = {"sample_regs_user": 0b11, "sample_regs_intr": 0b111, "sample_stack_user": 256}
     clock = {"use_clockid": 1, "clockid": time.CLOCK_MONOTONIC}
-    with fault_sampler(kinds, read_format=ReadFormat.ID, **registers, **clock) as event, Ring(event) as ring:
+    fields = {"read_format": ReadFormat.ID, "exclude_callchain_kernel": 1, **registers, **clock}
+    with fault_sampler(kinds, **fields) as event, Ring(event) as ring:
         before = time.monotonic_ns()
         event.enable()
         touch_pages(3)
