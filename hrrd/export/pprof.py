@@ -21,16 +21,19 @@ def write(query: Query, file: IO[bytes], weight: str | None = None) -> list[str]
     """`weight` is the sample type that pprof shows first."""
     types: dict[str, None] = {SAMPLES: None}
     estimated: dict[str, None] = {}
+    triggers: dict[str, str] = {}
     # Every sample has a value for every type, so the types must be known first.
     for segment in query.segments():
         for rows in stacks_of(segment):
             types |= dict.fromkeys(rows.weights)
             estimated |= dict.fromkeys(list(rows.weights)[1:-1])
+            triggers.setdefault(rows.kind, next(iter(rows.weights)))
     if weight and weight not in types:
         raise unknown_weight(weight, types)
+    default = weight or triggers.get(SAMPLES) or next(iter(triggers.values()), SAMPLES)
     with gzip.GzipFile("", "wb", 4, file, mtime=0) as zipped:
         profile = _Profile(query, zipped, list(types))
-        profile.describe(query.spans(), weight or list(types)[len(types) > 1], list(estimated))
+        profile.describe(query.spans(), default, list(estimated))
         for segment in query.segments():
             for rows in stacks_of(segment):
                 profile.add(segment, rows)

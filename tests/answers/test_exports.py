@@ -8,6 +8,7 @@ import duckdb
 import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
+from hrrd.records import Batch, Sample, Thread, Wait
 from tests.answers.jobs import HOSTILE
 from tests.archive import synthetic
 from tests.archive.helpers import command
@@ -54,6 +55,17 @@ def test_pprof(archive, tmp_path):
     assert f"of {cpu_ns}ns total" in pprof("-top", "-unit=ns")
     raw = pprof("-raw")
     assert "page-faults/count" in raw and "pid:[" in raw and re.search(r" [0-9a-f]{40} ", raw)
+
+
+def test_pprof_shows_cpu_time_first_although_the_first_process_only_waited(tmp_path):
+    waiting, working, stack = Batch(), Batch(), synthetic.Stacks()("main")
+    waiting.waits.append(Wait(synthetic.START_NS + 900, 800, Thread(1, "sh"), stack, 800, False))
+    working.samples.append(Sample(synthetic.START_NS + 900, Thread(2, "work"), stack, 500, (500, 0, 0)))
+    synthetic.write(tmp_path / "out", [waiting], synthetic.process(1, "sh"))
+    synthetic.write(tmp_path / "out", [working], synthetic.process(2, "work"))
+    words = [require_program("go"), "tool", "pprof", "-symbolize=none", "-top", "-unit=ns"]
+    shown = subprocess.check_output([*words, export(tmp_path / "out", tmp_path / "a.pprof")], text=True)
+    assert "Type: task-clock" in shown and "of 500ns total" in shown
 
 
 def test_perfetto(archive, tmp_path):
