@@ -11,6 +11,7 @@ from hrrd.capture.process import CapturedProcess
 from hrrd.capture.vitals import Vitals
 from hrrd.host.exits import describe_status, status_by_pidfd, status_of_zombie
 from hrrd.host.procfs import Procfs, process_cpu_ns
+from hrrd.host.syscalls import pidfd_open
 
 _PIDFD_SHARE = 0.9
 _REAP_PATIENCE_NS = 1_500_000_000
@@ -24,7 +25,7 @@ class Endings:
     def watch(self, process: CapturedProcess) -> None:
         if process not in self._pidfds and self._descriptors.has_room(1, _PIDFD_SHARE):
             with contextlib.suppress(OSError, AttributeError):  # some builds of Python lack the call
-                self._pidfds[process] = os.pidfd_open(process.pid)
+                self._pidfds[process] = pidfd_open(process.pid)
                 self._descriptors.take(1)
 
     def look_for_status(self, process: CapturedProcess, now_ns: int) -> bool:

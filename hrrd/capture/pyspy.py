@@ -20,6 +20,7 @@ from typing import Any
 
 from hrrd.capture.process import CapturedProcess
 from hrrd.host.procfs import TICK_NS, Procfs
+from hrrd.host.syscalls import memfd_create
 from hrrd.records import Frame, Function, Module, Sample, SourceStatus, Stack, StackEnd, Thread
 
 MAX_AT_ONCE = 16
@@ -111,8 +112,8 @@ class PySpy:
             return
         rate, files = min(process.plan.options.frequency_hz, _MAX_RATE), []
         try:
-            files += [os.memfd_create("py-spy")]
-            files += [os.memfd_create("py-spy")]
+            files += [memfd_create("py-spy")]
+            files += [memfd_create("py-spy")]
             command = [self._program, "record", "--nonblocking", "--function", "--full-filenames", "-f", "speedscope"]
             command += ["-d", str(_WINDOW_S), "-r", str(rate), "-p", str(process.pid), "-o", f"/dev/fd/{files[0]}"]
             spy = subprocess.Popen(

@@ -14,6 +14,7 @@ from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 from hrrd.host.procfs import Procfs
+from hrrd.host.syscalls import pidfd_open
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Holder(Generic[T]):
             if len(self._values) + len(self._users) >= self._capacity:
                 return
             if pid not in self._users:
-                pidfd = os.pidfd_open(pid)
+                pidfd = pidfd_open(pid)
                 self._users[pid], self._pids[pidfd] = {}, pid
                 self._exits.register(pidfd, select.EPOLLIN)
             self._users[pid][key] = _Held(inode, lingers)

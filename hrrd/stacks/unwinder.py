@@ -15,6 +15,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from hrrd.host.syscalls import memfd_create
 from hrrd.records import Stack, StackEnd
 from hrrd.stacks.link import UNWIND, Worker, WorkerError
 from hrrd.stacks.maps import Layout
@@ -57,7 +58,7 @@ class Unwinder(Generic[T]):
         self._fd = -1
         self._free: list[int] = []
         if self._block_bytes:
-            self._fd = os.memfd_create("hrrd-stacks")
+            self._fd = memfd_create("hrrd-stacks")
             os.ftruncate(self._fd, _BLOCKS * self._block_bytes)
             self._memory = mmap.mmap(self._fd, 0)
             self._memory.madvise(mmap.MADV_DONTDUMP)

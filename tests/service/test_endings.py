@@ -7,6 +7,7 @@ import pytest
 
 from hrrd.archive import open_archive
 from hrrd.host.exits import status_by_pidfd
+from hrrd.host.syscalls import pidfd_open
 from tests.running import ask
 from tests.support import NOBODY, OTHER_USER, as_user, hrrd, require, wait_for
 
@@ -17,7 +18,7 @@ def wait_for_end(daemon, pid):
 
 def pidfds_tell_the_status(spawn):
     child = spawn("cat")
-    pidfd = os.pidfd_open(child.pid)
+    pidfd = pidfd_open(child.pid)
     child.communicate()
     try:
         return status_by_pidfd(pidfd) is not None
