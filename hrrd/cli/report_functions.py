@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hrrd.analysis.names import abbreviate
 from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, SAMPLES, is_time
-from hrrd.cli.terminal import duration, percent, plural, printable, table
+from hrrd.cli.terminal import duration, percent, plural, printable, screen_size, table
 
 Json = dict[str, Any]
 
@@ -39,7 +38,7 @@ def function_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list
     """Figures come before the column `function`, which gets the width that the others leave."""
     at = header.index("function")
     others = sum(max(len(row[n]) for row in (header, *rows)) + 2 for n in range(len(header)) if n != at)
-    width = max(40, shutil.get_terminal_size((160, 0)).columns - others - 2)
+    width = max(40, screen_size(160)[0] - others - 2)
     cells = [[*row[:at], fitted(row[at], width), *row[at + 1 :]] for row in rows]
     return table(header, cells, ">" * at + "<" * (len(header) - at), "  ")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 import time
 import unicodedata
@@ -10,6 +11,12 @@ from collections.abc import Iterable, Sequence
 from hrrd.analysis.text import printable as printable
 
 _BARS = "▁▂▃▄▅▆▇█"
+
+
+def screen_size(columns: int = 80, rows: int = 24) -> tuple[int, int]:
+    """The terminal's, or else those given. A serial console says 0, which Python 3.10 passes on."""
+    found = shutil.get_terminal_size((columns, rows))  # noqa: TID251
+    return found.columns or columns, found.lines or rows
 
 
 def width_of(text: str) -> int:

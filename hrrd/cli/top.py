@@ -8,7 +8,6 @@ import io
 import itertools
 import os
 import select
-import shutil
 import signal
 import sys
 import termios
@@ -18,7 +17,7 @@ from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
 from hrrd.cli.arguments import positive, service_folder, typed
-from hrrd.cli.terminal import print_lines, printable
+from hrrd.cli.terminal import print_lines, printable, screen_size
 from hrrd.cli.top_scrape import Scraper
 from hrrd.cli.top_text import ORDERS, render
 from hrrd.errors import HrrdError
@@ -67,7 +66,7 @@ def _interact(scraper: Scraper, hottest: HottestFunctions, args: argparse.Namesp
     order, view, problem = args.sort, None, f"Measuring {scraper.url} ..."
     due = time.monotonic() + min(args.interval, 1.5)
     while True:
-        columns, rows = shutil.get_terminal_size()
+        columns, rows = screen_size()
         lines = render(view, hottest, order, args.top or rows, rows - 2, columns) if view else []
         lines += ["", problem or "q quits; sort by " + ", ".join(f"{key} {name}" for key, name in _KEYS.items())]
         sys.stdout.write("\x1b[H" + "\n".join(f"\x1b[K{line}" for line in lines[:rows]) + "\x1b[J")
