@@ -101,7 +101,8 @@ def test_sampling_faults_finds_who_faults(tmp_path, workload, strategy):
 
 
 def test_by_default_a_functions_faults_are_marked_as_estimates(tmp_path, workload):
-    [process], _ = record(tmp_path, "--", workload, "alternate", 400)
+    # No function gets the faults after the last sample, and an ordinary user has no samples in the kernel: so run long.
+    [process], _ = record(tmp_path, "--", workload, "alternate", 2000)
     if process["capture"]["strategy"] == "fallback":
         pytest.skip("this kernel puts no counter values in inherited samples")
     assert "page-faults" in process["estimated_function_counters"]
