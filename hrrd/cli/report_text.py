@@ -61,7 +61,8 @@ def render(processes: Iterable[Json], top: int, everything: bool, weight: str | 
     for position, (_, _, lines) in enumerate(details):
         yield from [""] * (count > 1 or position > 0) + lines
     if count > len(details):
-        yield from ["", f"{count - len(details):,} more are left out; choose with --pid or --comm, or add --all."]
+        left_out = plural(count - len(details), "more process")
+        yield from ["", f"{left_out} left out; choose with --pid or --comm, or add --all."]
 
 
 def _weigh(process: Json, weight: str | None) -> int:
