@@ -68,7 +68,10 @@ class Ledger:
         self.is_unread = False
 
     def note_usage(self, usage: ThreadUsage) -> None:
-        self._before_meter = list(map(max, self._before_meter, self._since_origin(usage)))
+        """A meter is read after procfs was, so what is left of the usage is a lower bound too."""
+        with contextlib.suppress(PerfError):
+            unmetered = map(sub, self._since_origin(usage), self._meter.read() if self._meter else self._zeros)
+            self._before_meter = list(map(max, self._before_meter, unmetered))
         self.is_unread = False
 
     def note_final_usage(self, usage: ThreadUsage) -> None:

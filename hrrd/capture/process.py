@@ -186,6 +186,8 @@ class CapturedProcess:
         ledger.note_usage(usage)
         if descriptors:
             ledger.open_meter(descriptors)
+            if ledger.has_meter and (usage := procfs.thread_usage(self.pid, ledger.thread.tid)):
+                ledger.note_usage(usage)  # the thread ran on while the meter was being opened
 
     def count(self, counts: Counts | None) -> None:
         if counts:

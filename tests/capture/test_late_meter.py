@@ -1,0 +1,46 @@
+"""A thread goes on running while its meter is being opened."""
+
+import mmap
+import os
+import resource
+import threading
+import time
+
+import pytest
+
+from hrrd.capture import ledger
+from hrrd.capture.attachment import Attachment, Wiring
+from hrrd.capture.descriptors import Descriptors
+from hrrd.capture.meter import Meter
+from hrrd.capture.options import CaptureOptions
+from hrrd.capture.plan import Plan
+from hrrd.capture.process import CapturedProcess
+from hrrd.host.procfs import Procfs
+
+PAGES = 2000
+
+
+def take_faults():
+    with mmap.mmap(-1, PAGES * mmap.PAGESIZE) as memory:
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(PAGES)
+
+
+def test_faults_before_during_and_after_the_opening_are_counted_once(monkeypatch):
+    class SlowMeter(Meter):
+        def __init__(self, *args, **options):
+            take_faults()
+            super().__init__(*args, **options)
+            take_faults()
+
+    monkeypatch.setattr(ledger, "Meter", SlowMeter)
+    plan, descriptors = Plan.make(CaptureOptions(strategy="fallback")), Descriptors()
+    process = CapturedProcess(os.getpid(), 0, 0, "test", Attachment(plan, Wiring(None, descriptors)), None, 0)
+    thread = process.add_thread(threading.get_native_id(), "test", 0, 0)
+    process.open_meters(time.monotonic_ns(), Procfs(), descriptors)
+    assert thread.has_meter
+    take_faults()
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    counted = dict(zip((c.info.name for c in plan.counters), thread.take(time.monotonic_ns()).deltas, strict=True))
+    thread.close(descriptors)
+    assert counted["page-faults"] == pytest.approx(usage.ru_minflt + usage.ru_majflt, abs=PAGES // 20)
