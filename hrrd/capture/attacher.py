@@ -145,13 +145,16 @@ class Attacher:
             ledger = process.add_thread(tid, stat.comm, start_ns, None)
             # Where no record tells of births, a child is found late, and yet all its life was ours to count.
             parent = process.parent if process.plan.is_polled and process.cpu_ns is None else None
-            is_new = parent and stat.start_ticks > ticks_at(parent.start_ns)
-            (ledger.note_usage if is_new else ledger.start_from)(usage)
+            is_older = not parent or stat.start_ticks <= ticks_at(parent.start_ns)
         else:
             process.attachment.counts_others |= process.plan.inherits  # it may have inherited a group as well
-            if not ledger.has_meter:
-                ledger.note_usage(usage)
-        ledger.open_meter(self._descriptors)
+            is_older = False
+        if is_older:
+            ledger.start_from(usage)
+            ledger.open_meter(self._descriptors)
+        elif not ledger.has_meter:
+            ledger.note_usage(usage)
+            process.open_late_meter(ledger, self._procfs, self._descriptors)
         if (
             not ledger.has_meter
             and process.plan.strategy == "threads"

@@ -185,9 +185,13 @@ class CapturedProcess:
             return
         ledger.note_usage(usage)
         if descriptors:
-            ledger.open_meter(descriptors)
-            if ledger.has_meter and (usage := procfs.thread_usage(self.pid, ledger.thread.tid)):
-                ledger.note_usage(usage)  # the thread ran on while the meter was being opened
+            self.open_late_meter(ledger, procfs, descriptors)
+
+    def open_late_meter(self, ledger: Ledger, procfs: Procfs, descriptors: Descriptors) -> None:
+        """For a thread that procfs has stood in for so far. It runs on while the meter is being opened."""
+        ledger.open_meter(descriptors)
+        if ledger.has_meter and (usage := procfs.thread_usage(self.pid, ledger.thread.tid)):
+            ledger.note_usage(usage)
 
     def count(self, counts: Counts | None) -> None:
         if counts:

@@ -9,12 +9,14 @@ import time
 import pytest
 
 from hrrd.capture import ledger
+from hrrd.capture.attacher import Attacher
 from hrrd.capture.attachment import Attachment, Wiring
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.meter import Meter
 from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
+from hrrd.capture.tracker import Tracker
 from hrrd.host.procfs import Procfs
 
 PAGES = 2000
@@ -26,7 +28,17 @@ def take_faults():
         memory[:: mmap.PAGESIZE] = bytes(PAGES)
 
 
-def test_faults_before_during_and_after_the_opening_are_counted_once(monkeypatch):
+def in_a_round(process, descriptors):
+    process.open_meters(time.monotonic_ns(), Procfs(), descriptors)
+
+
+def while_attaching(process, descriptors):
+    tracker = Tracker(Procfs(), None, Wiring(None, descriptors), None)
+    Attacher(tracker, Procfs(), descriptors, drain=lambda: None).reattach(process)
+
+
+@pytest.mark.parametrize(("strategy", "open_meters"), [("fallback", in_a_round), ("counting", while_attaching)])
+def test_faults_before_during_and_after_the_opening_are_counted_once(monkeypatch, strategy, open_meters):
     class SlowMeter(Meter):
         def __init__(self, *args, **options):
             take_faults()
@@ -34,13 +46,14 @@ def test_faults_before_during_and_after_the_opening_are_counted_once(monkeypatch
             take_faults()
 
     monkeypatch.setattr(ledger, "Meter", SlowMeter)
-    plan, descriptors = Plan.make(CaptureOptions(strategy="fallback")), Descriptors()
+    plan, descriptors = Plan.make(CaptureOptions(strategy=strategy)), Descriptors()
     process = CapturedProcess(os.getpid(), 0, 0, "test", Attachment(plan, Wiring(None, descriptors)), None, 0)
-    thread = process.add_thread(threading.get_native_id(), "test", 0, 0)
-    process.open_meters(time.monotonic_ns(), Procfs(), descriptors)
+    thread = process.add_thread(threading.get_native_id(), "test", 0, None)
+    open_meters(process, descriptors)
     assert thread.has_meter
     take_faults()
     usage = resource.getrusage(resource.RUSAGE_THREAD)
     counted = dict(zip((c.info.name for c in plan.counters), thread.take(time.monotonic_ns()).deltas, strict=True))
-    thread.close(descriptors)
+    for each in process.threads.values():
+        each.close(descriptors)
     assert counted["page-faults"] == pytest.approx(usage.ru_minflt + usage.ru_majflt, abs=PAGES // 20)
