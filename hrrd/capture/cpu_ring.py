@@ -2,7 +2,8 @@
 
 The kernel expects one CPU to write a ring, but a thread that exits writes its exit records to every CPU's. When two
 writers meet, the count of writes in progress can stay above zero for good. Records are then still written, but
-`data_head` never moves again and nothing is reported as lost until the ring is full.
+`data_head` never moves again and nothing is reported as lost until the ring is full. The two can also be given the
+same place, and leave a mixture of their records whose size is wrong. The next record must then be searched for.
 """
 
 from __future__ import annotations
@@ -14,13 +15,16 @@ import time
 import weakref
 from collections import deque
 
-from hrrd.capture.runs import SAMPLE
+from hrrd.capture.runs import SAMPLE, Raw
 from hrrd.errors import PerfError
 from hrrd.perf import Event, RecordType, Ring
 
 WRITE_NS = 10_000_000
 """A record that is this old is taken to be whole."""
-SMALLEST_RECORD = 32
+LARGEST_RECORD = 1 << 16
+_SMALLEST_RECORD = 32
+_SHORT_SEARCH = 512
+COPY_BELOW = 2048
 _LONGEST_STALL_NS = 2 * 10**9
 _KINDS = frozenset(kind.value for kind in RecordType)
 _header = struct.Struct("I2xH").unpack_from
@@ -33,6 +37,8 @@ class CpuRing(Ring):
     def __init__(self, event: Event, pages: int) -> None:
         super().__init__(event, pages)
         self.stalled_ns = 0
+        self._opened_ns = time.monotonic_ns() - 10**9
+        self._searched_from = self._tail
         self._writers: weakref.WeakSet[Event] = weakref.WeakSet()
         self._consumed: deque[tuple[int, int]] = deque()
         """Over the last lap, some values of the tail, and when it had them."""
@@ -43,15 +49,40 @@ class CpuRing(Ring):
 
     def waiting(self, now_ns: int) -> int:
         """How many bytes of whole records follow `position`."""
+        length = max(0, self.peek()[1])
         if not self.stalled_ns:
-            length = max(0, self.peek()[1])
-            if not self._new_record_size(length, now_ns) or self.peek()[1] > length:
+            # To search costs too much for every drain, so it is done once wherever the head comes to rest.
+            rests = not length and self._searched_from != self._tail and self._consumed[-1][1] < now_ns - 2 * WRITE_NS
+            if rests:
+                self._searched_from = self._tail
+            if not self._end_of_next(length, now_ns, _SHORT_SEARCH * rests) or self.peek()[1] > length:
                 return length
             self.stalled_ns = now_ns
-        length = max(0, self.peek()[1])
-        while size := self._new_record_size(length, now_ns):
-            length += size
+        while end := self._end_of_next(length, now_ns, LARGEST_RECORD):
+            length = end
         return length
+
+    def cut(self, records: list[Raw], cpu: int, offset: int, length: int) -> bool:
+        """Add the records in a stretch, which may wrap round the end. False if a spoilt one was passed over."""
+        sample, append, area, ring_size = SAMPLE, records.append, self._data, self.size
+        start, latest_ns = self._tail + offset, time.monotonic_ns() + 10**9
+        is_whole, end, good_end = True, start + length, -1
+        while start < end:
+            kind, size = _header(area, at := start % ring_size)
+            if kind in _KINDS and _SMALLEST_RECORD + 8 * (kind == sample) <= size <= end - start and not size & 7:
+                data: bytes | memoryview = area[at : at + size]
+                if at + size > ring_size:
+                    data = b"".join((data, area[: at + size - ring_size]))
+                elif size < COPY_BELOW:
+                    data = bytes(data)
+                if self._opened_ns < (time_ns := _word(data, 32 if kind == sample else size - 16)[0]) < latest_ns:
+                    append((time_ns, cpu, kind, data))
+                    good_end = start = start + size
+                    continue
+            elif start == good_end:  # the size that led here was wrong
+                records.pop()
+            is_whole, start = False, start + 8
+        return is_whole
 
     def consume(self, length: int) -> None:
         super().consume(length)
@@ -62,14 +93,27 @@ class CpuRing(Ring):
         while marks[0][0] <= self._tail - self.size:
             marks.popleft()
 
+    def _end_of_next(self, offset: int, now_ns: int, reach: int) -> int:
+        """Where the next unannounced record ends, or 0. It may start up to `reach` bytes on, past a spoilt one."""
+        if size := self._new_record_size(offset, now_ns):
+            return offset + size
+        if not reach or self._new_record_size(offset, now_ns + 10**9):  # sound, but perhaps not yet whole
+            return 0
+        claimed: int = _header(self._data, (self._tail + offset) % self.size)[1] & ~7
+        for start in (*range(offset + 8, offset + min(reach, self.size - offset), 8), offset + claimed):
+            if size := self._new_record_size(start, now_ns):
+                return start + size
+        return 0
+
     def _new_record_size(self, offset: int, now_ns: int) -> int:
         """0 unless a record starts there that is newer than what was read from that place a lap ago."""
         start, area = self._tail + offset, self._data
         kind, size = _header(area, start % self.size)
-        if kind not in _KINDS or size < SMALLEST_RECORD or size % 8 or offset + size >= self.size:
+        if kind not in _KINDS or size < _SMALLEST_RECORD or size % 8 or offset + size >= self.size:
             return 0
         time_ns = _word(area, (start + (32 if kind == SAMPLE else size - 16)) % self.size)[0]
-        lap_ns = 0 if start < self.size else next((ns for at, ns in self._consumed if at > start - self.size), now_ns)
+        laps = (ns for at, ns in self._consumed if at > start - self.size)
+        lap_ns = self._opened_ns if start < self.size else next(laps, now_ns)
         return size if lap_ns < time_ns < now_ns - WRITE_NS else 0
 
     def is_due_for_replacement(self, now_ns: int) -> bool:

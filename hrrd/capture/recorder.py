@@ -160,6 +160,9 @@ class Recorder:
             self.rings.overflowed = self._tracker.saw_loss = False
             self._records_were_lost = True
             self._note_losses(horizon_ns, "a ring overflowed")
+        if self.rings.spoilt:
+            self.rings.spoilt = False
+            self._note_to_all(gap(horizon_ns, horizon_ns, "the kernel wrote two records to one place in a ring"))
         self._drained_ns = horizon_ns
         for attachment in self.attachments:
             if attachment.switch_records:
@@ -175,10 +178,8 @@ class Recorder:
     def step(self) -> None:
         self.drain()
         if self.rings.replace_stalled():
-            self._records_were_lost = True
-            note = gap(self._drained_ns, time.monotonic_ns(), "a ring that the kernel had stalled was being replaced")
-            for process in (process for process in self.processes.values() if process.has_run):
-                process.batch.notes.append(note)
+            why = "a ring that the kernel had stalled was being replaced"
+            self._note_to_all(gap(self._drained_ns, time.monotonic_ns(), why))
         self.rings.renew()
         self._sampler.unwinder.flush()
         self.after_drain()
@@ -237,6 +238,13 @@ class Recorder:
                 log.warning("Process %d cannot be captured any more: %s", process.pid, error.reason)
         if (now_ns := time.monotonic_ns()) - since_ns > _NOTICEABLE_NS:
             process.batch.notes.append(gap(since_ns, now_ns, "its events were being replaced"))
+
+    def _note_to_all(self, loss: Note) -> None:
+        """For records of which it is not known whose they were."""
+        self._records_were_lost = True
+        for process in self.processes.values():
+            if process.has_run:
+                process.batch.notes.append(loss)
 
     def _note_losses(self, now_ns: int, why: str = "the kernel dropped samples, although its ring had room") -> None:
         """The kernel counts lost records for a family, not a process; the one with most samples is charged."""

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection
 from operator import itemgetter
 
-from hrrd.capture.cpu_ring import SMALLEST_RECORD, WRITE_NS, CpuRing
+from hrrd.capture.cpu_ring import COPY_BELOW, LARGEST_RECORD, WRITE_NS, CpuRing
 from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
 from hrrd.capture.runs import SAMPLE, Raw, Samples
 from hrrd.errors import PerfError
@@ -21,35 +21,14 @@ log = logging.getLogger(__name__)
 
 RING_BYTES = 512 << 10
 _MIN_PAGES = 4
-_COPY_BELOW = 2048
-_LARGEST_RECORD = 1 << 16
 _MANY_BYTES = 16 << 10
 _header = struct.Struct("I2xH").unpack_from
-_word = struct.Struct("Q").unpack_from
 _time = itemgetter(0)
-
-
-def _cut(records: list[Raw], cpu: int, area: memoryview, start: int, length: int) -> None:
-    """Add the records in a stretch of a ring, which may wrap round its end."""
-    sample, append, ring_size = SAMPLE, records.append, len(area)
-    while length > 0:
-        start %= ring_size
-        kind, size = _header(area, start)
-        if size < SMALLEST_RECORD:  # two writers have met, and the rest cannot be told apart
-            return
-        data: bytes | memoryview = area[start : start + size]
-        if start + size > ring_size:
-            data = b"".join((data, area[: start + size - ring_size]))
-        elif size < _COPY_BELOW:
-            data = bytes(data)
-        append((_word(data, 32 if kind == sample else size - 16)[0], cpu, kind, data))
-        start += size
-        length -= size
 
 
 def _only_samples(cpu: int, ring: Ring, length: int) -> Samples | None:
     area, start = ring.peek()[0], ring.position
-    if _header(area, start)[1] >= _COPY_BELOW:
+    if _header(area, start)[1] >= COPY_BELOW:
         return None
     return Samples.of(cpu, b"".join((area[start : start + length], area[: max(0, start + length - ring.size)])))
 
@@ -58,6 +37,7 @@ class Rings:
     """Make it on the main thread: each ring belongs to a dummy event there, which ends when that thread does.
 
     `overflowed` is set when a ring was found full. The kernel's own word of that comes only with its next record.
+    `spoilt` is set when a record was passed over, because two CPUs had written to one place.
 
     The stacks of waits, which can come at any rate, have rings of their own, so that they never displace anything
     else. Where those are `rationed` they are emptied only by `renew`, and their size limits the rate.
@@ -66,7 +46,7 @@ class Rings:
     def __init__(self, ring_bytes: int = RING_BYTES, max_bytes: int | None = None, *, rationed: bool = False) -> None:
         self.by_cpu: dict[int, CpuRing] = {}
         self.for_waits: dict[int, CpuRing] = {}
-        self.overflowed = False
+        self.overflowed = self.spoilt = False
         self.shortage: str | None = None
         """Why the rings are smaller than is usual."""
         self._held: list[Raw] = []
@@ -136,15 +116,15 @@ class Rings:
         taken = [(cpu, ring, length) for cpu, ring in self.by_cpu.items() if (length := ring.waiting(horizon_ns))]
         horizon_ns -= WRITE_NS * any(ring.stalled_ns for ring in self.by_cpu.values())
         for cpu, ring in self.for_waits.items():
-            (area, length), seen = ring.peek(), self._unrenewed.get(ring, 0)
+            length, seen = ring.peek()[1], self._unrenewed.get(ring, 0)
             if length > seen:
-                _cut(records, cpu, area, ring.position + seen, length - seen)
+                ring.cut(records, cpu, seen, length - seen)
                 self._unrenewed[ring] = length
         stretches = self._stretches(taken, records)
         for cpu, ring, length in taken:
-            self.overflowed |= length > ring.size - min(_LARGEST_RECORD, ring.size // 4)
+            self.overflowed |= length > ring.size - min(LARGEST_RECORD, ring.size // 4)
             if not stretches:
-                _cut(records, cpu, ring.peek()[0], ring.position, length)
+                self.spoilt |= not ring.cut(records, cpu, 0, length)
         records.sort(key=_time)
         cut = bisect.bisect_left(records, horizon_ns, key=_time)
         self._held = [(time_ns, cpu, kind, bytes(data)) for time_ns, cpu, kind, data in records[cut:]]

@@ -33,11 +33,11 @@ def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_
         if thread["counters"].get("page-faults:u", 0) >= least and thread["tid"] not in (target.pid, -1)
     ]
     assert len(tids) > 50
-    assert len(tids - {thread["tid"] for thread in workers}) <= 4  # the main thread and the three that breed
-    for thread in workers:
-        if thread["counters"]["page-faults:u"] > 230:
-            continue
-        assert 3 <= thread["samples"] <= 4, thread  # a move to another CPU starts a new period
+    spoilt = 2 * len(process["gaps"])  # threads that exit at once can make the kernel mix two records
+    assert len(tids - {thread["tid"] for thread in workers}) <= 4 + spoilt  # the main thread and the three that breed
+    samples = [thread["samples"] for thread in workers if thread["counters"]["page-faults:u"] <= 230]
+    assert max(samples) <= 4
+    assert sum(count < 3 for count in samples) <= spoilt, process["gaps"]  # a move to another CPU starts a new period
     assert sum(thread["counters"]["page-faults:u"] > 230 for thread in workers) <= 2  # breeders touch new stacks
     assert not overflows(process)
 

@@ -1,8 +1,10 @@
-"""A ring whose head stands still. The kernel does that only in a race, so here the head is read from a copy."""
+"""A ring whose head stands still, or that has a spoilt record. The kernel does both only in a race, so here the
+head and the records are read from copies."""
 
 import ctypes
 import mmap
 import os
+import struct
 import time
 
 import pytest
@@ -29,15 +31,17 @@ def faults(may_count_kernel):
         rings.drain(seen.extend, lambda run: seen.extend(run.records()))
         return len(seen)
 
-    def take(count):
+    def take(count, read=True):
         with mmap.mmap(-1, count * mmap.PAGESIZE) as memory:
             event.enable()
             for page in range(count):
                 memory[page * mmap.PAGESIZE] = 1
             event.disable()
         total = event.read().values[0]
-        wait_for(lambda: drain() >= total, "the samples")
-        assert len(seen) == len({record[0] for record in seen}) == total
+        if read:
+            wait_for(lambda: drain() >= total, "the samples")
+            assert len(seen) == len({record[0] for record in seen}) == total
+        return total
 
     with Event(attr, cpu=cpu) as event:
         rings.by_cpu[cpu].connect(event)
@@ -66,4 +70,26 @@ def test_the_records_of_an_earlier_lap_are_not_taken_for_a_stall(faults):
         take(190)
         count, until_s = drain(), time.monotonic() + 0.03
         wait_for(lambda until_s=until_s: time.monotonic() > until_s, "the records to be old")
-        assert drain() == count and not rings.by_cpu[cpu].stalled_ns
+        assert drain() == count and not rings.by_cpu[cpu].stalled_ns and not rings.spoilt
+
+
+@pytest.mark.parametrize("is_stalled", [False, True])
+@pytest.mark.parametrize("record", [0, 40])
+@pytest.mark.parametrize(
+    ("offset", "damage"),
+    [(0, bytes(64)), (6, struct.pack("H", 112)), (6, struct.pack("H", 48)), (32, struct.pack("Q", 7))],
+    ids=["no header", "too long", "too short", "no time"],
+)
+def test_a_spoilt_record_costs_only_its_neighbours_and_is_told(faults, is_stalled, record, offset, damage):
+    rings, cpu, take, drain = faults
+    take(20)
+    total, ring = take(100, read=False), rings.by_cpu[cpu]
+    copy, at = bytearray(ring._data), ring.position + 64 * record + offset
+    copy[at : at + len(damage)] = damage
+    ring._data.release()
+    ring._data = memoryview(copy)
+    frozen = ctypes.c_uint64(ring._tail)
+    if is_stalled:
+        ring._head_address = ctypes.addressof(frozen)
+    wait_for(lambda: drain() >= total - 2, "the other samples")
+    assert rings.spoilt and bool(ring.stalled_ns) == is_stalled
