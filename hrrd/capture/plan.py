@@ -13,7 +13,7 @@ from hrrd.capture.counters import CPU_TIME, Counter, choose_counters, may_count_
 from hrrd.capture.exit_records import has_exit_records
 from hrrd.capture.options import CaptureOptions
 from hrrd.errors import PerfError, UsageError
-from hrrd.host.files import SYS_ROOT
+from hrrd.host.files import PROC_ROOT, SYS_ROOT, read_text
 from hrrd.perf import Attr, Decoder, Event, Group, ReadFormat, SampleType, parse_event
 from hrrd.perf.abi import Breakpoint
 from hrrd.perf.counts import ReadLayout
@@ -29,7 +29,14 @@ SIDE_BAND = {"task": 1, "comm": 1, "comm_exec": 1, "mmap": 1, "mmap2": 1}
 
 _INHERITED = ("group-read", "fallback")
 _MAX_STACK_BYTES = 65528
+_SHIFTED_CLOCK = "a time namespace shifts the monotonic clock away from the kernel's records; run hrrd outside it"
 _NO_WAIT_STACKS = "where threads wait is unknown: that needs CAP_PERFMON or kernel.perf_event_paranoid=1"
+
+
+def clock_problem() -> str | None:
+    """Records bear the host's time, which must be ours for them to be put in order."""
+    offsets = (read_text(PROC_ROOT / "self/timens_offsets") or "").split()
+    return _SHIFTED_CLOCK if offsets[:1] == ["monotonic"] and offsets[1:3] != ["0", "0"] else None
 
 
 @dataclass(eq=False)
@@ -50,6 +57,8 @@ class Plan:
             raise UsageError(problem)
         if options.strategy == "procfs":
             return cls(options, procfs_counters(), {}, None, "procfs")
+        if problem := clock_problem():
+            raise PerfError(errno.ETIME, problem)
         counters, absent = choose_counters(options.events, sys_root)
         period = options.period or (10**9 // options.frequency_hz if counters[0].info.is_time else None)
         if period and counters[0].info.is_time and (problem := sample_rate_problem(10**9 // period)):

@@ -14,7 +14,7 @@ from hrrd import __version__
 from hrrd.capture.bystanders import kernel_hides_mappings
 from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS
 from hrrd.capture.options import CaptureOptions
-from hrrd.capture.plan import Plan
+from hrrd.capture.plan import Plan, clock_problem
 from hrrd.capture.pyspy import find_py_spy
 from hrrd.capture.rings import Rings
 from hrrd.discovery.netlink import Netlink
@@ -77,7 +77,7 @@ def _host(sys_root: Path) -> dict[str, Any]:
 
 def _try_capture(sys_root: Path) -> Iterator[Source]:
     """Every event is opened on this process alone."""
-    if refusal := _refusal("task-clock:u"):
+    if refusal := _refusal("task-clock:u") or clock_problem():
         yield Source("perf", "off", refusal)
         return
     limited = _refusal("task-clock")

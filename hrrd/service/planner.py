@@ -10,7 +10,7 @@ from hrrd.capture.plan import Plan
 from hrrd.errors import PerfError
 from hrrd.records import SourceStatus
 
-_REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS)
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ETIME)
 
 
 class Planner:

@@ -38,6 +38,19 @@ def test_a_user_namespace(may_count_kernel):
     assert "user namespace" in doctor(*prefix)["perf"]["reason"]
 
 
+def test_a_shifted_clock(may_count_kernel, tmp_path, serve, named):
+    prefix = ["unshare", "--time", "--monotonic", "1000"]
+    require(subprocess.run([*prefix, "true"], capture_output=True).returncode == 0, "cannot make a time namespace")
+    perf = doctor(*prefix)["perf"]
+    assert perf["state"] == "off" and "time namespace" in perf["reason"]
+    done = hrrd("record", "-o", tmp_path / "out", "--", "true", prefix=prefix, check=False)
+    assert done.returncode and "time namespace" in done.stderr
+    target = named("forever", 3000)
+    daemon = serve("--comm", named.name, prefix=prefix)
+    daemon.wait_for_cpu(target.pid, 0.1)
+    assert "time namespace" in daemon.log
+
+
 def test_the_locked_memory_limit(may_count_kernel):
     rings = doctor("prlimit", "--memlock=0", *as_user(NOBODY, "perfmon"))["rings"]
     assert rings["state"] == "degraded" and "ulimit -l" in rings["reason"]
