@@ -12,6 +12,8 @@ from pathlib import Path
 from tests.lab.kernels import SEARCH_PATH, LabError, run
 
 PYTEST = [sys.executable, "-m", "pytest", "-v", "--color=no", "--tb=short", "--durations=5"]
+# With these an emulated Python starts in half the time.
+_FOR_SPEED = "mitigations=off norandmaps init_on_alloc=0"
 _KERNEL_TROUBLE = re.compile(r"Oops|BUG:|Kernel panic|WARNING: CPU")
 
 
@@ -64,7 +66,7 @@ def _boot(kernel, command, *, environment=None, timeout_s=None, memory_mib=2048,
             *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
             *("-serial", f"file:{log}", "-serial", "stdio", "-serial", f"file:{result}"),
             *("-kernel", kernel.image, "-initrd", _build_initramfs(kernel, command, environment or {}, folder)),
-            *("-append", "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off pcie_port_pm=off"),
+            *("-append", f"console=ttyS0 loglevel=5 panic=-1 oops=panic pcie_port_pm=off {_FOR_SPEED}"),
             *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
             *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host,addr=08.0"),
             *_cards(),
