@@ -37,12 +37,12 @@ def require_root():
     require(os.geteuid() == 0, "needs root")
 
 
-def wait_for(condition, what, timeout=60):
+def wait_for(condition, what, timeout=60, poll_s=0.02):
     """Poll until `condition` gives something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(poll_s)
     return result
 
 

@@ -32,6 +32,7 @@ def test_the_status_of_another_users_process_is_right_or_unknown(serve, spawn, n
     targets = [spawn(*as_user(OTHER_USER), "sh", "-c", f"echo ready; {script}; :", ready=True) for script in scripts]
     daemon = serve(*(f"--pid={target.pid}" for target in targets), prefix=as_user(NOBODY, "perfmon"))
     for target in targets:
+        wait_for(lambda pid=target.pid: daemon.is_capturing(pid), "the capture")
         target.communicate("\n")
     ends = [process["end"] for process in sorted(daemon.finish(), key=lambda process: process["pid"])]
     known = [{"exit_code": 3}, {"signal": signal.SIGTERM}, {"exit_code": 0}]

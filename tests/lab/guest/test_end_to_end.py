@@ -13,7 +13,7 @@ from pytest import approx
 
 from hrrd.archive import open_archive
 from tests.lab.guest.cards import INTEGRATED, THIRD
-from tests.support import HRRD, NOBODY, OTHER_USER, hrrd, report, require_program, wait_for
+from tests.support import HRRD, NOBODY, OTHER_USER, report, require_program, wait_for
 
 ADDRESS = "127.0.0.1:9713"
 
@@ -51,14 +51,34 @@ def metric(text, name, **labels):
     return next((s.value for s in samples if s.name == name and labels.items() <= s.labels.items()), None)
 
 
-def test_record_keeps_the_used_gpu_at_full_rate_and_shows_its_stall(bind, worker, perfmon, archive):
+def latest_second_is_at(archive, share):
+    """Whether both the third card's compute engine and its client have had that share, as far as is archived."""
+    if not os.path.isdir(archive):
+        return False
+    found = set()
+    with open_archive(archive) as opened:
+        for series, readings in (item for process in opened.processes() for item in process.readings().items()):
+            labels, latest = dict(series.labels), readings.time_ns > readings.time_ns[-1] - 1.2e9
+            is_compute = labels.get("engine") == "ccs0" or series.name == "gpu_process_busy"
+            if labels.get("pci_bdf") == THIRD and is_compute and labels.get("engine_class", "compute") == "compute":
+                steady = abs(readings.value[latest] / readings.span_ns[latest] - share) <= share / 40
+                found |= {series.name} if steady.all() and readings.span_ns[latest].sum() > 1e9 else set()
+    return found >= {"gpu_engine_busy", "gpu_process_busy"}
+
+
+def test_record_keeps_the_used_gpu_at_full_rate_and_shows_its_stall(bind, worker, perfmon, archive, spawn):
     used = bind(THIRD, "xe")
     worker(bind(INTEGRATED, "i915"), OTHER_USER).submit("vcs0", 20)
-    # Only shell built-ins write to the GPU, and the sleeps do not inherit it, so there is one client and one holder.
-    script = "for percent in 80 0 80; do echo ccs0 $percent 600000 >&2; sleep 2 2>&-; done"
+    # Only shell built-ins write to the GPU, so there is one client and one holder.
+    script = "while read percent; do echo ccs0 $percent 600000 >&2; done"
     with open(used.node(), "wb") as node:
         command = ["bash", "-c", f"exec 2>&{node.fileno()} {node.fileno()}>&-; {script}"]
-        hrrd("record", "-o", archive, "--", *command, prefix=perfmon, pass_fds=[node.fileno()])
+        recorder = spawn(*perfmon, *HRRD, "record", "-o", archive, "--", *command, pass_fds=[node.fileno()])
+    for percent in (80, 0, 80):
+        recorder.stdin.write(f"{percent}\n")
+        wait_for(lambda share=percent / 100: latest_second_is_at(archive, share), f"a second at {percent}%", poll_s=0.5)
+    recorder.communicate()
+    assert recorder.returncode == 0
     [process] = [process for process in report(archive)["processes"] if process["comm"] == "bash"]
 
     assert summary(process, "gpu_engine_busy", pci_bdf=INTEGRATED, engine="vcs0")["share"] == approx(0.2, abs=0.01)

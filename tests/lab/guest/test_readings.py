@@ -8,7 +8,18 @@ import subprocess
 import pytest
 from pytest import approx
 
-from tests.lab.guest.cards import FIRST, I915_ENGINES, INTEGRATED, SECOND, THIRD, XE_ENGINES, engines, series, shares
+from tests.lab.guest.cards import (
+    FIRST,
+    I915_ENGINES,
+    INTEGRATED,
+    SECOND,
+    THIRD,
+    XE_ENGINES,
+    engines,
+    engines_once_all_answer,
+    series,
+    shares,
+)
 from tests.support import NOBODY, OTHER_USER, as_user, hrrd
 
 POINT = 0.01
@@ -87,7 +98,7 @@ def test_xe_agrees_with_perf_stat(bind, worker, perfmon):
 
 
 @pytest.mark.one_kernel
-def test_four_cards_at_once(bind, worker, perfmon):
+def test_four_cards_at_once(bind, worker, perfmon, spawn):
     cards = {
         INTEGRATED: bind(INTEGRATED, "xe"),
         FIRST: bind(FIRST, "i915", gts=2),
@@ -97,9 +108,9 @@ def test_four_cards_at_once(bind, worker, perfmon):
     loads = {INTEGRATED: 10, FIRST: 40, SECOND: 70, THIRD: 100}
     pids = {address: worker(cards[address]).submit("rcs0", percent).pid for address, percent in loads.items()}
     cards[FIRST].control("throttle 1")
-    devices, sources = engines(perfmon)
+    devices, sources = engines_once_all_answer(perfmon, spawn)
 
-    assert {source["state"] for name, source in sources.items() if name != "gpu:fdinfo"} == {"working"}
+    assert not [source for name, source in sources.items() if name != "gpu:fdinfo" and source["state"] != "working"]
     for address, device in devices.items():
         groups = shares(device["groups"], "type")
         assert device["busy_share"] == groups["ZES_ENGINE_GROUP_ALL"] == approx(loads[address] / 100, abs=POINT)
