@@ -175,10 +175,10 @@ def test_an_unused_card_is_let_go_to_sleep(bind, worker, start_monitor, monkeypa
 
 @pytest.mark.one_kernel
 def test_xe_is_read_again_when_an_unwatched_process_uses_it(bind, worker, start_monitor, monkeypatch):
-    monkeypatch.setattr(power, "LINGER_NS", 10**9)
     card = bind(THIRD, "xe")
     monitor = start_monitor()
     observe(monitor, THIRD, 0.1)
+    monkeypatch.setattr(power, "LINGER_NS", 10**9)
     wait_for(lambda: card.counts()["events"] == 0, "the events to be closed")
     probes = card.counts()["refusals"]
     let_it_read(monitor, 3)
