@@ -1,6 +1,8 @@
 """What many tests need: requirements, waiting, and running hrrd."""
 
+import contextlib
 import functools
+import io
 import json
 import os
 import shutil
@@ -10,6 +12,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+from hrrd.cli import main
 
 ROOT = Path(__file__).parent.parent
 HRRD = [sys.executable, "-m", "hrrd"]
@@ -37,12 +41,12 @@ def require_root():
     require(os.geteuid() == 0, "needs root")
 
 
-def wait_for(condition, what, timeout=60, poll_s=0.02):
+def wait_for(condition, what, timeout=60):
     """Poll until `condition` gives something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(poll_s)
+        time.sleep(0.3 if IN_GUEST else 0.02)  # emulated, a scrape is dear for both sides
     return result
 
 
@@ -76,4 +80,8 @@ def hrrd(*args, check=True, prefix=(), **options):
 
 
 def report(*args, **options):
+    if IN_GUEST and not options:  # an emulated Python takes seconds to start, and a report is the same on any kernel
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert main(["report", *map(str, args), "--json"]) == 0
+        return json.loads(printed.getvalue())
     return json.loads(hrrd("report", *args, "--json", **options).stdout)

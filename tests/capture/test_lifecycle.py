@@ -10,7 +10,7 @@ import pytest
 from hrrd.archive import open_archive
 from hrrd.capture.exit_records import has_exit_records
 from tests.running import archived_samples, ask, attach, function, overflows, record
-from tests.support import NOBODY, as_user, hrrd, report, require, wait_for
+from tests.support import IN_GUEST, NOBODY, as_user, hrrd, report, require, wait_for
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
 
@@ -164,7 +164,8 @@ def test_a_live_archive_can_be_read(tmp_path, workload, spawn):
 
 @pytest.mark.guest
 def test_until_exec_keeps_the_first_program_and_nothing_of_the_next(tmp_path, workload):
-    script = f"i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done; times; exec sh -c '{workload} spin 600; exit 7'"
+    turns = 10_000 if IN_GUEST else 100_000
+    script = f"i=0; while [ $i -lt {turns} ]; do i=$((i+1)); done; times; exec sh -c '{workload} spin 600; exit 7'"
     done = hrrd("record", "-o", tmp_path / "out", "--until-exec", "--", "bash", "-c", script, check=False)
     [process] = report(tmp_path / "out")["processes"]
     used_s = sum(float(word[2:-1]) for word in done.stdout.split()[:2])

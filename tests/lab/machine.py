@@ -11,8 +11,7 @@ from pathlib import Path
 
 from tests.lab.kernels import SEARCH_PATH, LabError, run
 
-PYTEST = [sys.executable, "-m", "pytest", "-v", "--color=no", "--tb=short", "--durations=5"]
-# With these an emulated Python starts in half the time.
+# With these an emulated Python starts sooner.
 _FOR_SPEED = "mitigations=off norandmaps init_on_alloc=0"
 _KERNEL_TROUBLE = re.compile(r"Oops|BUG:|Kernel panic|WARNING: CPU")
 

@@ -2,13 +2,16 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 
 from tests import programs
 from tests.lab.kernels import prepare
-from tests.lab.machine import PYTEST, boot
+from tests.lab.machine import boot
 
 GUEST_TIMEOUT_S = 840
+_PYTEST = [sys.executable, "-m", "pytest", "-p", "timeout", "-v", "--color=no", "--tb=short", "--durations=5"]
+_ENVIRONMENT = {"CI": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # or pytest would compile all of Hypothesis anew
 _FILES = ["tests/lab/guest", "tests/capture", "tests/service/test_doctor.py", "tests/service/test_endings.py"]
 # On 6.1 the strategy `auto` is the fallback, so the cases that force it would only repeat the others.
 _SUITES = {
@@ -23,5 +26,5 @@ def run_tests(version):
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         programs.build_for_guests(folder)
-        options = {"environment": {"CI": "1", "HRRD_TEST_PROGRAMS": folder}, "stdin": subprocess.DEVNULL}
-        return boot(prepare(version), [*PYTEST, *arguments], timeout_s=GUEST_TIMEOUT_S, **options)
+        options = {"environment": {**_ENVIRONMENT, "HRRD_TEST_PROGRAMS": folder}, "stdin": subprocess.DEVNULL}
+        return boot(prepare(version), [*_PYTEST, *arguments], timeout_s=GUEST_TIMEOUT_S, **options)

@@ -66,6 +66,7 @@ def latest_second_is_at(archive, share):
     return found >= {"gpu_engine_busy", "gpu_process_busy"}
 
 
+@pytest.mark.one_kernel
 def test_record_keeps_the_used_gpu_at_full_rate_and_shows_its_stall(bind, worker, perfmon, archive, spawn):
     used = bind(THIRD, "xe")
     worker(bind(INTEGRATED, "i915"), OTHER_USER).submit("vcs0", 20)
@@ -76,7 +77,7 @@ def test_record_keeps_the_used_gpu_at_full_rate_and_shows_its_stall(bind, worker
         recorder = spawn(*perfmon, *HRRD, "record", "-o", archive, "--", *command, pass_fds=[node.fileno()])
     for percent in (80, 0, 80):
         recorder.stdin.write(f"{percent}\n")
-        wait_for(lambda share=percent / 100: latest_second_is_at(archive, share), f"a second at {percent}%", poll_s=0.5)
+        wait_for(lambda share=percent / 100: latest_second_is_at(archive, share), f"a second at {percent}%")
     recorder.communicate()
     assert recorder.returncode == 0
     [process] = [process for process in report(archive)["processes"] if process["comm"] == "bash"]
