@@ -51,6 +51,7 @@ def test_the_status_of_a_process_that_nobody_collects(serve, spawn):
 
 
 @pytest.mark.guest_only
+@pytest.mark.one_kernel
 def test_a_process_killed_at_its_cgroups_limit_is_shown_so_with_its_memory(serve, named, spawn, cgroup):
     limited = cgroup(memory_limit=64 << 20)
     # The shell ends a moment after its child, and must not be taken for the victim.

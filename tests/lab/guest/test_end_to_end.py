@@ -96,6 +96,7 @@ def test_record_keeps_the_used_gpu_at_full_rate_and_shows_its_stall(bind, worker
         assert readings.span_ns[between][shares[between] == 0].sum() > 1e9, shares
 
 
+@pytest.mark.one_kernel
 def test_serve_exports_and_archives_through_an_unbind(bind, worker, perfmon, archive, cleanup, tmp_path):
     card = bind(INTEGRATED, "i915")
     mine, theirs = worker(card).submit("rcs0", 30), worker(card, OTHER_USER).submit("rcs0", 15)

@@ -45,6 +45,7 @@ def let_it_read(monitor, seconds):
     wait_for(lambda: any(r.time_ns > end_ns for r in monitor.take().by_pid.get(os.getpid(), ())), "later readings")
 
 
+@pytest.mark.one_kernel
 def test_udev_announces_a_gpu_long_before_the_rescan(bind, start_monitor, monkeypatch):
     monkeypatch.setattr(hotplug, "RESCAN_S", 3600)
     waits, wait = [], hotplug.Hotplug.wait
@@ -155,6 +156,7 @@ def test_a_suspended_card_is_not_woken(bind, worker, start_monitor):
     assert observe(monitor, THIRD) == approx(0.35, abs=0.01)
 
 
+@pytest.mark.one_kernel
 def test_an_unused_card_is_let_go_to_sleep(bind, worker, start_monitor, monkeypatch):
     monkeypatch.setattr(power, "LINGER_NS", 2 * 10**9)
     cards = [bind(INTEGRATED, "i915"), bind(THIRD, "xe")]

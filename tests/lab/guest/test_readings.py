@@ -149,6 +149,7 @@ def test_sriov_functions_are_counted_apart(bind, worker, perfmon):
     assert busy == approx([0, 0.45e9], abs=POINT * 1e9)
 
 
+@pytest.mark.one_kernel
 def test_xe_without_a_pmu_still_has_clients(bind, worker, perfmon):
     worker(bind(THIRD, "xe", pmu=0)).submit("rcs0", 40)
     device = engines(perfmon, 2)[0][THIRD]
