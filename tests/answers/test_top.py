@@ -6,9 +6,12 @@ import re
 import select
 import termios
 
+import pytest
+
 from tests.support import HRRD, hrrd, wait_for
 
 
+@pytest.mark.slow
 def test_it_shows_a_process_with_its_hottest_function(serve, named):
     target = named("forever", env={"WORKLOAD_NAME": "a\x1b[2Jb"})
     daemon = serve("--pid", target.pid)

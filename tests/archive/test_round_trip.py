@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -114,6 +115,7 @@ def batches_in(path):
 
 
 @given(batch_lists(), st.sampled_from([1, 1 << 20]))
+@pytest.mark.slow
 def test_any_batches_come_back_from_the_folder_and_from_a_pack(batches, segment_bytes):
     with tempfile.TemporaryDirectory() as name:
         base = Path(name)
@@ -123,6 +125,7 @@ def test_any_batches_come_back_from_the_folder_and_from_a_pack(batches, segment_
         assert rows_of(batches_in(base / "packed")) == rows_of(batches)
 
 
+@pytest.mark.slow
 def test_a_batch_beyond_one_segments_limits_is_spread_over_several(base, folder):
     thread, outer = Thread(1, "t"), [Frame(MODULE, n, Function(0, "f")) for n in range(1100)]
     stacks = [Stack(tuple(outer[n:] + outer[:n])) for n in range(600)]

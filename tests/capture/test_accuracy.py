@@ -122,6 +122,7 @@ def test_the_fallback_leaves_out_what_it_cannot_know(tmp_path, workload):
 @pytest.mark.guest
 @pytest.mark.both_kernels
 @STRATEGIES
+@pytest.mark.slow
 def test_a_familys_total_holds_its_short_children_and_threads(tmp_path, workload, strategy, stolen_ns):
     processes, printed = record(tmp_path, "--strategy", strategy, "--", workload, "forks", 40, 5, input="\n\n")
     truth = json.loads(printed.splitlines()[1])
@@ -137,6 +138,7 @@ def test_a_familys_total_holds_its_short_children_and_threads(tmp_path, workload
 
 
 @STRATEGIES
+@pytest.mark.slow
 def test_short_children_are_counted_though_not_sampled(tmp_path, workload, strategy):
     loop = f"for i in $(seq 300); do {workload} spin 3; done"
     stat = [require_program("perf"), "stat", "-x,", "-o", tmp_path / "stat", "-e", "task-clock"]
@@ -155,6 +157,7 @@ def test_short_children_are_counted_though_not_sampled(tmp_path, workload, strat
     assert "counted but not sampled" in hrrd("report", tmp_path / "out").stdout.splitlines()[0]
 
 
+@pytest.mark.slow
 def test_a_real_program(tmp_path, may_count_kernel):
     data = tmp_path / "data"
     data.write_bytes(subprocess.run(["seq", "400000"], capture_output=True, check=True).stdout)

@@ -17,6 +17,7 @@ STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
 
 @pytest.mark.guest
 @STRATEGIES
+@pytest.mark.slow
 def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_path, workload, spawn, strategy):
     target = spawn(workload, "breed", 1500, 200, ready=True)
     # Sampling every 50th fault makes the number of samples exact, too.
@@ -117,6 +118,7 @@ def test_attaching_takes_in_the_children_that_exist(tmp_path, workload, spawn):
     assert child["functions"][0]["name"] == "hot"
 
 
+@pytest.mark.slow
 def test_a_set_uid_program_is_attached_again(shared_path, workload):
     prefix = as_user(NOBODY, "perfmon")
     require(not os.statvfs(shared_path).f_flag & os.ST_NOSUID, "the temporary folder is mounted nosuid")

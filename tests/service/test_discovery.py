@@ -14,6 +14,7 @@ from tests.support import NOBODY, OTHER_USER, as_user, hrrd, report, require_pro
 PERFMON = pytest.fixture(lambda: as_user(NOBODY, "perfmon"), name="perfmon")
 
 
+@pytest.mark.slow
 def test_cap_perfmon_alone_captures_another_users_real_program(serve, spawn, perfmon, shared_path):
     name = unique_name()
     program = shutil.copy(require_program("xz"), shared_path / name)
@@ -31,6 +32,7 @@ def test_cap_perfmon_alone_captures_another_users_real_program(serve, spawn, per
         assert "lzma" in process["functions"][0]["module"]
 
 
+@pytest.mark.slow
 def test_rules_include_and_exclude_with_their_own_options(serve, named, shared_path):
     config = shared_path / "hrrd.toml"
     config.write_text(f"""

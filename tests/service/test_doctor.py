@@ -38,6 +38,7 @@ def test_a_user_namespace(may_count_kernel):
     assert "user namespace" in doctor(*prefix)["perf"]["reason"]
 
 
+@pytest.mark.slow
 def test_a_shifted_clock(may_count_kernel, tmp_path, serve, named):
     prefix = ["unshare", "--time", "--monotonic", "1000"]
     require(subprocess.run([*prefix, "true"], capture_output=True).returncode == 0, "cannot make a time namespace")

@@ -57,6 +57,7 @@ ALERTS = {
 }
 
 
+@pytest.mark.slow
 def test_each_alert_fires_when_it_should_and_not_before(tmp_path):
     rules = ROOT / "monitoring/alerts.yaml"
     assert {rule["alert"] for rule in yaml.safe_load(rules.read_text())["groups"][0]["rules"]} == set(ALERTS)

@@ -73,6 +73,7 @@ def test_the_manual_has_every_key():
     ] == []
 
 
+@pytest.mark.slow
 def test_a_reload_takes_new_rules_and_a_bad_file_keeps_the_old(serve, named, shared_path):
     target, config = named("forever", 3000), shared_path / "hrrd.toml"
     config.write_text(f'comm = "^nothing-{named.name}"')

@@ -55,6 +55,7 @@ def test_a_folder_of_symbols_gives_names_and_lines_later(tmp_path, split):
     assert "void leaf" in Path(line["file"]).read_text().splitlines()[line["line"] - 1]
 
 
+@pytest.mark.slow
 def test_debuginfod_is_asked_only_when_told(tmp_path, split):
     build_id = re.search(r"Build ID: (\w+)", run("readelf", "-n", split[0]))[1]
     (served := tmp_path / "www/buildid" / build_id).mkdir(parents=True)

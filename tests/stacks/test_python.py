@@ -64,6 +64,7 @@ def test_a_perf_map_in_other_namespaces_and_a_forked_child(tmp_path, spawn):
     assert function(child, "squeeze")["total_samples"] > 0.9 * child["samples"] > 5
 
 
+@pytest.mark.slow
 def test_py_spy_is_a_second_profile(tmp_path):
     environment = os.environ | {"PYTHONPERFSUPPORT": "0"}
     [process], _ = record(tmp_path, "--python", "--", sys.executable, "-c", SCRIPT, 3, env=environment)

@@ -90,6 +90,7 @@ def test_no_stack_memory_reaches_the_archive(tmp_path, shapes):
     assert b"outer" in plain and b"hunter2" not in plain + data
 
 
+@pytest.mark.slow
 def test_xz_is_complete_and_agrees_with_perf(tmp_path, may_count_kernel):
     (data := tmp_path / "data").write_bytes(subprocess.check_output(["seq", "500000"]))
     perf = [require_program("perf"), "record", "-N", "-e", "task-clock", "-F", "997", "-o", tmp_path / "perf.data"]
@@ -109,6 +110,7 @@ def test_a_cpython_script_is_complete(tmp_path, may_count_kernel):
     assert "--python" in hrrd("report", tmp_path / "out").stdout
 
 
+@pytest.mark.slow
 def test_a_slow_worker_costs_samples_but_no_weight(tmp_path, workload, spawn):
     target = spawn("env", "WORKLOAD_DEEP=1", workload, "obey", ready=True)
     recorder = attach(spawn, tmp_path / "out", target.pid, "-F", 999)
