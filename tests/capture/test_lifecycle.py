@@ -34,7 +34,8 @@ def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_
         if thread["counters"].get("page-faults:u", 0) >= least and thread["tid"] not in (target.pid, -1)
     ]
     assert len(tids) > 50
-    spoilt = 2 * len(process["gaps"])  # threads that exit at once can make the kernel mix two records
+    # Threads that exit at once can make the kernel mix two records, or drop one.
+    spoilt = sum(2 if "one place" in gap["reason"] else gap["lost"] for gap in process["gaps"])
     assert len(tids - {thread["tid"] for thread in workers}) <= 4 + spoilt  # the main thread and the three that breed
     samples = [thread["samples"] for thread in workers if thread["counters"]["page-faults:u"] <= 230]
     assert max(samples) <= 4

@@ -110,7 +110,7 @@ def test_four_cards_at_once(bind, worker, perfmon, spawn):
     cards[FIRST].control("throttle 1")
     devices, sources = engines_once_all_answer(perfmon, spawn)
 
-    assert not [source for name, source in sources.items() if name != "gpu:fdinfo" and source["state"] != "working"]
+    assert {source["state"] for name, source in sources.items() if name != "gpu:fdinfo"} == {"working"}, sources
     for address, device in devices.items():
         groups = shares(device["groups"], "type")
         assert device["busy_share"] == groups["ZES_ENGINE_GROUP_ALL"] == approx(loads[address] / 100, abs=POINT)
