@@ -62,6 +62,10 @@ class CpuRing(Ring):
             length = end
         return length
 
+    def has_unannounced(self) -> bool:
+        """Whether a record follows `position` that may be too young to be read."""
+        return bool(self.stalled_ns or self._end_of_next(0, time.monotonic_ns() + 10**9, _SHORT_SEARCH))
+
     def cut(self, records: list[Raw], cpu: int, offset: int, length: int) -> bool:
         """Add the records in a stretch, which may wrap round the end. False if a spoilt one was passed over."""
         sample, append, area, ring_size = SAMPLE, records.append, self._data, self.size

@@ -201,6 +201,8 @@ class Recorder:
             attachment.stop()
         self._gpu.flush()
         self.drain()
+        if self.rings.wait_for_unannounced():
+            self.drain()
         self._pyspy.close()
         self._collect(_CLOSE_PATIENCE_S)
         self.after_drain()

@@ -143,6 +143,12 @@ class Rings:
             self.renew()
         return horizon_ns
 
+    def wait_for_unannounced(self) -> bool:
+        """For after the last drain, which leaves a stalled ring's newest records. True if another must follow."""
+        if is_needed := any(ring.has_unannounced() for ring in self.by_cpu.values()):
+            time.sleep(2 * WRITE_NS / 1e9)
+        return is_needed
+
     def _stretches(self, taken: list[tuple[int, CpuRing, int]], others: list[Raw]) -> list[Samples]:
         if sum(length for _, _, length in taken) < _MANY_BYTES * len(taken) or self.for_waits:
             return []

@@ -64,6 +64,18 @@ def test_a_stalled_ring_loses_nothing_and_is_replaced(faults):
         assert rings.by_cpu[cpu] is not ring and not rings.by_cpu[cpu].stalled_ns
 
 
+def test_the_newest_records_of_a_stalled_ring_are_waited_for_at_the_end(faults):
+    rings, cpu, take, drain = faults
+    take(20)
+    assert not rings.wait_for_unannounced()
+    frozen = ctypes.c_uint64(rings.by_cpu[cpu]._tail)
+    rings.by_cpu[cpu]._head_address = ctypes.addressof(frozen)
+    total = take(5, read=False)
+    drain()
+    assert rings.wait_for_unannounced()
+    assert drain() == total
+
+
 def test_the_records_of_an_earlier_lap_are_not_taken_for_a_stall(faults):
     rings, cpu, take, drain = faults
     for _ in range(12):
