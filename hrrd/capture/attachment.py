@@ -49,8 +49,9 @@ class Wiring:
     origins: dict[int, Origin] = field(default_factory=dict)
     retired: deque[tuple[int, list[int]]] = field(default_factory=deque)
 
-    def forget_retired(self) -> None:
-        while self.retired and self.retired[0][0] + _ID_GRACE_NS < time.monotonic_ns():
+    def forget_retired(self, drained_ns: int) -> None:
+        """By how far the rings have been read, and not by the clock: on a starved host one step can take seconds."""
+        while self.retired and self.retired[0][0] + _ID_GRACE_NS < drained_ns:
             for event_id in self.retired.popleft()[1]:
                 del self.origins[event_id]
 

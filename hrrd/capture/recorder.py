@@ -32,7 +32,7 @@ from hrrd.errors import PerfError
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cgroups import UNIFIED, Cgroup
 from hrrd.host.cpus import cpu_generations
-from hrrd.host.procfs import Stat
+from hrrd.host.procfs import Stat, process_cpu_ns
 from hrrd.records import Note, gap
 from hrrd.stacks.kernel import kernel_names_visible
 from hrrd.stacks.maps import AddressSpace, Files
@@ -245,7 +245,7 @@ class Recorder:
         """For records of which it is not known whose they were."""
         self._records_were_lost = True
         for process in self.processes.values():
-            if process.has_run:
+            if process.has_run or process_cpu_ns(process.pid) != process.cpu_ns:
                 process.batch.notes.append(loss)
 
     def _note_losses(self, now_ns: int, why: str = "the kernel dropped samples, although its ring had room") -> None:
@@ -279,7 +279,7 @@ class Recorder:
             if is_over:
                 attachment.close()
         self.attachments = [a for a in self.attachments if a.members or not a.is_closed]
-        self._wiring.forget_retired()
+        self._wiring.forget_retired(self._drained_ns)
         if self._tracker.bystanders:
             self._tracker.bystanders.sweep(records_were_lost=lost)
         if is_slow_turn and not last:

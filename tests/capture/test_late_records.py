@@ -1,0 +1,59 @@
+"""What the kernel writes while the recorder is busy with something else. The recorder is stepped by hand."""
+
+import pytest
+
+from hrrd.archive.store import Store
+from hrrd.archive.writer import WriterOptions
+from hrrd.capture import attacher, attachment, recorder
+from hrrd.capture.describe import Describer
+from hrrd.capture.options import CaptureOptions
+from hrrd.capture.plan import Plan
+from hrrd.capture.rings import Rings
+from hrrd.gpu.monitor import GpuMonitor
+from hrrd.host.procfs import Procfs
+from tests.running import ask
+from tests.support import report, wait_for
+
+
+@pytest.fixture
+def attached(tmp_path, monkeypatch):
+    """Makes a recorder of a process's every 50th fault, each of whose steps files a batch."""
+    monkeypatch.setattr(recorder, "_FLUSH_NS", 0)
+    monkeypatch.setattr(attacher, "_SETTLE_NS", 0)
+
+    def attach(target):
+        describer = Describer(Procfs(), {}, (), trust_environment=False)
+        made = recorder.Recorder(Store(str(tmp_path), WriterOptions()), GpuMonitor(), describer, Rings(), roll_up=False)
+        plan = Plan.make(CaptureOptions(events=("page-faults:u",), period=50, stacks="fp"))
+        made.open_folder(made.attach(Procfs().stat(target.pid), made.new_attachment(plan)))
+        made.step()
+        return made
+
+    return attach
+
+
+def test_samples_outlive_their_events_however_long_a_step_takes(tmp_path, workload, spawn, attached, monkeypatch):
+    monkeypatch.setattr(attachment, "_ID_GRACE_NS", 0)  # as if the step took longer than that
+    target = spawn(workload, "crowd", 20, 1000, ready=True)
+    wait_for(lambda: len(Procfs().tids(target.pid)) == 22, "the threads")
+    capturing = attached(target)
+    capturing.after_drain = lambda: target.returncode is None and target.communicate("\n")
+    capturing.step()
+    capturing.close()
+    [process] = report(tmp_path)["processes"]
+    assert sum(thread["samples"] >= 10 for thread in process["threads"]) == 20
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_loss_is_told_to_a_process_that_has_just_woken_and_not_to_a_sleeper(
+    tmp_path, workload, spawn, attached, wakes
+):
+    target = spawn(workload, "obey", ready=True)
+    capturing = attached(target)
+    wait_for(lambda: capturing.step() or not capturing.processes[target.pid].has_run, "it to be seen asleep")
+    if wakes:
+        ask(target, 1)
+    capturing.rings.spoilt = True
+    capturing.close()
+    [process] = report(tmp_path)["processes"]
+    assert len(process["gaps"]) == wakes
