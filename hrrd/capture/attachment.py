@@ -156,14 +156,15 @@ class Attachment:
     def _open_group(self, anchor: _Anchor, cpu: int, members: list[tuple[int, Attr]], name: str, flags: int) -> None:
         places = tuple(place for place, _ in members)
         events: list[Event] = []
+        rings = self._wiring.rings
         for place, attr in members:
             event = Event(attr, anchor.target, cpu, leader=events[0] if events else None, flags=flags, name=name)
             if not events:
                 anchor.groups.append((places, events))
             events.append(event)
             self._opened += 1
-            # Members too: each writes its own exit record, and the leader's no longer holds their values.
-            self._wiring.rings.by_cpu[cpu].connect(event)
+            only_exits = self.plan.has_one_exit_record and not attr.sample_period and cpu in rings.for_exits
+            (rings.for_exits if only_exits else rings.by_cpu)[cpu].connect(event)
             anchor.ids.append(event.id)
             self._wiring.origins[anchor.ids[-1]] = Origin(self, place, places, anchor.ids[-len(events)])
 

@@ -85,6 +85,9 @@ class Plan:
         self.group_reads = self.strategy == "group-read"
         self.inherits = self.strategy in _INHERITED
         self.loses_exits = self.inherits and not has_exit_records()
+        self.has_one_exit_record = self.group_reads and not self.loses_exits
+        """Whether only a group's last member reports an exit. The kernel takes it out first, so it has all values.
+        Without group reads every member needs `inherit_stat`, to get its count back when events are swapped."""
         self.is_polled = not self.inherits and self.strategy != "cgroup"
         """Whether births and exits must be found in procfs, for want of records."""
         self.samples = self.strategy not in ("counting", "procfs")
@@ -134,7 +137,7 @@ class Plan:
     def members(self, cpu: int, *, on_exec: bool) -> list[tuple[int, Attr]]:
         """One CPU's group, with each member's place among the counters. Empty if the trigger cannot count there."""
         if (cpu, on_exec) not in self._members:
-            fields = dict(self._fields(), inherit_stat=self.inherits)
+            fields = dict(self._fields(), inherit_stat=self.inherits and not self.has_one_exit_record)
             members = [
                 (at, spec.attr(sample_type=COMMON_SAMPLE_TYPE, read_format=self.read_format, **fields))
                 for at in self._places()
@@ -143,6 +146,8 @@ class Plan:
             if members and members[0][0] == 0:
                 members = [(at, self._sampling(attr) if self._triggers(at) else attr) for at, attr in members]
                 members[0] = (0, members[0][1].replace(disabled=1, enable_on_exec=on_exec, **SIDE_BAND))
+                if self.has_one_exit_record:
+                    members[-1] = (members[-1][0], members[-1][1].replace(inherit_stat=1))
             else:
                 members = []
             self._members[cpu, on_exec] = members

@@ -92,7 +92,7 @@ class Recorder:
     def new_attachment(self, plan: Plan, cgroup: Cgroup | None = None, *, whole: bool = False) -> Attachment:
         """For processes to be attached or moved to. With `whole`, all that runs in the cgroup joins it by itself."""
         if plan.samples:
-            self._open_rings(for_waits=plan.has_wait_stacks)
+            self._open_rings(for_waits=plan.has_wait_stacks, for_exits=plan.has_one_exit_record)
         attachment = CgroupAttachment(plan, self._wiring, cgroup) if cgroup else Attachment(plan, self._wiring)
         self.attachments.append(attachment)
         if whole and isinstance(attachment, CgroupAttachment):
@@ -216,9 +216,11 @@ class Recorder:
         self._sampler.unwinder.close()
         self.rings.close()
 
-    def _open_rings(self, *, for_waits: bool = False) -> None:
+    def _open_rings(self, *, for_waits: bool = False, for_exits: bool = False) -> None:
         before = len(self.rings)
         self.rings.open(self.cpus, for_waits=for_waits)
+        if for_exits:
+            self.rings.open_for_exits()
         self.descriptors.used += len(self.rings) - before
 
     def _host_for(self, attachment: CgroupAttachment) -> CapturedProcess:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 RING_BYTES = 512 << 10
 _MIN_PAGES = 4
+_FEWEST_EXIT_BYTES, _MOST_EXIT_BYTES = 128 << 10, 1 << 20  # an exit takes about 150 bytes in every ring
 _MANY_BYTES = 16 << 10
 _header = struct.Struct("I2xH").unpack_from
 _time = itemgetter(0)
@@ -41,11 +42,17 @@ class Rings:
 
     The stacks of waits, which can come at any rate, have rings of their own, so that they never displace anything
     else. Where those are `rationed` they are emptied only by `renew`, and their size limits the rate.
+
+    Exit records have rings of their own too, if locked memory allows. They alone are written from other CPUs, and
+    could spoil the samples that they meet.
     """
 
     def __init__(self, ring_bytes: int = RING_BYTES, max_bytes: int | None = None, *, rationed: bool = False) -> None:
         self.by_cpu: dict[int, CpuRing] = {}
         self.for_waits: dict[int, CpuRing] = {}
+        self.for_exits: dict[int, CpuRing] = {}
+        self._tables = (self.by_cpu, self.for_waits, self.for_exits)
+        self._exit_pages = _MOST_EXIT_BYTES // mmap.PAGESIZE
         self.overflowed = self.spoilt = False
         self.shortage: str | None = None
         """Why the rings are smaller than is usual."""
@@ -55,27 +62,29 @@ class Rings:
         self._max_bytes, self._rationed = max_bytes, rationed
 
     def __len__(self) -> int:
-        return len(self.by_cpu) + len(self.for_waits)
+        return sum(map(len, self._tables))
 
     @property
     def locked_bytes(self) -> int:
-        return sum(ring.size + mmap.PAGESIZE for ring in (*self.by_cpu.values(), *self.for_waits.values()))
+        return sum(ring.size + mmap.PAGESIZE for table in self._tables for ring in table.values())
 
     def to_poll(self) -> list[Ring]:
-        return [*self.by_cpu.values(), *(() if self._rationed else self.for_waits.values())]
+        return [*(ring for _, ring in self._whole()), *(() if self._rationed else self.for_waits.values())]
+
+    def _whole(self) -> list[tuple[int, CpuRing]]:
+        """The rings from which nothing may be lost, with their CPUs."""
+        return [*self.by_cpu.items(), *self.for_exits.items()]
 
     def open(self, cpus: Collection[int], *, for_waits: bool = False) -> None:
         """Give a ring, or both rings, to each CPU that lacks one. Raises PerfError."""
         tables = (self.by_cpu, self.for_waits) if for_waits else (self.by_cpu,)
         missing = [(table, cpu) for table in tables for cpu in cpus if cpu not in table]
-        while self._max_bytes and self._pages > _MIN_PAGES and missing:
-            if self.locked_bytes + (self._pages + 1) * mmap.PAGESIZE * len(missing) <= self._max_bytes:
-                break
+        while missing and self._pages > _MIN_PAGES and not self._has_room(len(missing), self._pages):
             self._shrink("max_locked_memory allows no more")
         while True:
             try:
                 for table, cpu in missing:
-                    table[cpu] = self._new_ring(cpu)
+                    table[cpu] = _new_ring(cpu, self._pages)
                 return
             except PerfError as error:
                 for table, cpu in missing:
@@ -84,25 +93,27 @@ class Rings:
                     raise
                 self._shrink("the locked-memory limit allows no more; raise it (ulimit -l; systemd: LimitMEMLOCK=)")
 
+    def open_for_exits(self) -> None:
+        """Take what the other rings have left. A CPU without such a ring has its exit records among its samples."""
+        missing = [cpu for cpu in self.by_cpu if cpu not in self.for_exits]
+        self._exit_pages = min(self._exit_pages, self._pages // 2)
+        while missing and self._exit_pages * mmap.PAGESIZE >= _FEWEST_EXIT_BYTES:
+            if self._has_room(len(missing), self._exit_pages):
+                try:
+                    for cpu in missing:
+                        self.for_exits[cpu] = _new_ring(cpu, self._exit_pages)
+                    return
+                except PerfError:
+                    _close(self.for_exits, missing)
+            self._exit_pages //= 2
+
+    def _has_room(self, rings: int, pages: int) -> bool:
+        return not self._max_bytes or self.locked_bytes + (pages + 1) * mmap.PAGESIZE * rings <= self._max_bytes
+
     def _shrink(self, why: str) -> None:
         self._pages //= 2
         if self._pages * mmap.PAGESIZE < RING_BYTES:
             self.shortage = f"the rings hold only {self._pages * mmap.PAGESIZE >> 10} KiB each, as {why}"
-
-    def _new_ring(self, cpu: int) -> CpuRing:
-        attr = parse_event("dummy:u").attr(
-            disabled=1,
-            sample_type=COMMON_SAMPLE_TYPE,
-            watermark=1,
-            wakeup_watermark=self._pages * mmap.PAGESIZE // 4,
-            **COMMON_FIELDS,
-        )
-        owner = Event(attr, cpu=cpu, name=f"the ring of CPU {cpu}")
-        try:
-            return CpuRing(owner, self._pages)
-        except PerfError:
-            owner.close()
-            raise
 
     def drain(self, dispatch: Callable[[list[Raw]], None], dispatch_run: Callable[[Samples], None]) -> int:
         """Dispatch the records from before this call, in order, and give the time that they reach up to.
@@ -112,9 +123,9 @@ class Rings:
         Where there are many samples and nothing else, no merge is needed, and they go out in runs.
         """
         horizon_ns = time.monotonic_ns()
-        records, self._held = self._held, []
-        taken = [(cpu, ring, length) for cpu, ring in self.by_cpu.items() if (length := ring.waiting(horizon_ns))]
-        horizon_ns -= WRITE_NS * any(ring.stalled_ns for ring in self.by_cpu.values())
+        records, self._held, whole = self._held, [], self._whole()
+        taken = [(cpu, ring, length) for cpu, ring in whole if (length := ring.waiting(horizon_ns))]
+        horizon_ns -= WRITE_NS * any(ring.stalled_ns for _, ring in whole)
         for cpu, ring in self.for_waits.items():
             length, seen = ring.peek()[1], self._unrenewed.get(ring, 0)
             if length > seen:
@@ -145,7 +156,7 @@ class Rings:
 
     def wait_for_unannounced(self) -> bool:
         """For after the last drain, which leaves a stalled ring's newest records. True if another must follow."""
-        if is_needed := any(ring.has_unannounced() for ring in self.by_cpu.values()):
+        if is_needed := any(ring.has_unannounced() for _, ring in self._whole()):
             time.sleep(2 * WRITE_NS / 1e9)
         return is_needed
 
@@ -167,19 +178,37 @@ class Rings:
     def replace_stalled(self) -> bool:
         """Call it right after a drain. Gives whether a ring was replaced, during which records may have been lost."""
         now_ns = time.monotonic_ns()
-        due = [cpu for cpu, ring in self.by_cpu.items() if ring.stalled_ns and ring.is_due_for_replacement(now_ns)]
-        for cpu in due:
-            old = self.by_cpu.pop(cpu)
+        due = [(cpu, ring) for cpu, ring in self._whole() if ring.stalled_ns and ring.is_due_for_replacement(now_ns)]
+        for cpu, old in due:
+            table = self.by_cpu if self.by_cpu.get(cpu) is old else self.for_exits
+            del table[cpu]
             try:
-                self.by_cpu[cpu] = old.replace()
+                table[cpu] = old.replace()
             except PerfError as error:
                 old.event.close()
-                log.warning("CPU %d is not sampled any more: %s", cpu, error)
+                what = "is not sampled" if table is self.by_cpu else "gives no exit records"
+                log.warning("CPU %d %s any more: %s", cpu, what, error)
         return bool(due)
 
     def close(self) -> None:
-        for table in (self.by_cpu, self.for_waits):
+        for table in self._tables:
             _close(table, list(table))
+
+
+def _new_ring(cpu: int, pages: int) -> CpuRing:
+    attr = parse_event("dummy:u").attr(
+        disabled=1,
+        sample_type=COMMON_SAMPLE_TYPE,
+        watermark=1,
+        wakeup_watermark=pages * mmap.PAGESIZE // 4,
+        **COMMON_FIELDS,
+    )
+    owner = Event(attr, cpu=cpu, name=f"the ring of CPU {cpu}")
+    try:
+        return CpuRing(owner, pages)
+    except PerfError:
+        owner.close()
+        raise
 
 
 def _close(table: dict[int, CpuRing], cpus: list[int]) -> None:

@@ -82,6 +82,8 @@ int main(int argc, char **argv) {
     if (!strcmp(mode, "threads") || !strcmp(mode, "wait")) {
         run_workers(!strcmp(mode, "wait"));
         if (!strcmp(mode, "wait")) pause_for("done");
+    } else if (!strcmp(mode, "churn")) {
+        for (int i = 0; i < 500; i++) run_workers(0);
     } else if (!strcmp(mode, "burst")) {
         for (long i = 0; i < rounds; i++) increment();
     } else if (!strcmp(mode, "each")) {

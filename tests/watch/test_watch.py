@@ -57,6 +57,11 @@ def test_every_write_of_every_thread_is_counted_and_named(shared_path, program, 
     assert "2,005 accesses" in done.stderr
 
 
+def test_threads_that_exit_all_the_time_cost_the_others_no_access(tmp_path, program):
+    process, _ = watch(tmp_path, "--at", "reset", "--", program("pie"), "churn", 1)
+    assert by_function(process) == {"reset": 2000}
+
+
 def test_the_text_report_says_who_wrote_how_often(tmp_path, program):
     _, done = watch(tmp_path, "--at", "counter", "--access", "rw", "--", program("pie"), "threads", ROUNDS)
     text = hrrd("report", tmp_path / "out").stdout

@@ -1,4 +1,6 @@
-"""What the kernel writes while the recorder is busy with something else. The recorder is stepped by hand."""
+"""A recorder that is stepped by hand, so that things happen at chosen moments of a step."""
+
+import mmap
 
 import pytest
 
@@ -8,8 +10,9 @@ from hrrd.capture import attacher, attachment, recorder
 from hrrd.capture.describe import Describer
 from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
-from hrrd.capture.rings import Rings
+from hrrd.capture.rings import RING_BYTES, Rings
 from hrrd.gpu.monitor import GpuMonitor
+from hrrd.host.cpus import online_cpus
 from hrrd.host.procfs import Procfs
 from tests.running import ask
 from tests.support import report, wait_for
@@ -21,9 +24,9 @@ def attached(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "_FLUSH_NS", 0)
     monkeypatch.setattr(attacher, "_SETTLE_NS", 0)
 
-    def attach(target):
-        describer = Describer(Procfs(), {}, (), trust_environment=False)
-        made = recorder.Recorder(Store(str(tmp_path), WriterOptions()), GpuMonitor(), describer, Rings(), roll_up=False)
+    def attach(target, max_bytes=None):
+        describer, rings = Describer(Procfs(), {}, (), trust_environment=False), Rings(max_bytes=max_bytes)
+        made = recorder.Recorder(Store(str(tmp_path), WriterOptions()), GpuMonitor(), describer, rings, roll_up=False)
         plan = Plan.make(CaptureOptions(events=("page-faults:u",), period=50, stacks="fp"))
         made.open_folder(made.attach(Procfs().stat(target.pid), made.new_attachment(plan)))
         made.step()
@@ -57,3 +60,18 @@ def test_a_loss_is_told_to_a_process_that_has_just_woken_and_not_to_a_sleeper(
     capturing.close()
     [process] = report(tmp_path)["processes"]
     assert len(process["gaps"]) == wakes
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_exit_records_are_read_whether_or_not_they_have_rings_of_their_own(
+    tmp_path, workload, spawn, attached, has_room
+):
+    target = spawn(workload, "forks", 1, 20, ready=True)
+    capturing = attached(target, (1 + has_room) * (RING_BYTES + mmap.PAGESIZE) * len(online_cpus()))
+    plan = capturing.attachments[0].plan
+    assert bool(capturing.rings.for_exits) == (has_room and plan.has_one_exit_record)
+    assert not capturing.rings.shortage
+    target.communicate("\n\n")
+    capturing.close()
+    children = [process for process in report(tmp_path)["processes"] if process["parent_pid"] == target.pid]
+    assert plan.loses_exits or children[0]["counters"]["task-clock"] > 19e6  # it has too few faults for a sample
