@@ -1,8 +1,9 @@
-"""The self-checks and `hrrd watch` on the lab's stock kernels, in one boot of each."""
+"""The self-checks and `hrrd watch` on the lab's stock kernels, in one boot of each, side by side."""
 
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,14 +28,22 @@ sys.exit(main(["report", "/run/out", "--json"]))
 """
 
 
-@pytest.mark.parametrize("version", FLAVOURS)
-def test_self_checks_and_watch(version, tmp_path):
+def test_self_checks_and_watch(tmp_path):
     command = [sys.executable, "-c", JOB, programs.build(tmp_path, "pie")]
-    with (tmp_path / "output").open("w") as output:
-        # With two emulated CPUs, about one breakpoint hit in 5,000 is miscounted, by `perf stat` too.
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output}
-        code = boot(prepare(version), command, timeout_s=GUEST_TIMEOUT_S, cpus=1, **streams)
-    printed = (tmp_path / "output").read_text()
+
+    def run(version, kernel):
+        with (tmp_path / version).open("w") as output:
+            # With two emulated CPUs, about one breakpoint hit in 5,000 is miscounted, by `perf stat` too.
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output}
+            return boot(kernel, command, timeout_s=GUEST_TIMEOUT_S, cpus=1, **streams)
+
+    with ThreadPoolExecutor() as pool:
+        codes = list(pool.map(run, FLAVOURS, [prepare(version) for version in FLAVOURS]))
+    for version, code in zip(FLAVOURS, codes, strict=True):
+        check(version, code, (tmp_path / version).read_text())
+
+
+def check(version, code, printed):
     assert code == 0, printed
     checks, report = (json.JSONDecoder().raw_decode(printed.split(f"{key}: ")[-1])[0] for key in ("selftest", "report"))
 
