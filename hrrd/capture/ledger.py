@@ -46,6 +46,8 @@ class Ledger:
         """The CPU time that the last `take` found."""
         self.is_unread = True
         self.is_quiet = self.is_skipped = self.is_doubtful = self.is_closed = False
+        self.meter_came_too_late = False
+        """Whether it ended before procfs could tell what it had used up to its meter's start."""
         self._plan = plan
         self._zeros = [0] * len(plan.counters)
         self._totals = self._before_meter = self._origin = self._zeros
@@ -60,7 +62,7 @@ class Ledger:
 
     @property
     def lacks_last_counts(self) -> bool:
-        return self._plan.loses_exits and self.exit_ns is not None and not self._meter
+        return self._plan.loses_exits and self.exit_ns is not None and (not self._meter or self.meter_came_too_late)
 
     def start_from(self, usage: ThreadUsage) -> None:
         """For a thread that is older than the capture: what it had used so far is not ours to count."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from operator import add
@@ -19,6 +20,7 @@ from hrrd.stacks.maps import AddressSpace
 
 EXIT_GRACE_NS = 50_000_000  # a thread's final values follow its EXIT record, and it may be preempted between
 _METER_AFTER_NS = 100_000_000
+_LATE_METER_TRIES, _PROMPT_NS = 3, 2_000_000
 _READ_ALL_EVERY_NS = 10 * 10**9
 _YOUNG_TICKS = 10**9 // TICK_NS
 
@@ -188,10 +190,19 @@ class CapturedProcess:
             self.open_late_meter(ledger, procfs, descriptors)
 
     def open_late_meter(self, ledger: Ledger, procfs: Procfs, descriptors: Descriptors) -> None:
-        """For a thread that procfs has stood in for so far. It runs on while the meter is being opened."""
+        """For a thread that procfs has stood in for so far. It runs on while the meter is being opened.
+
+        What it does between our reading of procfs and of the meter is missed, so a slow reading is repeated.
+        """
         ledger.open_meter(descriptors)
-        if ledger.has_meter and (usage := procfs.thread_usage(self.pid, ledger.thread.tid)):
+        for _ in range(_LATE_METER_TRIES * ledger.has_meter):
+            start_ns = time.monotonic_ns()
+            if (usage := procfs.thread_usage(self.pid, ledger.thread.tid)) is None:
+                ledger.meter_came_too_late = True
+                return
             ledger.note_usage(usage)
+            if time.monotonic_ns() - start_ns < _PROMPT_NS:
+                return
 
     def count(self, counts: Counts | None) -> None:
         if counts:

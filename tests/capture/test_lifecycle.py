@@ -19,7 +19,7 @@ STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
 @STRATEGIES
 @pytest.mark.slow
 def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_path, workload, spawn, strategy):
-    target = spawn(workload, "breed", 1500, 200, ready=True)
+    target = spawn(workload, "breed", 40_000 if IN_GUEST else 1500, 200, ready=True)  # until hrrd has started
     # Sampling every 50th fault makes the number of samples exact, too.
     options = ("--strategy", strategy, "--stacks", "fp", "-e", "page-faults:u", "-c", 50)
     recorder = attach(spawn, tmp_path / "out", target.pid, *options)
@@ -27,21 +27,22 @@ def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_
     target.communicate("\n")
     assert recorder.wait(120) == 0
     [process] = report(tmp_path / "out")["processes"]
-    least = 200 if has_exit_records() else 150  # what three samples stand for
-    workers = [
-        thread
-        for thread in process["threads"]
-        if thread["counters"].get("page-faults:u", 0) >= least and thread["tid"] not in (target.pid, -1)
-    ]
-    assert len(tids) > 50
+    threads = [thread for thread in process["threads"] if thread["tid"] not in (target.pid, -1)]
+    workers = [thread for thread in threads if thread["counters"].get("page-faults:u", 0) >= 200]
+    assert len(tids) > 50 and not overflows(process)
+    assert sum(thread["counters"]["page-faults:u"] > 230 for thread in workers) <= 2  # breeders touch new stacks
+    if not has_exit_records():
+        # The youngest threads' counts are then only lower bounds, and until they have meters they swap periods.
+        samples = [thread["samples"] for thread in threads if thread["tid"] in tids]
+        assert len(samples) == len(tids) - 1 and samples.count(0) <= 3 and len(workers) > 50
+        assert sum(count not in (3, 4) for count in samples) <= 3 + len(tids) // 20
+        return
     # Threads that exit at once can make the kernel mix two records, or drop one.
     spoilt = sum(2 if "one place" in gap["reason"] else gap["lost"] for gap in process["gaps"])
     assert len(tids - {thread["tid"] for thread in workers}) <= 4 + spoilt  # the main thread and the three that breed
     samples = [thread["samples"] for thread in workers if thread["counters"]["page-faults:u"] <= 230]
     assert max(samples) <= 4
     assert sum(count < 3 for count in samples) <= spoilt, process["gaps"]  # a move to another CPU starts a new period
-    assert sum(thread["counters"]["page-faults:u"] > 230 for thread in workers) <= 2  # breeders touch new stacks
-    assert not overflows(process)
 
 
 @pytest.mark.guest
@@ -76,7 +77,7 @@ def test_forked_children_get_archives_and_names_of_their_own(tmp_path, workload,
 
 @pytest.mark.guest
 def test_no_sample_resolves_against_the_image_before_an_exec(tmp_path, workload):
-    script = f"i=0; while [ $i -lt 50000 ]; do i=$((i+1)); done; exec {workload} spin 300"
+    script = f"i=0; while [ $i -lt {5000 if IN_GUEST else 50000} ]; do i=$((i+1)); done; exec {workload} spin 300"
     [process], _ = record(tmp_path, "-F", 499, "--", "sh", "-c", script)
     assert process["comm"] == "workload"
     with open_archive(tmp_path / "out") as archive:

@@ -6,10 +6,9 @@ import pytest
 
 from hrrd.archive.store import Store
 from hrrd.archive.writer import WriterOptions
-from hrrd.capture import attacher, attachment, recorder
+from hrrd.capture import attacher, attachment, ledger, plan, recorder
 from hrrd.capture.describe import Describer
 from hrrd.capture.options import CaptureOptions
-from hrrd.capture.plan import Plan
 from hrrd.capture.rings import RING_BYTES, Rings
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cpus import online_cpus
@@ -24,11 +23,11 @@ def attached(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "_FLUSH_NS", 0)
     monkeypatch.setattr(attacher, "_SETTLE_NS", 0)
 
-    def attach(target, max_bytes=None):
+    def attach(target, max_bytes=None, **options):
         describer, rings = Describer(Procfs(), {}, (), trust_environment=False), Rings(max_bytes=max_bytes)
         made = recorder.Recorder(Store(str(tmp_path), WriterOptions()), GpuMonitor(), describer, rings, roll_up=False)
-        plan = Plan.make(CaptureOptions(events=("page-faults:u",), period=50, stacks="fp"))
-        made.open_folder(made.attach(Procfs().stat(target.pid), made.new_attachment(plan)))
+        faults = plan.Plan.make(CaptureOptions(events=("page-faults:u",), period=50, stacks="fp", **options))
+        made.open_folder(made.attach(Procfs().stat(target.pid), made.new_attachment(faults)))
         made.step()
         return made
 
@@ -68,10 +67,36 @@ def test_exit_records_are_read_whether_or_not_they_have_rings_of_their_own(
 ):
     target = spawn(workload, "forks", 1, 20, ready=True)
     capturing = attached(target, (1 + has_room) * (RING_BYTES + mmap.PAGESIZE) * len(online_cpus()))
-    plan = capturing.attachments[0].plan
-    assert bool(capturing.rings.for_exits) == (has_room and plan.has_one_exit_record)
+    chosen = capturing.attachments[0].plan
+    assert bool(capturing.rings.for_exits) == (has_room and chosen.has_one_exit_record)
     assert not capturing.rings.shortage
     target.communicate("\n\n")
     capturing.close()
     children = [process for process in report(tmp_path)["processes"] if process["parent_pid"] == target.pid]
-    assert plan.loses_exits or children[0]["counters"]["task-clock"] > 19e6  # it has too few faults for a sample
+    assert chosen.loses_exits or children[0]["counters"]["task-clock"] > 19e6  # it has too few faults for a sample
+
+
+def test_a_thread_that_ends_while_its_meter_is_opened_keeps_what_its_samples_show(
+    tmp_path, workload, spawn, attached, monkeypatch
+):
+    monkeypatch.setattr(plan, "has_exit_records", lambda: False)
+    monkeypatch.setattr(ledger.Ledger, "note_exit_record", lambda *_: None)
+    target = spawn(workload, "late", 1000, ready=True)
+    capturing = attached(target, strategy="fallback")
+    open_meter = ledger.Ledger.open_meter
+
+    def preempted(self, descriptors):
+        assert ask(target) == "faulted\n"
+        open_meter(self, descriptors)
+        assert self.has_meter and ask(target) == "joined\n"
+        wait_for(lambda: Procfs().tids(target.pid) == [target.pid], "the thread to be gone")
+        opened.append(self.thread.tid)
+
+    opened = []
+    monkeypatch.setattr(ledger.Ledger, "open_meter", preempted)
+    assert ask(target) == "born\n"
+    wait_for(lambda: capturing.step() or opened, "the meter")
+    capturing.close()
+    [process] = report(tmp_path)["processes"]
+    [thread] = [thread for thread in process["threads"] if thread["tid"] in opened]
+    assert thread["counters"]["page-faults:u"] == 50 * thread["samples"] > 500

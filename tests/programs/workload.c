@@ -94,6 +94,12 @@ static void *breeders(void *unused) { run_threads(2, breeder); return 0; }
 static void *crowd(void *unused) { run_threads(argument(2, 100), gated); return 0; }
 static void *volatile kept;
 static void *toil(void *unused) { for (;; usleep(4000)) hot(MS); return 0; }
+static void *late(void *unused) {
+    puts("born"), await_line();
+    faulting(argument(2, 200));
+    puts("faulted"), await_line();
+    return 0;
+}
 static void *outlive(void *unused) { await_line(); hot(argument(2, 500) * MS); exit(0); }
 static void *exec_spin(void *unused) {
     warm(300 * MS);
@@ -138,6 +144,10 @@ int main(int count, char **words) {
         breeding = 0;
         pthread_rwlock_unlock(&gate);
         pthread_join(thread, 0);
+    } else if (!strcmp(mode, "late")) { /* late PAGES: a line each for a thread to be born, to fault and to end */
+        ready(), await_line();
+        run_threads(1, late);
+        puts("joined"), await_line();
     } else if (!strcmp(mode, "leaderless")) { /* the main thread exits; after a line, another works on */
         pthread_create(&thread, 0, outlive, 0);
         ready();
