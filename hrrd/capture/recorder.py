@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _FLUSH_NS = 900_000_000  # with a late step and the write itself, data is in the file within 2 s
 _SLOW_CHORES_EVERY_FLUSHES = 4
+_DESCRIPTORS_FOR_A_RING = 2  # its event's, and the copy that Python's mmap keeps
 _FIRST_CGROUP_PID = 1 << 22  # above every real pid
 _NOTICEABLE_NS = 100_000_000
 _MOVE_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 20
@@ -221,7 +222,7 @@ class Recorder:
         self.rings.open(self.cpus, for_waits=for_waits)
         if for_exits:
             self.rings.open_for_exits()
-        self.descriptors.used += len(self.rings) - before
+        self.descriptors.used += _DESCRIPTORS_FOR_A_RING * (len(self.rings) - before)
 
     def _host_for(self, attachment: CgroupAttachment) -> CapturedProcess:
         """A stand-in process for a cgroup, whose folder holds the short-lived processes that have no parent in it."""

@@ -1,12 +1,13 @@
 """A recorder that is stepped by hand, so that things happen at chosen moments of a step."""
 
 import mmap
+import os
 
 import pytest
 
 from hrrd.archive.store import Store
 from hrrd.archive.writer import WriterOptions
-from hrrd.capture import attacher, attachment, ledger, plan, recorder
+from hrrd.capture import attacher, attachment, filing, ledger, plan, recorder
 from hrrd.capture.describe import Describer
 from hrrd.capture.options import CaptureOptions
 from hrrd.capture.rings import RING_BYTES, Rings
@@ -74,6 +75,17 @@ def test_exit_records_are_read_whether_or_not_they_have_rings_of_their_own(
     capturing.close()
     children = [process for process in report(tmp_path)["processes"] if process["parent_pid"] == target.pid]
     assert chosen.loses_exits or children[0]["counters"]["task-clock"] > 19e6  # it has too few faults for a sample
+
+
+def test_every_descriptor_of_an_event_or_a_ring_is_in_the_budget(workload, spawn, attached):
+    def held():
+        with os.scandir("/proc/self/fd") as entries:
+            return sum("[perf_event]" in link or "[pidfd]" in link for link in map(os.readlink, entries))
+
+    target, before = spawn(workload, "late", ready=True), held()
+    capturing = attached(target)
+    assert capturing.descriptors.used == held() - before + filing.DESCRIPTORS_FOR_A_FOLDER
+    capturing.close()
 
 
 def test_a_thread_that_ends_while_its_meter_is_opened_keeps_what_its_samples_show(

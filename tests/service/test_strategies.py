@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -156,8 +157,9 @@ def test_a_pause_frees_every_event_and_loses_no_time(serve, named, cgroup, by_cg
     before = json.loads(ask(target, 0))
     ask(target, 200)
     daemon.signal(signal.SIGUSR1, "Paused")
-    rings = os.cpu_count()  # each sits on a dummy event of the daemon's own
-    assert daemon.descriptors().count("anon_inode:[perf_event]") <= 2 * rings
+    # Each ring sits on a dummy event of the daemon's own, and its mapping holds a second descriptor.
+    rings = Path(f"/proc/{daemon.process.pid}/maps").read_text().count("[perf_event]")
+    assert daemon.descriptors().count("anon_inode:[perf_event]") == 2 * rings
     wait_for(lambda: json.loads(daemon.get("/healthz"))["status"] == "paused", "the health route to say so")
     ask(target, 300)
     daemon.signal(signal.SIGUSR2, "Resumed")
