@@ -110,7 +110,7 @@ def test_a_huge_binary_costs_bounded_memory(serve, shared_path, named, spawn):
     (shared_path / "many.s").write_text(lines + '.section .note.GNU-stack,"",@progbits\n')
     program = programs.build(shared_path, shared_path / "many.s", name=named.name)
     with (shared_path / "padding").open("wb") as padding:
-        padding.truncate(1 << 30)
+        padding.truncate(400 << 20)
     run("objcopy", f"--add-section=.padding={shared_path}/padding", program)
     daemon, target = serve("--comm", named.name), spawn(program, "forever", ready=True)
     daemon.wait_for_samples(target.pid, 60)

@@ -137,6 +137,7 @@ def test_a_stall_between_batches_shows_at_ten_milliseconds(bind, worker, start_m
     assert engine[-2].value == approx(engine[-2].span_ns, rel=0.02)
 
 
+@pytest.mark.one_kernel
 def test_a_suspended_card_is_not_woken(bind, worker, start_monitor):
     cards = [bind(INTEGRATED, "i915"), bind(THIRD, "xe")]
     workers = [worker(card) for card in cards]

@@ -158,6 +158,7 @@ def test_xe_without_a_pmu_still_has_clients(bind, worker, perfmon):
     assert shares(device["clients"][0]["engines"])["rcs"] == approx(0.4, abs=POINT)
 
 
+@pytest.mark.one_kernel
 def test_debians_paranoid_level_is_named_with_its_fix(bind, paranoid, perfmon):
     bind(INTEGRATED, "i915")
     bind(THIRD, "xe")
@@ -172,6 +173,7 @@ def test_debians_paranoid_level_is_named_with_its_fix(bind, paranoid, perfmon):
         assert "sysctl kernel.perf_event_paranoid=2" in reason
 
 
+@pytest.mark.one_kernel
 def test_with_no_capability_a_user_sees_their_own_clients_and_sysfs(bind, worker):
     worker(bind(INTEGRATED, "i915")).submit("rcs0", 30)
     device = engines(as_user(NOBODY), 2)[0][INTEGRATED]
@@ -181,6 +183,7 @@ def test_with_no_capability_a_user_sees_their_own_clients_and_sysfs(bind, worker
     assert series(device, "gpu_frequency", kind="actual")["value"] == 900
 
 
+@pytest.mark.one_kernel
 def test_another_users_time_needs_ptrace_and_is_unattributed_without_it(bind, worker, perfmon):
     busy = worker(bind(INTEGRATED, "i915"), OTHER_USER).submit("rcs0", 30)
     devices, sources = engines(perfmon)
