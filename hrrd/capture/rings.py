@@ -132,10 +132,10 @@ class Rings:
                 ring.cut(records, cpu, seen, length - seen)
                 self._unrenewed[ring] = length
         stretches = self._stretches(taken, records)
+        if stretches:  # they are copies, so the kernel can have the room at once
+            self._give_back(taken)
         for cpu, ring, length in taken:
-            self.overflowed |= length > ring.size - min(LARGEST_RECORD, ring.size // 4)
-            if not stretches:
-                self.spoilt |= not ring.cut(records, cpu, 0, length)
+            self.spoilt |= not ring.cut(records, cpu, 0, length)
         records.sort(key=_time)
         cut = bisect.bisect_left(records, horizon_ns, key=_time)
         self._held = [(time_ns, cpu, kind, bytes(data)) for time_ns, cpu, kind, data in records[cut:]]
@@ -148,11 +148,17 @@ class Rings:
                 for run in due.runs():
                     dispatch_run(run)
         finally:
-            for _, ring, length in taken:
-                ring.consume(length)
+            self._give_back(taken)
         if not self._rationed:
             self.renew()
         return horizon_ns
+
+    def _give_back(self, taken: list[tuple[int, CpuRing, int]]) -> None:
+        """Empties the list. A ring is at its fullest now, as the kernel has written on while it was being read."""
+        while taken:
+            _, ring, length = taken.pop()
+            self.overflowed |= max(length, ring.peek()[1]) > ring.size - min(LARGEST_RECORD, ring.size // 4)
+            ring.consume(length)
 
     def wait_for_unannounced(self) -> bool:
         """For after the last drain, which leaves a stalled ring's newest records. True if another must follow."""

@@ -27,8 +27,8 @@ def attached(tmp_path, monkeypatch):
     def attach(target, max_bytes=None, **options):
         describer, rings = Describer(Procfs(), {}, (), trust_environment=False), Rings(max_bytes=max_bytes)
         made = recorder.Recorder(Store(str(tmp_path), WriterOptions()), GpuMonitor(), describer, rings, roll_up=False)
-        faults = plan.Plan.make(CaptureOptions(events=("page-faults:u",), period=50, stacks="fp", **options))
-        made.open_folder(made.attach(Procfs().stat(target.pid), made.new_attachment(faults)))
+        chosen = CaptureOptions(**{"events": ("page-faults:u",), "period": 50, "stacks": "fp", **options})
+        made.open_folder(made.attach(Procfs().stat(target.pid), made.new_attachment(plan.Plan.make(chosen))))
         made.step()
         return made
 
@@ -75,6 +75,23 @@ def test_exit_records_are_read_whether_or_not_they_have_rings_of_their_own(
     capturing.close()
     children = [process for process in report(tmp_path)["processes"] if process["parent_pid"] == target.pid]
     assert chosen.loses_exits or children[0]["counters"]["task-clock"] > 19e6  # it has too few faults for a sample
+
+
+def test_a_ring_that_fills_during_a_drain_is_known_to_have_overflowed(workload, spawn, attached):
+    target, cpu = spawn(workload, "obey", ready=True), min(os.sched_getaffinity(0))
+    os.sched_setaffinity(target.pid, {cpu})
+    capturing = attached(target, max_bytes=1, events=("task-clock:u",), period=1_000_000)
+    ring = capturing.rings.by_cpu[cpu]
+    while ring.peek()[1] < ring.size // 3:
+        ask(target, 5)
+
+    def fill(records):
+        while ring.peek()[1] < ring.size - 512:
+            ask(target, 20)
+
+    capturing.rings.drain(fill, None)
+    assert capturing.rings.overflowed
+    capturing.close()
 
 
 def test_every_descriptor_of_an_event_or_a_ring_is_in_the_budget(workload, spawn, attached):
