@@ -195,7 +195,9 @@ class CapturedProcess:
         What it does between our reading of procfs and of the meter is missed, so a slow reading is repeated.
         """
         ledger.open_meter(descriptors)
-        for _ in range(_LATE_METER_TRIES * ledger.has_meter):
+        if not ledger.has_meter:
+            return
+        for _ in range(_LATE_METER_TRIES):
             start_ns = time.monotonic_ns()
             if (usage := procfs.thread_usage(self.pid, ledger.thread.tid)) is None:
                 ledger.meter_came_too_late = True

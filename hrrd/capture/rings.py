@@ -134,8 +134,9 @@ class Rings:
         stretches = self._stretches(taken, records)
         if stretches:  # they are copies, so the kernel can have the room at once
             self._give_back(taken)
-        for cpu, ring, length in taken:
-            self.spoilt |= not ring.cut(records, cpu, 0, length)
+        else:
+            for cpu, ring, length in taken:
+                self.spoilt |= not ring.cut(records, cpu, 0, length)
         records.sort(key=_time)
         cut = bisect.bisect_left(records, horizon_ns, key=_time)
         self._held = [(time_ns, cpu, kind, bytes(data)) for time_ns, cpu, kind, data in records[cut:]]
