@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 
+from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
 from hrrd.capture.rings import Rings
 from hrrd.host.privileges import Capability, Privileges
@@ -39,7 +40,8 @@ def kernel_hides_mappings() -> bool:
 
 
 class Bystanders:
-    def __init__(self) -> None:
+    def __init__(self, descriptors: Descriptors) -> None:
+        self._descriptors = descriptors
         self.ids: set[int] = set()
         self._attr = parse_event("dummy:u").attr(sample_type=COMMON_SAMPLE_TYPE, **COMMON_FIELDS, **SIDE_BAND)
         self._decoder = Decoder(self._attr)
@@ -56,6 +58,7 @@ class Bystanders:
                 ring.connect(event)
                 self.ids.add(event.id)
         finally:
+            self._descriptors.used += len(self._events) - len(old)
             for event in old:
                 event.close()
 
@@ -89,5 +92,6 @@ class Bystanders:
         self._leaving = {pid for pid in self._leaving if pid in self._records}
 
     def close(self) -> None:
+        self._descriptors.give_back(len(self._events))
         while self._events:
             self._events.pop().close()

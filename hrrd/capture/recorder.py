@@ -84,9 +84,12 @@ class Recorder:
     def follow_bystanders(self) -> Bystanders:
         """Start to remember every process's new mappings. Raises PerfError."""
         self._open_rings()
-        bystanders = Bystanders()
-        bystanders.open(self.rings)
-        self.descriptors.used += len(self.rings.by_cpu)
+        bystanders = Bystanders(self.descriptors)
+        try:
+            bystanders.open(self.rings)
+        except PerfError:
+            bystanders.close()
+            raise
         self._tracker.bystanders = bystanders
         return bystanders
 

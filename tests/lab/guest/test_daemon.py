@@ -53,6 +53,20 @@ def test_a_cpu_that_comes_online_is_sampled(serve, named, cgroup, perfmon, clean
     daemon.stop()
 
 
+def test_the_events_of_a_new_cpu_count_against_the_descriptor_budget(serve, perfmon, cleanup):
+    online = Path("/sys/devices/system/cpu/cpu1/online")
+    cleanup.callback(online.write_text, "1")
+    online.write_text("0")
+    daemon = serve("--comm", "nothing", prefix=perfmon)
+
+    def held():
+        return daemon.descriptors().count("anon_inode:[perf_event]")
+
+    before = held()
+    online.write_text("1")
+    wait_for(lambda: daemon.value("hrrd_budget_used", resource="descriptors") == held() > before, "the budget to agree")
+
+
 def test_the_dashboards_gpu_queries_have_answers(bind, worker, serve, spawn, perfmon, tmp_path):
     client = worker(bind(FIRST, "i915")).submit("rcs0", 50)
     prometheus = Prometheus(spawn, tmp_path, serve("--pid", client.pid, prefix=perfmon).url)
