@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import functools
 import logging
-import os
 import time
 from collections.abc import Callable, Iterable
 
@@ -22,9 +21,9 @@ from hrrd.capture.gpu_feed import GpuFeed
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.pyspy import PySpy
-from hrrd.capture.remainder import SHORT_LIVED
 from hrrd.capture.rings import Rings
 from hrrd.capture.sampling import Sampler
+from hrrd.capture.stand_ins import StandIns
 from hrrd.capture.tracker import Tracker
 from hrrd.capture.upkeep import Upkeep
 from hrrd.discovery.family import descendants
@@ -35,7 +34,7 @@ from hrrd.host.cpus import cpu_generations
 from hrrd.host.procfs import Stat, process_cpu_ns
 from hrrd.records import Note, gap
 from hrrd.stacks.kernel import kernel_names_visible
-from hrrd.stacks.maps import AddressSpace, Files
+from hrrd.stacks.maps import Files
 from hrrd.stacks.namer import Namer
 
 log = logging.getLogger(__name__)
@@ -43,7 +42,6 @@ log = logging.getLogger(__name__)
 _FLUSH_NS = 900_000_000  # with a late step and the write itself, data is in the file within 2 s
 _SLOW_CHORES_EVERY_FLUSHES = 4
 _DESCRIPTORS_FOR_A_RING = 2  # its event's, and the copy that Python's mmap keeps
-_FIRST_CGROUP_PID = 1 << 22  # above every real pid
 _NOTICEABLE_NS = 100_000_000
 _MOVE_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 20
 
@@ -65,6 +63,7 @@ class Recorder:
         self._tracker = Tracker(self._procfs, self._files, self._wiring, self._sampler)
         self._attacher = Attacher(self._tracker, self._procfs, self.descriptors, self.drain)
         self.filing = Filing(store, describer, self.descriptors, roll_up=roll_up)
+        self._stand_ins = StandIns(self._files, describer, self.filing)
         self.upkeep = Upkeep(self._tracker, self._attacher, self.filing, describer, self.descriptors)
         self.processes = self._tracker.processes
         self.tally = self.filing.tally
@@ -100,7 +99,7 @@ class Recorder:
         attachment = CgroupAttachment(plan, self._wiring, cgroup) if cgroup else Attachment(plan, self._wiring)
         self.attachments.append(attachment)
         if whole and isinstance(attachment, CgroupAttachment):
-            attachment.host = self._host_for(attachment)
+            self._stand_ins.add_to(attachment)
         return attachment
 
     def attach(
@@ -227,16 +226,6 @@ class Recorder:
             self.rings.open_for_exits()
         self.descriptors.used += _DESCRIPTORS_FOR_A_RING * (len(self.rings) - before)
 
-    def _host_for(self, attachment: CgroupAttachment) -> CapturedProcess:
-        """A stand-in process for a cgroup, whose folder holds the short-lived processes that have no parent in it."""
-        cgroup = attachment.cgroup
-        pid, name = _FIRST_CGROUP_PID + cgroup.inode % (1 << 26), f"[{os.path.basename(cgroup.path)[:64]}]"
-        maps = AddressSpace(self._files, pid)
-        host = CapturedProcess(pid, 0, cgroup.inode, name, attachment, maps, time.monotonic_ns())
-        del attachment.members[host]
-        host.labels, host.cgroups = self._describer.labels_of(cgroup.path), {UNIFIED: cgroup.path}
-        return host
-
     def _cover_again(self, process: CapturedProcess, since_ns: int) -> None:
         try:
             if self._describer.is_still_there(process):
@@ -280,8 +269,7 @@ class Recorder:
             if attachment.members and all(process.is_past_exec for process in attachment.members):
                 attachment.stop()
             is_over = last or attachment.is_over
-            if isinstance(attachment, CgroupAttachment) and attachment.host:
-                self._file_host(attachment, attachment.host, now_ns, is_over=is_over, with_remainder=is_slow_turn)
+            self._stand_ins.file(attachment, now_ns, is_over=is_over, with_remainder=is_slow_turn)
             if is_over:
                 attachment.close()
         self.attachments = [a for a in self.attachments if a.members or not a.is_closed]
@@ -292,21 +280,6 @@ class Recorder:
             self._describer.cgroups.return_unused(p.cgroups.get(UNIFIED, "") for p in self.processes.values())
             self._follow_cpus()
         self.filing.wake()
-
-    def _file_host(
-        self, attachment: CgroupAttachment, host: CapturedProcess, now_ns: int, *, is_over: bool, with_remainder: bool
-    ) -> None:
-        if (is_over or with_remainder) and not attachment.is_closed:
-            counts = attachment.take_remainder(now_ns, last=is_over)
-            # It also holds the noise between two clocks, which alone is not worth a folder.
-            if counts and (host.outlet or host.batch):
-                host.rollups.setdefault(SHORT_LIVED, counts.thread)
-                host.batch.counts.append(counts)
-        if is_over:
-            host.end = Note(now_ns, "end", {"reason": "detached" if attachment.cgroup.exists() else "exited"})
-            attachment.host = None
-        if host.outlet or host.batch:
-            self.filing.file(host, now_ns)
 
     def _follow_cpus(self) -> None:
         """A CPU that has come online needs events, and one that was away has lost those of cgroups."""
@@ -333,9 +306,5 @@ class Recorder:
         old.close()
         old.successor, new.max_events = new, old.max_events
         if host and isinstance(new, CgroupAttachment):
-            if host.outlet or host.batch:
-                self.filing.file(host, time.monotonic_ns(), must=True)
-            host.join(new)
-            del new.members[host]
-            new.host = host
+            self._stand_ins.hand_over(host, new)
         return new
