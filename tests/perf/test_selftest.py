@@ -1,7 +1,9 @@
 """The checks behind `hrrd doctor --selftest`: each passes on this kernel, and fails without its attribute."""
 
+import gc
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -51,6 +53,18 @@ def test_the_check_passes(name):
 def test_the_check_fails_without_its_attribute(name, attributes, detail):
     outcome = supported(selftest.run_check(name, leave_out=attributes.split()))
     assert outcome["result"] == "failed" and detail in outcome["detail"], outcome
+
+
+def test_a_collection_during_a_check_does_not_fault_in_the_callers_heap(monkeypatch):
+    heap = [[] for _ in range(300_000)]  # thousands of pages, which is more faults than a ring holds
+
+    def collect(_):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        gc.collect()
+        return str(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
+    monkeypatch.setitem(selftest.CHECKS, "collect", Check(collect))
+    assert int(supported(selftest.run_check("collect"))["detail"]) < len(heap) / 1000
 
 
 def test_every_check_is_shown_to_fail():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -61,6 +62,7 @@ def _end(pid: int) -> int | None:
 
 def _become_check(check: Check, trial: Trial, writer: int) -> NoReturn:
     try:
+        gc.freeze()  # a collection would copy the parent's heap, and those faults would overflow a check's ring
         os.setpgid(0, 0)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
