@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from array import array
+from itertools import accumulate
 
 from hrrd.host.files import to_text
 from hrrd.records import Function
@@ -24,22 +25,21 @@ def kernel_names_visible() -> bool:
 
 
 class KernelSymbols:
-    """Offsets are addresses less 2^63."""
+    """Offsets are addresses less 2^63. The lines are kept as text, and only those that a search meets are parsed."""
 
     def __init__(self) -> None:
         with open(_KALLSYMS, "rb") as file:
-            lines = sorted(line for line in file if line[17:18] in b"tTwW" and line[:1] >= b"8")
-        self._starts = array("Q", (int(line[:16], 16) - _KERNEL_HALF for line in lines))
-        self._ends_of_names = array("I", [0])
-        self._names = bytearray()
-        for line in lines:
-            self._names += line[19:].split()[0]
-            self._ends_of_names.append(len(self._names))
+            lines = sorted(line for line in file if line[17] in b"tTwW")
+        del lines[: bisect.bisect_left(lines, b"8")]
+        self._text = b"".join(lines)
+        self._line_starts = array("I", accumulate(map(len, lines), initial=0))
 
     def find(self, offset: int) -> Function:
-        at = bisect.bisect_right(self._starts, offset) - 1
-        if at < 0 or offset - self._starts[at] > _MAX_FUNCTION_BYTES:
+        at = bisect.bisect_right(self._line_starts, offset, hi=len(self._line_starts) - 1, key=self._offset_at) - 1
+        if at < 0 or offset - (start := self._offset_at(self._line_starts[at])) > _MAX_FUNCTION_BYTES:
             return Function(offset, None)
-        return Function(
-            self._starts[at], to_text(bytes(self._names[self._ends_of_names[at] : self._ends_of_names[at + 1]]))
-        )
+        line = self._text[self._line_starts[at] : self._line_starts[at + 1]]
+        return Function(start, to_text(line[19:].split()[0]))
+
+    def _offset_at(self, line_start: int) -> int:
+        return int(self._text[line_start : line_start + 16], 16) - _KERNEL_HALF
