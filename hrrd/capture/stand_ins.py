@@ -18,6 +18,11 @@ from hrrd.stacks.maps import AddressSpace, Files
 _FIRST_CGROUP_PID = 1 << 22  # above every real pid
 
 
+def _has_content(host: CapturedProcess) -> bool:
+    """Until a stand-in has something to hold, it gets no folder."""
+    return bool(host.outlet or host.batch)
+
+
 class StandIns:
     def __init__(self, files: Files, describer: Describer, filing: Filing) -> None:
         self._files, self._describer, self._filing = files, describer, filing
@@ -38,18 +43,18 @@ class StandIns:
         if (is_over or with_remainder) and not attachment.is_closed:
             counts = attachment.take_remainder(now_ns, last=is_over)
             # It also holds the noise between two clocks, which alone is not worth a folder.
-            if counts and (host.outlet or host.batch):
+            if counts and _has_content(host):
                 host.rollups.setdefault(SHORT_LIVED, counts.thread)
                 host.batch.counts.append(counts)
         if is_over:
             host.end = Note(now_ns, "end", {"reason": "detached" if attachment.cgroup.exists() else "exited"})
             attachment.host = None
-        if host.outlet or host.batch:
+        if _has_content(host):
             self._filing.file(host, now_ns)
 
     def hand_over(self, host: CapturedProcess, new: CgroupAttachment) -> None:
         """Go on in the same folder, with the events that replace the old ones."""
-        if host.outlet or host.batch:
+        if _has_content(host):
             self._filing.file(host, time.monotonic_ns(), must=True)
         host.join(new)
         del new.members[host]
