@@ -18,6 +18,7 @@ from hrrd.capture.process import CapturedProcess
 from hrrd.capture.tracker import Tracker
 from hrrd.capture.unmetered import charge_unmetered
 from hrrd.capture.vitals import Vitals
+from hrrd.capture.waits import Waits
 from hrrd.discovery.netlink import ThreadExit
 from hrrd.errors import PerfError
 from hrrd.records import Batch, Note, gap
@@ -93,6 +94,8 @@ class Upkeep:
             self._filing.file(process, now_ns)
             process.end = process.outlet = None
         process.is_ignored = True
+        if process.waits:  # they are never gathered again, and its end would wait for them
+            process.waits = Waits(process.plan.wait_period_ns)
 
     def note_exit(self, ended: ThreadExit) -> None:
         if process := self._tracker.processes.get(ended.pid):

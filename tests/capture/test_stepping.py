@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import time
 
 import pytest
 
@@ -129,3 +130,15 @@ def test_a_thread_that_ends_while_its_meter_is_opened_keeps_what_its_samples_sho
     [process] = report(tmp_path)["processes"]
     [thread] = [thread for thread in process["threads"] if thread["tid"] in opened]
     assert thread["counters"]["page-faults:u"] == 50 * thread["samples"] > 500
+
+
+def test_a_process_that_is_ignored_with_waits_pending_is_forgotten_at_its_exit(workload, spawn, attached):
+    target = spawn(workload, "obey", ready=True)
+    capturing = attached(target, off_cpu=True)
+    process = capturing.processes[target.pid]
+    wait_for(lambda: ask(target, 1) and (capturing.drain() or process.waits.awaits_stacks), "a wait")
+    capturing.upkeep.wants = lambda _: False
+    capturing.upkeep.ignore(process, time.monotonic_ns())
+    target.communicate()
+    wait_for(lambda: capturing.step() or not capturing.processes, "it to be forgotten", timeout=10)
+    capturing.close()
