@@ -6,7 +6,7 @@ import errno
 import os
 import time
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hrrd.capture.counters import CPU_TIME, Counter, choose_counters, may_count_kernel, procfs_counters
@@ -17,7 +17,7 @@ from hrrd.host.files import PROC_ROOT, SYS_ROOT, read_text
 from hrrd.perf import Attr, Decoder, Event, Group, ReadFormat, SampleType, parse_event
 from hrrd.perf.abi import Breakpoint
 from hrrd.perf.counts import ReadLayout
-from hrrd.perf.explain import sample_rate_problem
+from hrrd.perf.explain import max_sample_rate, sample_rate_problem
 from hrrd.records import CaptureInfo
 from hrrd.stacks.machines import NATIVE, X86_64
 
@@ -49,22 +49,28 @@ class Plan:
     period: int | None
     strategy: str
     counts_lost: bool = True
+    rate_problem: str | None = None
+    """Why the rate is lower than was asked for."""
     _members: dict[tuple[int, bool], list[tuple[int, Attr]]] = field(default_factory=dict)
 
     @classmethod
-    def make(cls, options: CaptureOptions, sys_root: Path = SYS_ROOT) -> Plan:
-        if options.period is None and (problem := sample_rate_problem(options.frequency_hz)):
-            raise UsageError(problem)
+    def make(cls, options: CaptureOptions, sys_root: Path = SYS_ROOT, *, may_lower_rate: bool = False) -> Plan:
+        """A rate above the kernel's limit is a UsageError, unless it may be lowered."""
         if options.strategy == "procfs":
             return cls(options, procfs_counters(), {}, None, "procfs")
         if problem := clock_problem():
             raise PerfError(errno.ETIME, problem)
         counters, absent = choose_counters(options.events, sys_root)
+        options, rate_problem = _within_max_sample_rate(options, is_clock=counters[0].info.is_time)
+        if rate_problem and not may_lower_rate:
+            raise UsageError(rate_problem)
         period = options.period or (10**9 // options.frequency_hz if counters[0].info.is_time else None)
-        if period and counters[0].info.is_time and (problem := sample_rate_problem(10**9 // period)):
-            raise UsageError(f"a period of {period} ns is too short: {problem}")
         strategies = _INHERITED if options.strategy == "auto" else (options.strategy,)
-        plans = [cls(options, counters, absent, period, name, lost) for name in strategies for lost in (True, False)]
+        plans = [
+            cls(options, counters, absent, period, name, counts_lost, rate_problem)
+            for name in strategies
+            for counts_lost in (True, False)
+        ]
         for plan in plans:
             try:
                 plan._try_on_ourselves()
@@ -186,6 +192,19 @@ class Plan:
                 sample_stack_user=min(self.options.stack_bytes, _MAX_STACK_BYTES) & ~7,
             )
         return attr
+
+
+def _within_max_sample_rate(options: CaptureOptions, *, is_clock: bool) -> tuple[CaptureOptions, str | None]:
+    """The options with a rate that the kernel allows and, if that is a lower one, the reason."""
+    limit = max_sample_rate()
+    if not limit or options.strategy == "counting":
+        return options, None
+    if options.period is None:
+        problem = sample_rate_problem(options.frequency_hz, limit)
+        return replace(options, frequency_hz=min(options.frequency_hz, limit)), problem
+    if is_clock and (problem := sample_rate_problem(10**9 // options.period, limit)):
+        return replace(options, period=10**9 // limit), f"a period of {options.period} ns is too short: {problem}"
+    return options, None
 
 
 def _traps_after_writing(counter: Counter) -> bool:

@@ -37,9 +37,13 @@ def is_own_thread(pid: int) -> bool:
     return pid in (0, os.getpid()) or os.path.exists(f"/proc/self/task/{pid}")
 
 
-def sample_rate_problem(frequency_hz: int, proc_root: Path = PROC_ROOT) -> str | None:
+def max_sample_rate(proc_root: Path = PROC_ROOT) -> int | None:
+    """The kernel lowers it by itself when interrupts take too long (kernel/events/core.c, perf_sample_event_took)."""
+    return read_int(proc_root / "sys/kernel/perf_event_max_sample_rate")
+
+
+def sample_rate_problem(frequency_hz: int, limit: int | None) -> str | None:
     """Why the kernel would refuse or throttle this rate, if it would."""
-    limit = read_int(proc_root / "sys/kernel/perf_event_max_sample_rate")
     if limit is None or frequency_hz <= limit:
         return None
     return (
@@ -125,7 +129,7 @@ def _explain_refusal(code: int, attr: Attr, pid: int, privileges: Privileges) ->
 
 
 def _explain_invalid(attr: Attr, cpu: int, proc_root: Path) -> str:
-    if attr.freq and (problem := sample_rate_problem(attr.sample_freq, proc_root)):
+    if attr.freq and (problem := sample_rate_problem(attr.sample_freq, max_sample_rate(proc_root))):
         return problem
     if attr.sigtrap and not attr.remove_on_exec:
         return "sigtrap needs remove_on_exec, since a new program has no handler; set both"

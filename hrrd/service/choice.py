@@ -40,6 +40,8 @@ class Choice:
         reason = f"{text}, because {self.why}" if text and self.why else text
         if self.wanted.frequency_hz != usual.frequency_hz and plan.samples:
             reason = "; ".join(filter(None, [reason, "the rate is lowered to keep hrrd within max_cpu"]))
+        if plan.rate_problem:
+            reason = "; ".join(filter(None, [reason, f"the rate is lowered, because {plan.rate_problem}"]))
         status = SourceStatus("sampling", "absent" if reason else "working", reason or "")
         news = [process for process in processes if process.sources.get("sampling") != status]
         for process in news:

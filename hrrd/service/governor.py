@@ -217,10 +217,12 @@ class Governor:
         for choice, known in self._on_cgroups():
             if known == cgroup and choice.wanted == wanted and not whole:
                 return choice
-        plan = self._planner.plan(wanted, "cgroup")
-        if cgroup in self._refused_cgroups or self._why_no_room(plan.event_count(self._recorder.cpus)):
+        if cgroup in self._refused_cgroups:
             return None
         try:
+            plan = self._planner.plan(wanted, "cgroup")
+            if self._why_no_room(plan.event_count(self._recorder.cpus)):
+                return None
             attachment = self._recorder.new_attachment(plan, cgroup, whole=whole)
         except PerfError as error:
             self._refused_cgroups[cgroup] = error.reason

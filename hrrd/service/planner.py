@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
-from hrrd.errors import PerfError
+from hrrd.errors import PerfError, UsageError
 from hrrd.records import SourceStatus
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ETIME)
@@ -24,7 +24,9 @@ class Planner:
     def check(self, options: CaptureOptions) -> None:
         """Raises HrrdError if options ask for what this host can never give, such as an unknown event."""
         try:
-            self._absent |= self.plan(options).absent
+            if options not in self._plans:
+                self._plans[options] = Plan.make(options)
+            self._absent |= self._plans[options].absent
             self.refusal = None
         except PerfError as error:
             if error.errno not in _REFUSALS:
@@ -32,9 +34,13 @@ class Planner:
             self.refusal = error.reason
 
     def plan(self, options: CaptureOptions, strategy: str | None = None) -> Plan:
+        """For options that have passed `check`. The host may have changed since, which is a PerfError at worst."""
         options = replace(options, strategy=strategy or options.strategy)
         if options not in self._plans:
-            self._plans[options] = Plan.make(options)
+            try:
+                self._plans[options] = Plan.make(options, may_lower_rate=True)
+            except UsageError as error:  # as when the PMU of an event has gone
+                raise PerfError(errno.EINVAL, str(error)) from None
         return self._plans[options]
 
     def statuses(self) -> list[SourceStatus]:
