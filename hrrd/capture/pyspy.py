@@ -12,13 +12,13 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sysconfig
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from hrrd.capture.process import CapturedProcess
+from hrrd.host.children import Child
 from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.host.syscalls import memfd_create
 from hrrd.records import Frame, Function, Module, Sample, SourceStatus, Stack, StackEnd, Thread
@@ -39,7 +39,7 @@ _NOT_INSTALLED = "this interpreter has no perf trampolines, and py-spy is not in
 
 @dataclass
 class _Window:
-    spy: subprocess.Popen[bytes]
+    spy: Child
     output: int
     errors: int
     start_ns: int
@@ -84,8 +84,7 @@ class PySpy:
         for _, _, window in running:
             window.spy.send_signal(signal.SIGINT)
         for process, target, window in running:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                window.spy.wait(2)
+            window.spy.wait(2)
             self._finish(process, target, window, time.monotonic_ns())
 
     def _needs_spy(self, process: CapturedProcess) -> bool:
@@ -115,15 +114,8 @@ class PySpy:
             files += [memfd_create("py-spy")]
             files += [memfd_create("py-spy")]
             command = [self._program, "record", "--nonblocking", "--function", "--full-filenames", "-f", "speedscope"]
-            command += ["-d", str(_WINDOW_S), "-r", str(rate), "-p", str(process.pid), "-o", f"/dev/fd/{files[0]}"]
-            spy = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=files[1],
-                pass_fds=files[:1],
-                start_new_session=True,
-            )
+            command += ["-d", str(_WINDOW_S), "-r", str(rate), "-p", str(process.pid), "-o", "/dev/fd/3"]
+            spy = Child(command, {2: files[1], 3: files[0]})
         except OSError as error:
             for fd in files:
                 os.close(fd)
@@ -133,14 +125,13 @@ class PySpy:
         process.awaited += 1
 
     def _check(self, process: CapturedProcess, target: _Target, window: _Window, now_ns: int) -> None:
-        if window.spy.poll() is not None or now_ns > window.start_ns + _WINDOW_S * 10**9 + _PATIENCE_NS:
+        if window.spy.has_ended() or now_ns > window.start_ns + _WINDOW_S * 10**9 + _PATIENCE_NS:
             self._finish(process, target, window, now_ns)
         elif not process.threads:
             window.spy.send_signal(signal.SIGINT)
 
     def _finish(self, process: CapturedProcess, target: _Target, window: _Window, now_ns: int) -> None:
         window.spy.kill()
-        window.spy.wait()
         output, errors = os.pread(window.output, _MAX_OUTPUT_BYTES, 0), os.pread(window.errors, 400, 0)
         os.close(window.output)
         os.close(window.errors)

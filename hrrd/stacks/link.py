@@ -39,7 +39,8 @@ class _Process:
                 theirs.append((answers := os.pipe())[1])
                 self.pipes.append((writer, open(answers[0], "rb")))  # noqa: SIM115
             arguments = [*map(str, [*theirs, copies_fd]), *map(os.path.abspath, sys.path)]
-            # A session of its own keeps Ctrl-C away from it, so that the last frames still get names.
+            # A session of its own keeps Ctrl-C away from it, so that the last frames still get names. For the same
+            # reason it keeps our blocked signals: it ends when its pipes close, or by SIGKILL.
             self.popen = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, *arguments],
                 stdin=subprocess.DEVNULL,

@@ -3,14 +3,17 @@
 import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.running import function, record
-from tests.support import hrrd, report, require, require_root
+from hrrd.discovery.family import descendants
+from hrrd.host.procfs import Procfs
+from tests.running import attach, function, record
+from tests.support import hrrd, report, require, require_root, wait_for
 
 SCRIPT = """
 import os, sys, time, zlib
@@ -72,3 +75,18 @@ def test_py_spy_is_a_second_profile(tmp_path):
     top = process["python_functions"][0]
     assert top["name"] == "squeeze" and top["counters"]["task-clock"] > 0.6 * process["counters"]["task-clock"]
     assert "sampled apart" in hrrd("report", tmp_path / "out").stdout and process["complete"]
+
+
+def test_py_spy_is_stopped_when_the_capture_ends(tmp_path, spawn):
+    target = spawn(sys.executable, "-c", "print('ready', flush=True)\nwhile True: pass", ready=True)
+    recorder = attach(spawn, tmp_path / "out", target.pid, "--python")
+
+    def py_spy():
+        return next(
+            (child for child in descendants(Procfs(), Procfs().stat(recorder.pid)) if child.comm == "py-spy"), None
+        )
+
+    status = wait_for(lambda: (child := py_spy()) and Procfs().status(child.pid), "py-spy")
+    assert not int(status["SigBlk"], 16) & 1 << signal.SIGINT - 1
+    recorder.terminate()
+    assert recorder.wait(60) == 0
