@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from hrrd.archive.listing import Entry
+from hrrd.archive.listing import Entry, children_of
 from hrrd.records import ProcessInfo
 
 _JOB_LABELS = ("run", "slurm_job", "pod_uid")
@@ -33,23 +32,15 @@ def with_descendants(members: Iterable[Member], without: Iterable[Member] = ()) 
 
 def find_jobs(entries: list[Entry]) -> list[list[Member]]:
     """Each job starts with its oldest process."""
-    members = [Member(entry, entry.summary.process) for entry in entries if entry.summary]
-    owners: dict[tuple[str, int], list[Member]] = defaultdict(list)
-    for member in sorted(members, key=_birth):
-        owners[member.process.id[:2]].append(member)
+    members = {at: Member(entry, entry.summary.process) for at, entry in enumerate(entries) if entry.summary}
+    for parent, children in children_of(entries).items():
+        members[parent].children = [members[child] for child in children]
+    have_parents = {child for member in members.values() for child in member.children}
     roots: dict[Hashable, list[Member]] = defaultdict(list)
-    for member in members:
-        # Pids are reused: the parent is the last owner of that pid to start before the child did.
-        candidates = owners.get((member.process.id.boot_id, member.process.parent_pid), [])
-        if at := bisect.bisect_right(candidates, _birth(member), key=_birth):
-            candidates[at - 1].children.append(member)
-        else:
+    for member in members.values():
+        if member not in have_parents:
             roots[member.process.id.boot_id, _launch(member.process)].append(member)
     return [with_descendants(group) for group in roots.values()]
-
-
-def _birth(member: Member) -> int:
-    return member.process.id.start_ticks
 
 
 def _launch(process: ProcessInfo) -> Hashable:

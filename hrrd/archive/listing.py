@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import gc
 import os
@@ -9,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from hrrd.archive import layout
 from hrrd.archive.folder import Folder, Tree, describe
@@ -16,6 +18,8 @@ from hrrd.archive.summary import Summary
 from hrrd.archive.survey import derive_summary, holds_upstream_capture, stated_summary
 from hrrd.archive.window import ALL_TIME, Window
 from hrrd.errors import ArchiveError, NewerFormatError
+
+_PARENT_SLACK_NS = 10 * 10**9  # a child's capture may begin a while after its birth
 
 
 @dataclass(frozen=True)
@@ -62,22 +66,32 @@ class Selection:
         return summary is None or self.window.overlaps(summary.first_ns, summary.last_ns, summary.wall_offset_ns)
 
 
-def _with_descendants(chosen: list[Entry], entries: list[Entry]) -> list[Entry]:
-    by_pid: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
-    for at, entry in enumerate(entries):
-        if entry.summary:
-            boot_id, pid, start_ticks = entry.summary.process.id
-            by_pid[boot_id, pid].append((start_ticks, at))
+def children_of(entries: Sequence[Entry]) -> dict[int, list[int]]:
+    """For each position in `entries`, the positions of that process's children.
+
+    Pids are reused, so the parent is the last owner of the parent's pid to start before the child did. If that one
+    had ended long before, the real parent was never captured.
+    """
+    summaries = {at: entry.summary for at, entry in enumerate(entries) if entry.summary}
+    owners: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+    for at, summary in summaries.items():
+        boot_id, pid, start_ticks = summary.process.id
+        owners[boot_id, pid].append((start_ticks, at))
+    for starts in owners.values():
+        starts.sort()
     children: dict[int, list[int]] = defaultdict(list)
-    for at, entry in enumerate(entries):
-        if entry.summary:
-            process = entry.summary.process
-            # Pids are reused: the parent is the last owner of that pid to start before the child did.
-            owners = [
-                o for o in by_pid.get((process.id.boot_id, process.parent_pid), ()) if o[0] <= process.id.start_ticks
-            ]
-            if owners and _outlived_birth(entries[max(owners)[1]].summary, entry.summary):
-                children[max(owners)[1]].append(at)
+    for at, child in summaries.items():
+        starts = owners.get((child.process.id.boot_id, child.process.parent_pid), [])
+        if earlier := bisect.bisect_right(starts, child.process.id.start_ticks, key=itemgetter(0)):
+            parent_at = starts[earlier - 1][1]
+            parent = summaries[parent_at]
+            if not parent.complete or parent.last_ns + _PARENT_SLACK_NS >= child.first_ns:
+                children[parent_at].append(at)
+    return children
+
+
+def _with_descendants(chosen: list[Entry], entries: list[Entry]) -> list[Entry]:
+    children = children_of(entries)
     wanted = {id(entry) for entry in chosen}
     found = {at for at, entry in enumerate(entries) if id(entry) in wanted}
     pending = list(found)
@@ -86,11 +100,6 @@ def _with_descendants(chosen: list[Entry], entries: list[Entry]) -> list[Entry]:
         found |= new
         pending += new
     return [entries[at] for at in sorted(found)]
-
-
-def _outlived_birth(parent: Summary | None, child: Summary) -> bool:
-    """Rules out a parent that had ended long before: the pid's real owner then was never captured."""
-    return parent is not None and (not parent.complete or parent.last_ns + 10 * 10**9 >= child.first_ns)
 
 
 def open_root(path: str) -> Tree:

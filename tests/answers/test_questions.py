@@ -138,3 +138,15 @@ def test_hostile_names_stay_text_in_a_terminal(hostile, words):
 
 def test_hostile_names_survive_json(hostile):
     assert {process["comm"] for process in answer("report", hostile)["processes"]} == {*HOSTILE, "loader"}
+
+
+def test_a_job_is_not_hung_under_an_earlier_owner_of_its_launchers_pid(tmp_path):
+    long_before_ns = synthetic.START_NS - 500 * synthetic.SECOND
+    earlier = synthetic.process(1, "earlier", parent_pid=0, start_ticks=5)
+    synthetic.write(tmp_path, synthetic.busy(2, start_ns=long_before_ns), earlier, start_ns=long_before_ns)
+    write_rank(tmp_path)  # whose parent, which was not captured, has pid 1 too
+    [job] = answer("report", tmp_path, "--gpu-idle")["jobs"]
+    assert (job["pid"], job["comm"], job["processes"]) == (100, "train", 2)
+    assert [p["comm"] for p in answer("archive", "ls", tmp_path, "--pid", 1, "--descendants")["processes"]] == [
+        "earlier"
+    ]
