@@ -56,7 +56,7 @@ class ProcessInfo:
 
     Processes with one `workload` share one fair share of the disk budget. `hrr_path` is the folder of
     the HRR capture that the writer joined, and `command_line` the name of a blob. `sources` are those
-    that do not work.
+    that do not work. `host` is the machine's name, which the first archives lack.
     """
 
     id: ProcessId
@@ -68,6 +68,7 @@ class ProcessInfo:
     hrr_path: str | None = None
     command_line: str | None = None
     sources: tuple[SourceStatus, ...] = ()
+    host: str | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -71,6 +71,8 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [serve]
           env:
+            - name: HRRD_HOST_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             # NVIDIA's runtime then shows every GPU to NVML, without taking one from the scheduler.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           ports:

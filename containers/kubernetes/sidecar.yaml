@@ -44,6 +44,8 @@ spec:
           command: [hrrd-sidecar]
           args: [serve, --listen, "0.0.0.0:9713", --max-size, 1GiB]
           env:
+            - name: HRRD_HOST_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_NAMESPACE

@@ -108,6 +108,7 @@ def _identity(source: Source, window: Window) -> dict[str, Any]:
         result |= {
             "comm": process.comm,
             "parent_pid": process.parent_pid,
+            "host": process.host,
             "uid": process.uid,
             "labels": process.labels,
             "start_ns": max(summary.first_ns, since_ns),

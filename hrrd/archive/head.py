@@ -25,6 +25,7 @@ def process_to_json(process: ProcessInfo) -> dict[str, Any]:
     return {
         "boot_id": process.id.boot_id,
         "start_ticks": process.id.start_ticks,
+        "host": process.host,
         "comm": process.comm,
         "uid": process.uid,
         "workload": process.workload,
@@ -54,7 +55,8 @@ def process_from_json(pid: Any, parent_pid: Any, rest: dict[str, Any]) -> Proces
         raise MalformedError("a process has too many labels or sources")
     statuses = tuple(SourceStatus(*row) for row in checked_rows(sources, str, str, str)) if sources else ()
     who, parent = ProcessId(boot_id, checked(pid, int), start_ticks), checked(parent_pid, int)
-    return ProcessInfo(who, parent, comm, uid, workload, checked_pairs(labels), hrr_path, command_line, statuses)
+    host = checked(rest.get("host"), str, None)
+    return ProcessInfo(who, parent, comm, uid, workload, checked_pairs(labels), hrr_path, command_line, statuses, host)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from hrrd.archive.sidecar import HrrSearch
 from hrrd.capture.process import CapturedProcess
 from hrrd.discovery.labels import Pods, cgroup_labels, environment_labels, workload_of
 from hrrd.host.cgroups import Cgroups, main_path
+from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.records import ProcessId, ProcessInfo, SourceStatus
 
@@ -26,6 +27,7 @@ class Describer:
     hrr_bases: tuple[str, ...] = ()
     trust_environment: bool = False
     pods: Pods = field(default_factory=Pods)
+    host_name: str | None = None
 
     def __post_init__(self) -> None:
         self._boot_id = self.procfs.boot_id()
@@ -80,4 +82,5 @@ class Describer:
             workload=process.workload,
             labels={**process.labels, **self.labels},
             sources=tuple(s for s in (*host_sources, *process.sources.values()) if s.state != "working"),
+            host=self.host_name or to_text(os.fsencode(os.uname().nodename)),
         )

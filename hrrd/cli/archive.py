@@ -83,6 +83,7 @@ def _row(entry: Entry) -> dict[str, Any]:
         row |= {
             "comm": summary.process.comm,
             "parent_pid": summary.process.parent_pid,
+            "host": summary.process.host,
             "uid": summary.process.uid,
             "labels": summary.process.labels,
             "start_ns": summary.first_ns,

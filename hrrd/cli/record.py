@@ -79,6 +79,7 @@ def record(
         join_hrr=True,
         reserve=reserve_of(values),
         gpu_interval_s=values.get("gpu_interval", 0.1),
+        host_name=values.get("host_name"),
     )
     outcome = start(settings)
     if outcome.failures < outcome.processes:

@@ -15,7 +15,7 @@ from hrrd.service.watching.places import Place
 _OPTIONS = [
     option._replace(help=option.help.replace("(full)", "(fp)"))
     for option in (*CAPTURE, *RECORDING)
-    if option.name in ("stacks", "stack_size", "strategy", "label", "reserve")
+    if option.name in ("stacks", "stack_size", "strategy", "label", "host_name", "reserve")
 ]
 
 

@@ -191,6 +191,7 @@ class Daemon:
         self._endpoint.tls = tls_context(settings.tls_certificate, settings.tls_key, settings.tls_client_ca)
         self._governor.settings = settings
         self._describer.labels, self._describer.hrr_bases = settings.labels, settings.hrr_bases
+        self._describer.host_name = settings.host_name
         self._describer.pods = Pods(settings.pod_logs, os.environ)
         self._recorder.descriptors.set_budget(settings.max_descriptors)
         self._recorder.filing.max_open = settings.max_captures

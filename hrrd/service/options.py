@@ -12,6 +12,7 @@ from hrrd.capture.options import STACKS, STRATEGIES, WAITS, CaptureOptions
 from hrrd.quantities import parse_address, parse_duration, parse_size
 
 _MAX_PATTERN_LENGTH = 4096
+_MAX_HOST_NAME_LENGTH = 253
 
 
 class Option(NamedTuple):
@@ -58,6 +59,12 @@ def _path(text: str) -> str:
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is not a path")
     return os.path.expanduser(text)
+
+
+def _host_name(text: str) -> str:
+    if not 0 < len(name := text.strip()) <= _MAX_HOST_NAME_LENGTH or not name.isprintable():
+        raise ValueError(f"{text!r} is not a host's name; give 1 to {_MAX_HOST_NAME_LENGTH} printable characters")
+    return name
 
 
 def _glob(text: str) -> str:
@@ -142,6 +149,7 @@ CAPTURE = (
 RECORDING = (
     Option("gpu_interval", "amount", _between(parse_duration, "10ms", "1s"), "TIME", "between GPU readings (100ms)"),
     Option("label", "text", label, "NAME=VALUE", "label every process", repeats=True),
+    Option("host_name", "text", _host_name, "NAME", "this machine's name in the archive (its hostname)"),
     Option("reserve", "amount", parse_size, "SIZE", "disk space to leave free (5% of the filesystem, at most 1GiB)"),
     Option("hrr_base", "text", lambda t: os.path.abspath(_path(t)), "DIR", "join the HRR captures there", repeats=True),
 )

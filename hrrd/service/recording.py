@@ -41,6 +41,7 @@ class RecordSettings:
     join_hrr: bool
     reserve: Reserve
     gpu_interval_s: float
+    host_name: str | None = None
 
 
 @dataclass
@@ -75,7 +76,9 @@ def _recording(settings: RecordSettings, plan: Plan, outcome: Outcome) -> Iterat
     store = Store(settings.output, WriterOptions(reserve=settings.reserve))
     gpu = GpuMonitor(interval_s=settings.gpu_interval_s)
     gpu.start()
-    describer = Describer(Procfs(), settings.labels, settings.hrr_bases, trust_environment=settings.join_hrr)
+    describer = Describer(
+        Procfs(), settings.labels, settings.hrr_bases, trust_environment=settings.join_hrr, host_name=settings.host_name
+    )
     recorder = Recorder(store, gpu, describer, _rings_for(plan), roll_up=False)
     try:
         yield recorder, Loop(recorder, signals, _STEP_S)

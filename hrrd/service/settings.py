@@ -31,6 +31,7 @@ class Settings:
     hrr_bases: tuple[str, ...]
     budget: Budget
     reserve: Reserve
+    host_name: str | None = None
     listen: tuple[str, int] = ("127.0.0.1", 9713)
     tls_certificate: str | None = None
     tls_key: str | None = None

@@ -5,6 +5,7 @@ Never make them again: a new format version gets files of its own.
 """
 
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -87,3 +88,16 @@ def test_it_reads_a_real_capture_and_the_page_names_all_its_keys(base, workload)
     manifest = json.loads((folder / "manifest.json").read_text())
     keys = {*head, *manifest, *manifest["hrrd"], *(note[1] for note in found["notes"])}
     assert [key for key in keys if f"`{key}`" not in (ROOT / "docs/format.md").read_text()] == []
+
+
+@pytest.mark.parametrize(("flags", "host"), [((), os.uname().nodename), (("--host-name", " node 7 "), "node 7")])
+def test_the_hosts_name_is_stored_and_packed(base, tmp_path, may_count_kernel, flags, host):
+    hrrd("record", "-o", base, *flags, "--", "true")
+    assert command("archive", "pack", base, "-o", tmp_path / "pack").code == 0
+    assert plain_reader.read_process(next(base.glob("pid-*")))["head"]["host"] == host
+    for arguments in (("archive", "ls", base), ("report", tmp_path / "pack")):
+        assert [process["host"] for process in json.loads(command(*arguments, "--json").out)["processes"]] == [host]
+
+
+def test_an_archive_without_the_hosts_name_says_so():
+    assert json.loads(command("report", KEPT, "--json").out)["processes"][0]["host"] is None
