@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from hrrd.analysis.curves import Floats
-from hrrd.archive.arrays import Readings
-from hrrd.archive.segment import Ints
+from hrrd.archive.format.segment import Ints
+from hrrd.archive.read.arrays import Readings
 
 _FAST_NS = 500_000_000
 _AT_REST = 0.02

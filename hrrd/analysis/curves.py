@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from hrrd.archive.arrays import Readings
-from hrrd.archive.segment import Ints
+from hrrd.archive.format.segment import Ints
+from hrrd.archive.read.arrays import Readings
 from hrrd.records import Series
 
 MAX_CURVES = 256

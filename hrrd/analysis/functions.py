@@ -11,7 +11,7 @@ import numpy as np
 from hrrd.analysis.names import Callee, Names, SourceLine
 from hrrd.analysis.query import SAMPLES
 from hrrd.analysis.tree import CallTree, sum_by
-from hrrd.archive.segment import Definitions, Ints
+from hrrd.archive.format.segment import Definitions, Ints
 
 _LINES_SHOWN = 10
 

@@ -11,7 +11,7 @@ import numpy as np
 from hrrd.analysis.activity import Activity, joined, without_repeats
 from hrrd.analysis.jobs import Member, find_jobs, with_descendants
 from hrrd.analysis.query import Query
-from hrrd.archive.arrays import Readings, join_readings
+from hrrd.archive.read.arrays import Readings, join_readings
 from hrrd.records import Series
 
 _MAX_SERIES = 4096

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hrrd.analysis.demangle import demangle
-from hrrd.archive.hip_calls import HipCall
+from hrrd.archive.format.hip_calls import HipCall
 
 MAX_KERNELS = 10_000
 _MAX_NAME_LENGTH = 4096

@@ -12,10 +12,10 @@ import numpy as np
 from hrrd.analysis.curves import Levels, Steps, rounded
 from hrrd.analysis.query import CPU_TIME, SECOND_NS, Query
 from hrrd.analysis.tree import CallTree
-from hrrd.archive.arrays import Readings, join_readings
-from hrrd.archive.listing import Entry
-from hrrd.archive.segment import Segment
-from hrrd.archive.window import Window
+from hrrd.archive.format.segment import Segment
+from hrrd.archive.format.window import Window
+from hrrd.archive.read.arrays import Readings, join_readings
+from hrrd.archive.read.listing import Entry
 from hrrd.records import Series
 
 RESIDENT = "process_resident"

@@ -17,7 +17,7 @@ from hrrd.analysis.jobs import Member
 from hrrd.analysis.names import Callee, Names
 from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, SAMPLES, Query, Stacks, sample_times, stacks_of
 from hrrd.analysis.tree import sum_by
-from hrrd.archive.segment import Ints, Segment
+from hrrd.archive.format.segment import Ints, Segment
 
 _KEYS = {SAMPLES: "functions", OFF_CPU: "waits", PYTHON: "python_functions"}
 _FEWEST_SAMPLES = 20

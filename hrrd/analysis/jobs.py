@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from hrrd.archive.listing import Entry, children_of
+from hrrd.archive.read.listing import Entry, children_of
 from hrrd.records import ProcessInfo
 
 _JOB_LABELS = ("run", "slurm_job", "pod_uid")

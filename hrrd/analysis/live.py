@@ -9,9 +9,9 @@ from collections import Counter
 
 from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, stacks_of
-from hrrd.archive import layout
-from hrrd.archive.listing import find_entries, open_root
-from hrrd.archive.window import Window
+from hrrd.archive.format import layout
+from hrrd.archive.format.window import Window
+from hrrd.archive.read.listing import find_entries, open_root
 from hrrd.errors import ArchiveError
 
 RECENT_S = 10

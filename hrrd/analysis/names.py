@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hrrd.analysis.demangle import demangle
-from hrrd.archive.segment import Definitions, Ints, Place
+from hrrd.archive.format.segment import Definitions, Ints, Place
 from hrrd.records import Function, Module
 
 MAX_FUNCTIONS = 200_000

@@ -12,7 +12,7 @@ from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.names import Names
 from hrrd.analysis.query import CPU_TIME, SAMPLES, sample_times, sample_weights
 from hrrd.analysis.tree import sum_by
-from hrrd.archive.segment import Ints, Segment
+from hrrd.archive.format.segment import Ints, Segment
 from hrrd.records import CounterInfo, StackEnd
 
 MAX_THREADS = 50_000

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hrrd.analysis.names import Names, Resolver
-from hrrd.archive.folder import Tree
-from hrrd.archive.listing import Entry
-from hrrd.archive.segment import Ints, Segment
-from hrrd.archive.source import Source
-from hrrd.archive.window import ALL_TIME, Window
+from hrrd.archive.files.folder import Tree
+from hrrd.archive.format.segment import Ints, Segment
+from hrrd.archive.format.window import ALL_TIME, Window
+from hrrd.archive.read.listing import Entry
+from hrrd.archive.read.process_reader import Source
 from hrrd.errors import UsageError
 from hrrd.records import Thread
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hrrd.archive.arrays import Readings
+from hrrd.archive.read.arrays import Readings
 from hrrd.records import Series
 
 MAX_SERIES = 10_000

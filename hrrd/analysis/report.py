@@ -13,10 +13,10 @@ from hrrd.analysis.history import History, last_minutes
 from hrrd.analysis.profile import Profile
 from hrrd.analysis.query import SECOND_NS, Query, of_threads
 from hrrd.analysis.readings import ReadingTable
-from hrrd.archive.arrays import join_readings
-from hrrd.archive.segment import Segment
-from hrrd.archive.source import Source
-from hrrd.archive.window import Window
+from hrrd.archive.format.segment import Segment
+from hrrd.archive.format.window import Window
+from hrrd.archive.read.arrays import join_readings
+from hrrd.archive.read.process_reader import Source
 from hrrd.records import SHORT_THREADS, CaptureInfo, Note
 
 SCHEMA_VERSION = 1

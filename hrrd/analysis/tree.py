@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hrrd.analysis.names import Names, Role
-from hrrd.archive.body import MAX_STACK_DEPTH
-from hrrd.archive.segment import Definitions, Ints
+from hrrd.archive.format.body import MAX_STACK_DEPTH
+from hrrd.archive.format.segment import Definitions, Ints
 
 _FUNCTION_BITS = 20
 

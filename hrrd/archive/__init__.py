@@ -9,9 +9,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hrrd.archive.arrays import Counters, Readings, Samples, StackFrame, Waits
-    from hrrd.archive.hip_calls import HipCall
-    from hrrd.archive.reader import Archive, Process, open_archive
+    from hrrd.archive.format.hip_calls import HipCall
+    from hrrd.archive.read.arrays import Counters, Readings, Samples, StackFrame, Waits
+    from hrrd.archive.read.reader import Archive, Process, open_archive
     from hrrd.records import Note, Series, StackEnd
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # The reader needs numpy, which would cost the daemon 15 MB that it never uses.
     if name in __all__:
-        for home in ("hrrd.records", "hrrd.archive.arrays", "hrrd.archive.reader"):
+        for home in ("hrrd.records", "hrrd.archive.read.arrays", "hrrd.archive.read.reader"):
             if found := getattr(importlib.import_module(home), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from hrrd.archive.sidecar import HrrSearch
+from hrrd.archive.write.hrr_folder import HrrSearch
 from hrrd.capture.process import CapturedProcess
 from hrrd.discovery.labels import Pods, cgroup_labels, environment_labels, workload_of
 from hrrd.host.cgroups import Cgroups, main_path

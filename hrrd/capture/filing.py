@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hrrd.archive.outlet import Outlet
-from hrrd.archive.store import Store
+from hrrd.archive.write.process_queue import Outlet
+from hrrd.archive.write.store import Store
 from hrrd.capture.cgroup_attachment import CgroupAttachment
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import Descriptors

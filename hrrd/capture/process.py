@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from operator import add
 
-from hrrd.archive.outlet import Outlet
+from hrrd.archive.write.process_queue import Outlet
 from hrrd.capture.attachment import Attachment
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS

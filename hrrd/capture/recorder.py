@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from hrrd.archive.store import Store
+from hrrd.archive.write.store import Store
 from hrrd.capture import off_cpu
 from hrrd.capture.attacher import Attacher, FindDescendants
 from hrrd.capture.attachment import Attachment, Wiring

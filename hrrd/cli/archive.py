@@ -12,13 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 from hrrd.analysis.text import describe_end
-from hrrd.archive.catalog import Catalog
-from hrrd.archive.folder import Folder, describe
-from hrrd.archive.listing import Entry, is_process_folder, open_root, without_collector
-from hrrd.archive.pins import read_pins, write_pins
-from hrrd.archive.repair import as_its_owner, repair
-from hrrd.archive.retention import prune
-from hrrd.archive.window import FOREVER, to_wall_ns
+from hrrd.archive.files.folder import Folder, describe
+from hrrd.archive.files.pins import read_pins, write_pins
+from hrrd.archive.format.window import FOREVER, to_wall_ns
+from hrrd.archive.read.listing import Entry, is_process_folder, open_root, without_collector
+from hrrd.archive.retention.catalog import Catalog
+from hrrd.archive.retention.policy import prune
+from hrrd.archive.tools.repair import as_its_owner, repair
 from hrrd.cli.arguments import add_budget_arguments, budget_from
 from hrrd.cli.selection import Chosen, add_archive_argument, add_selection_arguments, archive_path, choose
 from hrrd.cli.terminal import duration, plural, printable, size, table
@@ -123,7 +123,7 @@ def _list(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from hrrd.archive.source import Source  # needs numpy, which listing does not
+    from hrrd.archive.read.process_reader import Source  # needs numpy, which listing does not
 
     with choose(args) as chosen:
         chosen.require_some()
@@ -223,8 +223,8 @@ def _unpin(args: argparse.Namespace) -> int:
 
 
 def _pack(args: argparse.Namespace) -> int:
-    from hrrd.archive.pack import write_pack, write_pack_file
-    from hrrd.archive.source import Source
+    from hrrd.archive.read.process_reader import Source
+    from hrrd.archive.tools.pack import write_pack, write_pack_file
 
     if args.output == "-" and os.isatty(1):
         raise UsageError("a packed file is binary; name one with -o FILE, or redirect the output")

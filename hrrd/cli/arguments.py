@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from hrrd.archive.retention import Budget
+from hrrd.archive.retention.policy import Budget
 from hrrd.errors import UsageError
 from hrrd.service import options
 from hrrd.service.options import Option

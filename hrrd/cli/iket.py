@@ -7,10 +7,10 @@ import contextlib
 import logging
 from pathlib import Path
 
-from hrrd.archive.folder import Folder
-from hrrd.archive.listing import find_entries, open_root
-from hrrd.archive.repair import as_its_owner
-from hrrd.archive.verdicts import CUBINS, write_verdict
+from hrrd.archive.files.folder import Folder
+from hrrd.archive.files.iket_results import CUBINS, write_verdict
+from hrrd.archive.read.listing import find_entries, open_root
+from hrrd.archive.tools.repair import as_its_owner
 from hrrd.cli.arguments import positive
 from hrrd.cli.logs import log_to_stderr
 from hrrd.cli.terminal import plural, printable

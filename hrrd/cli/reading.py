@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from hrrd.analysis.names import Resolver
 from hrrd.analysis.query import Query
-from hrrd.archive.listing import Entry
+from hrrd.archive.read.listing import Entry
 from hrrd.cli.arguments import RECORD_FOLDER, pattern, positive
 from hrrd.cli.logs import log_to_stderr
 from hrrd.cli.selection import Chosen, choose

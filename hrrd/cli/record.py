@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from hrrd.archive.layout import pid_of_folder
+from hrrd.archive.format.layout import pid_of_folder
 from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
 from hrrd.cli.logs import log_to_stderr
 from hrrd.cli.terminal import duration, plural, size

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hrrd.archive.window import to_datetime
+from hrrd.archive.format.window import to_datetime
 from hrrd.cli.report_functions import PYTHON_HINT, fitted, function_table
 from hrrd.cli.terminal import duration, percent, plural, printable, table
 

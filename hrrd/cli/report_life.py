@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hrrd.analysis.text import describe_end
-from hrrd.archive.window import to_datetime
+from hrrd.archive.format.window import to_datetime
 from hrrd.cli.report_functions import fitted
 from hrrd.cli.terminal import duration, percent, size, sparkline, table
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, is_time
 from hrrd.analysis.text import describe_end
-from hrrd.archive.window import to_datetime
+from hrrd.archive.format.window import to_datetime
 from hrrd.cli.report_functions import amount, in_python, more, off_cpu, on_cpu
 from hrrd.cli.report_life import curves, last_minutes, resources
 from hrrd.cli.terminal import duration, percent, plural, printable, size, table

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from typing import Any
 
-from hrrd.archive.folder import Tree
-from hrrd.archive.listing import Entry, Selection, find_entries, open_root
-from hrrd.archive.window import Window, to_datetime
+from hrrd.archive.files.folder import Tree
+from hrrd.archive.format.window import Window, to_datetime
+from hrrd.archive.read.listing import Entry, Selection, find_entries, open_root
 from hrrd.cli.arguments import RECORD_FOLDER, label, pattern, positive, service_folder, typed
 from hrrd.errors import ArchiveError, UsageError
 from hrrd.quantities import parse_duration

@@ -22,8 +22,8 @@ from hrrd.analysis.names import Role, abbreviate
 from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, Stacks, is_time, stacks_of, unknown_weight
 from hrrd.analysis.text import describe_end, printable
 from hrrd.analysis.tree import CallTree
-from hrrd.archive.segment import Segment
-from hrrd.archive.source import Source
+from hrrd.archive.format.segment import Segment
+from hrrd.archive.read.process_reader import Source
 from hrrd.errors import ArchiveError
 from hrrd.export.page_lanes import Lanes
 from hrrd.export.page_stacks import BUSY, IDLE, PageStacks

@@ -13,9 +13,9 @@ from hrrd.analysis.curves import Floats, Levels, Steps
 from hrrd.analysis.gpu_use import Use
 from hrrd.analysis.history import RESIDENT
 from hrrd.analysis.query import CPU_TIME, SECOND_NS, grouped, is_time, owner_of, sample_times
-from hrrd.archive.arrays import Readings, join_readings
-from hrrd.archive.hip_calls import HipCall
-from hrrd.archive.segment import Ints, Segment
+from hrrd.archive.format.hip_calls import HipCall
+from hrrd.archive.format.segment import Ints, Segment
+from hrrd.archive.read.arrays import Readings, join_readings
 from hrrd.records import Series
 
 MAX_THREADS = 2048

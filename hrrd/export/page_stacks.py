@@ -7,7 +7,7 @@ import numpy as np
 from hrrd.analysis.curves import Floats
 from hrrd.analysis.names import Callee, Names
 from hrrd.analysis.tree import CallTree, sum_by
-from hrrd.archive.segment import Ints
+from hrrd.archive.format.segment import Ints
 
 MAX_ROWS = 400_000
 MAX_NODES = 120_000

@@ -27,8 +27,8 @@ from hrrd.analysis.query import (
 )
 from hrrd.analysis.text import printable
 from hrrd.analysis.tree import CallTree
-from hrrd.archive.segment import Ints, Segment
-from hrrd.archive.source import Source
+from hrrd.archive.format.segment import Ints, Segment
+from hrrd.archive.read.process_reader import Source
 from hrrd.records import ProcessInfo, StackEnd
 
 _DAY_NS = 86_400 * 10**9

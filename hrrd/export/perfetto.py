@@ -12,10 +12,10 @@ from hrrd.analysis.demangle import demangle
 from hrrd.analysis.names import Callee
 from hrrd.analysis.query import CPU_TIME, Query, grouped, is_time
 from hrrd.analysis.tree import CallTree
-from hrrd.archive.arrays import Readings, join_readings
-from hrrd.archive.head import wall_offset_ns
-from hrrd.archive.segment import Segment
-from hrrd.archive.source import Source
+from hrrd.archive.format.head import wall_offset_ns
+from hrrd.archive.format.segment import Segment
+from hrrd.archive.read.arrays import Readings, join_readings
+from hrrd.archive.read.process_reader import Source
 from hrrd.export.protobuf import double, message, number, text
 from hrrd.records import Series
 

@@ -10,7 +10,7 @@ import numpy as np
 from hrrd.analysis.names import Callee, Role
 from hrrd.analysis.query import SAMPLES, Query, Stacks, is_time, owner_of, stacks_of, unknown_weight
 from hrrd.analysis.tree import CallTree, sum_by
-from hrrd.archive.segment import Segment
+from hrrd.archive.format.segment import Segment
 from hrrd.export.protobuf import message, number, packed, text, varint
 
 _SAMPLE_TYPE, _SAMPLE, _MAPPING, _LOCATION, _FUNCTION, _STRING = range(1, 7)

@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from prometheus_client import CollectorRegistry
 
-from hrrd.archive.store import Store
-from hrrd.archive.writer import WriterOptions
+from hrrd.archive.write.store import Store
+from hrrd.archive.write.writer import WriterOptions
 from hrrd.capture.bystanders import kernel_hides_mappings
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import raise_limit

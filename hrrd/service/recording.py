@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from hrrd.archive.space import Reserve
-from hrrd.archive.store import Store
-from hrrd.archive.writer import WriterOptions
+from hrrd.archive.files.space import Reserve
+from hrrd.archive.write.store import Store
+from hrrd.archive.write.writer import WriterOptions
 from hrrd.capture.describe import HRR_VARIABLE, Describer
 from hrrd.capture.descriptors import raise_limit
 from hrrd.capture.launch import Launch

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hrrd.archive.retention import Budget
-from hrrd.archive.space import Reserve
+from hrrd.archive.files.space import Reserve
+from hrrd.archive.retention.policy import Budget
 from hrrd.capture.options import CaptureOptions
 from hrrd.discovery.rules import Rule
 from hrrd.errors import UsageError

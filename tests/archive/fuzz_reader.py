@@ -18,9 +18,14 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["hrrd"]):
-    from hrrd.archive import body, framing, open_archive, reader  # noqa: F401 (the reader is imported lazily)
-    from hrrd.archive.pack import write_pack
-    from hrrd.archive.window import ALL_TIME
+    from hrrd.archive import open_archive  # noqa: F401 (the reader is imported lazily)
+    from hrrd.archive.format import (
+        body,  # noqa: F401 (the reader is imported lazily)
+        framing,  # noqa: F401 (the reader is imported lazily)
+    )
+    from hrrd.archive.format.window import ALL_TIME
+    from hrrd.archive.read import reader  # noqa: F401 (the reader is imported lazily)
+    from hrrd.archive.tools.pack import write_pack
     from hrrd.errors import ArchiveError
     from tests.archive import fake_hrr, synthetic
     from tests.archive.helpers import command

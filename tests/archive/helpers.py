@@ -9,9 +9,9 @@ import stat
 from typing import NamedTuple
 
 from hrrd.archive import open_archive
-from hrrd.archive.space import Reserve
-from hrrd.archive.store import Store
-from hrrd.archive.writer import WriterOptions
+from hrrd.archive.files.space import Reserve
+from hrrd.archive.write.store import Store
+from hrrd.archive.write.writer import WriterOptions
 from hrrd.cli import main
 from hrrd.records import Note
 from tests.archive import synthetic

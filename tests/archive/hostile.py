@@ -7,10 +7,10 @@ from array import array
 
 import zstandard
 
-from hrrd.archive import framing
-from hrrd.archive.body import MAX_ID, MAX_SEGMENT_BYTES, Load, Table, pack, unpack
-from hrrd.archive.framing import Kind, Packet
-from hrrd.archive.head import Head
+from hrrd.archive.format import framing
+from hrrd.archive.format.body import MAX_ID, MAX_SEGMENT_BYTES, Load, Table, pack, unpack
+from hrrd.archive.format.framing import Kind, Packet
+from hrrd.archive.format.head import Head
 from tests.archive import synthetic
 
 HEAD_JSON = Head(synthetic.process(), synthetic.CAPTURE, 0).to_json()

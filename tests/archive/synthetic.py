@@ -4,10 +4,10 @@ import contextlib
 import random
 from unittest import mock
 
-from hrrd.archive import layout
-from hrrd.archive.folder import Folder
-from hrrd.archive.space import Reserve
-from hrrd.archive.writer import ProcessWriter, WriterOptions
+from hrrd.archive.files.folder import Folder
+from hrrd.archive.files.space import Reserve
+from hrrd.archive.format import layout
+from hrrd.archive.write.writer import ProcessWriter, WriterOptions
 from hrrd.records import (
     Batch,
     CaptureInfo,
@@ -67,7 +67,7 @@ class Stacks:
 
 def wall_clock(start_wall_ns):
     """A context in which writers take START_NS to be this time since the epoch."""
-    return mock.patch("hrrd.archive.writer.wall_offset_ns", lambda: start_wall_ns - START_NS)
+    return mock.patch("hrrd.archive.write.writer.wall_offset_ns", lambda: start_wall_ns - START_NS)
 
 
 @contextlib.contextmanager

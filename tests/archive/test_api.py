@@ -10,7 +10,7 @@ import pytest
 
 import hrrd.archive
 from hrrd.archive import open_archive
-from hrrd.archive.folder import Folder
+from hrrd.archive.files.folder import Folder
 from hrrd.errors import ArchiveError
 from tests.archive import synthetic
 from tests.archive.synthetic import ENGINE, RESIDENT, SECOND, START_NS, busy
@@ -110,5 +110,5 @@ def test_the_pages_example_runs(base, monkeypatch, capsys):
 
 
 def test_the_writer_does_not_need_numpy():
-    check = "import sys, hrrd.archive.store; sys.exit('numpy' in sys.modules)"
+    check = "import sys, hrrd.archive.write.store; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from hrrd.archive import open_archive, store
-from hrrd.archive.retention import Budget
-from hrrd.archive.space import Reserve
-from hrrd.archive.window import to_datetime
+from hrrd.archive import open_archive
+from hrrd.archive.files.space import Reserve
+from hrrd.archive.format.window import to_datetime
+from hrrd.archive.retention.policy import Budget
+from hrrd.archive.write import store
 from hrrd.records import Batch
 from tests.archive import synthetic
 from tests.archive.helpers import END, Running, command, read, snapshot, times_of

@@ -11,8 +11,9 @@ from dataclasses import replace
 
 import pytest
 
-from hrrd.archive import open_archive, writer
-from hrrd.archive.framing import EOF_LENGTH, Kind
+from hrrd.archive import open_archive
+from hrrd.archive.format.framing import EOF_LENGTH, Kind
+from hrrd.archive.write import writer
 from hrrd.records import Batch, Frame, Function, Sample, Stack, Thread
 from tests.archive import synthetic
 from tests.archive.helpers import END, Running, capture, command, read, times_of

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hrrd.archive import open_archive
-from hrrd.archive.body import Table
+from hrrd.archive.format.body import Table
 from tests.archive import plain_reader, synthetic
 from tests.archive.helpers import command
 from tests.archive.synthetic import busy

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from hrrd.archive import framing, open_archive, summary
-from hrrd.archive.body import Table
-from hrrd.archive.framing import Kind
+from hrrd.archive import open_archive
+from hrrd.archive.format import framing, summary
+from hrrd.archive.format.body import Table
+from hrrd.archive.format.framing import Kind
 from hrrd.errors import NewerFormatError
 from hrrd.records import gap
 from tests.archive import hostile, synthetic

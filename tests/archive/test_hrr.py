@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from hrrd.archive import blobs, open_archive, sidecar
-from hrrd.archive.sidecar import HrrSearch
-from hrrd.archive.space import Reserve
+from hrrd.archive import open_archive
+from hrrd.archive.files import blobs
+from hrrd.archive.files.space import Reserve
+from hrrd.archive.write import hrr_folder as sidecar
+from hrrd.archive.write.hrr_folder import HrrSearch
 from tests.archive import fake_hrr
 from tests.archive.helpers import Running, capture, command, in_child, read, snapshot, times_of
 from tests.archive.synthetic import CAPTURE, SECOND, START_NS, busy

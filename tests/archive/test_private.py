@@ -10,9 +10,10 @@ import stat
 
 import pytest
 
-from hrrd.archive import blobs, writer
-from hrrd.archive.folder import Folder
-from hrrd.archive.store import Store
+from hrrd.archive.files import blobs
+from hrrd.archive.files.folder import Folder
+from hrrd.archive.write import writer
+from hrrd.archive.write.store import Store
 from hrrd.errors import ArchiveError
 from hrrd.records import Batch
 from tests.archive import synthetic

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hrrd.archive import open_archive
-from hrrd.archive.body import MAX_STACK_DEPTH
-from hrrd.archive.listing import find_entries, open_root
-from hrrd.archive.source import Source
+from hrrd.archive.format.body import MAX_STACK_DEPTH
+from hrrd.archive.read.listing import find_entries, open_root
+from hrrd.archive.read.process_reader import Source
 from hrrd.records import (
     Batch,
     Counts,

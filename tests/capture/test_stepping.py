@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from hrrd.archive.store import Store
-from hrrd.archive.writer import WriterOptions
+from hrrd.archive.write.store import Store
+from hrrd.archive.write.writer import WriterOptions
 from hrrd.capture import attacher, attachment, filing, ledger, plan, recorder
 from hrrd.capture.describe import Describer
 from hrrd.capture.options import CaptureOptions

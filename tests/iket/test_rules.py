@@ -5,8 +5,8 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hrrd.archive.folder import Folder
-from hrrd.archive.verdicts import MAX_PROBLEMS, read_verdicts, write_verdict
+from hrrd.archive.files.folder import Folder
+from hrrd.archive.files.iket_results import MAX_PROBLEMS, read_verdicts, write_verdict
 from hrrd.iket.rules import check
 
 TIMER, ENCODE = "CS2R.32 R0, SR_GLOBALTIMERLO", "LOP3.LUT R0, R0, 0x2, RZ, 0xfc, !PT"

@@ -12,8 +12,8 @@ from importlib import metadata
 
 from prometheus_client import CollectorRegistry, generate_latest
 
-from hrrd.archive.folder import Folder
-from hrrd.archive.verdicts import write_verdict
+from hrrd.archive.files.folder import Folder
+from hrrd.archive.files.iket_results import write_verdict
 from hrrd.cli import COMMANDS
 from hrrd.gpu import Gpu
 from hrrd.gpu.devices import find_devices

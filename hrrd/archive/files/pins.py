@@ -1,0 +1,35 @@
+"""Pins: stretches of a process's time that no budget removes."""
+
+from __future__ import annotations
+
+import json
+
+from hrrd.archive.files.folder import Folder, Tree
+from hrrd.archive.format import layout
+from hrrd.archive.format.body import MalformedError, checked_rows, parse_json
+from hrrd.archive.format.window import FOREVER
+
+Pins = list[tuple[int, int]]
+_MAX_BYTES = 256 << 10
+
+
+def read_pins(folder: Tree) -> Pins:
+    """Ranges of wall-clock nanoseconds. A file that cannot be understood pins everything, to be safe."""
+    try:
+        document = parse_json(folder.read(layout.PINS, _MAX_BYTES))
+        return [(first, last) for first, last in checked_rows(document.get("pins"), int, int)]
+    except FileNotFoundError:
+        return []
+    except (OSError, MalformedError):
+        return [(0, FOREVER)]
+
+
+def write_pins(folder: Folder, pins: Pins) -> None:
+    if pins:
+        folder.replace(layout.PINS, json.dumps({"pins": sorted(set(pins))}).encode() + b"\n", sync=True)
+    else:
+        folder.unlink(layout.PINS)
+
+
+def is_pinned(pins: Pins, first_wall_ns: int, last_wall_ns: int) -> bool:
+    return any(first <= last_wall_ns and first_wall_ns <= last for first, last in pins)

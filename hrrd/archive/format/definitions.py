@@ -1,0 +1,120 @@
+"""A segment's threads, series, modules, functions, frames and stacks, as a reader rebuilds them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hrrd.archive.format.body import MAX_ID, MAX_STACK_DEPTH, MalformedError, Table, checked_rows
+from hrrd.records import Function, Module, Series, Thread
+
+Ints = NDArray[np.int64]
+
+UNKNOWN_MODULE = Module("[unknown]")
+UNKNOWN_THREAD = Thread(-1, "[unknown]")
+_DEFINITION_COLUMNS = {Table.FRAMES: 3, Table.FRAME_FUNCTIONS: 2, Table.STACKS: 3}
+
+
+def ints(words: bytes | bytearray) -> Ints:
+    return np.frombuffer(words, np.int64)
+
+
+class Place(NamedTuple):
+    """A frame: where in which module, and in which function if that is known."""
+
+    module: Module
+    offset: int
+    function: Function | None
+
+
+@dataclass
+class Definitions:
+    """A segment's interned things, by id. An id whose definition was lost is simply missing."""
+
+    threads: dict[int, Thread] = field(default_factory=dict)
+    series: dict[int, Series] = field(default_factory=dict)
+    modules: dict[int, Module] = field(default_factory=dict)
+    functions: dict[int, Function] = field(default_factory=dict)
+    frame_module: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
+    frame_offset: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
+    frame_function: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
+    node_parent: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
+    node_frame: Ints = field(default_factory=lambda: np.zeros(1, np.int64))
+
+    def thread(self, number: int) -> Thread:
+        return self.threads.get(number, UNKNOWN_THREAD)
+
+    def place(self, frame: int) -> Place:
+        module = self.modules.get(int(self.frame_module[frame]), UNKNOWN_MODULE)
+        return Place(module, int(self.frame_offset[frame]), self.functions.get(int(self.frame_function[frame])))
+
+    def frames_of(self, node: int, limit: int) -> list[int]:
+        """The frames of a stack, innermost first."""
+        frames: list[int] = []
+        while node and len(frames) < limit:
+            frames.append(int(self.node_frame[node]))
+            node = int(self.node_parent[node])
+        return frames
+
+    def depths(self) -> Ints:
+        """Each node's number of frames, or more than the limit where it is deeper."""
+        above = self.node_parent
+        depths = (np.arange(len(above)) > 0).astype(np.int64)
+        for _ in range(MAX_STACK_DEPTH.bit_length()):
+            if not above.any():
+                break
+            depths, above = depths + depths[above], above[above]
+        return depths
+
+
+class DefinitionsBuilder:
+    def __init__(self) -> None:
+        self._definitions = Definitions()
+        self._columns: dict[int, dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
+
+    def add(self, document: dict[str, Any], tables: dict[int, list[bytearray]]) -> None:
+        found, text = self._definitions, (str, None)
+        for number, tid, name in checked_rows(document.get("threads", []), int, int, str):
+            found.threads[number] = Thread(tid, name)
+        for number, name, kind, unit, labels in checked_rows(document.get("series", []), int, str, str, str, list):
+            pairs = tuple((key, value) for key, value in checked_rows(labels, str, str))
+            found.series[number] = Series(name, "counter" if kind == "counter" else "gauge", unit, pairs)
+        for number, path, build_id, problem in checked_rows(document.get("modules", []), int, str, text, text):
+            found.modules[number] = Module(path, build_id, problem)
+        for number, _, offset, name in checked_rows(document.get("functions", []), int, int, int, text):
+            found.functions[number] = Function(offset, name)
+        for table, width in _DEFINITION_COLUMNS.items():
+            if columns := tables.get(table):
+                if len(columns) < width:
+                    raise MalformedError("a table lacks columns")
+                ids = ints(columns[0])
+                if ids.min() < 1 or ids.max() > MAX_ID:
+                    raise MalformedError("an id is out of range")
+                if table == Table.STACKS and not ((ints(columns[1]) >= 1) & (ints(columns[1]) <= ids)).all():
+                    raise MalformedError("a stack's caller does not come before it")
+                for position in range(width):
+                    self._columns[table][position] += columns[position]
+
+    def build(self) -> Definitions:
+        found = self._definitions
+        frame, module, offset = (ints(self._columns[Table.FRAMES][position]) for position in range(3))
+        named, function = (ints(self._columns[Table.FRAME_FUNCTIONS][position]) for position in range(2))
+        node, back, node_frame = (ints(self._columns[Table.STACKS][position]) for position in range(3))
+        frames = int(max(frame.max(initial=0), named.max(initial=0))) + 1
+        nodes = int(node.max(initial=0)) + 1
+        found.frame_module = _scatter(frames, frame, module)
+        found.frame_offset = _scatter(frames, frame, offset)
+        found.frame_function = _scatter(frames, named, function)
+        found.node_parent = _scatter(nodes, node, node - back)
+        found.node_frame = _scatter(nodes, node, np.where(node_frame < frames, node_frame, 0))
+        return found
+
+
+def _scatter(size: int, ids: Ints, values: Ints) -> Ints:
+    table = np.zeros(size, np.int64)
+    table[ids] = values
+    return table

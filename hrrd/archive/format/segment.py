@@ -1,0 +1,260 @@
+"""Decodes one segment into arrays. Nothing in a file is trusted: ids, types and sizes are all checked."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hrrd.archive.format.body import (
+    END_BITS,
+    MAX_STACK_DEPTH,
+    MAX_STACK_FRAMES,
+    Load,
+    MalformedError,
+    OverloadError,
+    Table,
+    unpack,
+)
+from hrrd.archive.format.definitions import (
+    UNKNOWN_MODULE,
+    UNKNOWN_THREAD,
+    Definitions,
+    DefinitionsBuilder,
+    Ints,
+    Place,
+    ints,
+)
+from hrrd.archive.format.framing import Kind, Packet, Scan
+from hrrd.archive.format.head import Head
+from hrrd.archive.format.notes import notes_from_json, start_of
+from hrrd.archive.format.window import ALL_TIME, Window
+from hrrd.records import Note, StackEnd
+
+__all__ = [
+    "UNKNOWN_MODULE",
+    "UNKNOWN_THREAD",
+    "CountRows",
+    "Definitions",
+    "Ints",
+    "Place",
+    "ReadingRows",
+    "SampleRows",
+    "Segment",
+    "WaitRows",
+    "read_segment",
+]
+
+_DATA_COLUMNS = {Table.SAMPLES: 4, Table.COUNTS: 5, Table.READINGS: 4, Table.WAITS: 6, Table.PYTHON_SAMPLES: 4}
+_COUNTER_TABLES = {Table.SAMPLES: Table.SAMPLE_COUNTERS, Table.COUNTS: Table.COUNT_COUNTERS}
+_MAX_PROBLEMS = 20
+
+
+class SampleRows(NamedTuple):
+    time_ns: Ints
+    thread: Ints
+    stack: Ints
+    weight: Ints
+    deltas: list[Ints]
+    end: Ints
+
+
+class WaitRows(NamedTuple):
+    time_ns: Ints
+    span_ns: Ints
+    thread: Ints
+    stack: Ints
+    weight_ns: Ints
+    preempted: NDArray[np.bool_]
+    end: Ints
+
+
+class CountRows(NamedTuple):
+    time_ns: Ints
+    span_ns: Ints
+    thread: Ints
+    enabled_ns: Ints
+    running_ns: Ints
+    deltas: list[Ints]
+
+
+class ReadingRows(NamedTuple):
+    time_ns: Ints
+    span_ns: Ints
+    series: Ints
+    value: Ints
+
+
+@dataclass
+class Segment:
+    """The rows of one segment that lie in a window. A span across its edge is cut in proportion."""
+
+    head: Head
+    definitions: Definitions
+    samples: SampleRows
+    counts: CountRows
+    readings: ReadingRows
+    notes: list[Note]
+    waits: WaitRows
+    python_samples: SampleRows
+
+
+def read_segment(scan: Scan, window: Window, *, notes_only: bool = False) -> Segment | None:
+    """What cannot be decoded is skipped, and added to `scan.damage`."""
+    head = Head.find(scan)
+    if head is None:
+        if scan.packets:
+            scan.damage.append("no record says which process this is, so none can be read")
+        return None
+    builder = _Builder(head, window)
+    packets = [packet for packet in scan.packets if builder.is_in_window(packet)]
+    wanted = {Kind.NOTES}
+    if not notes_only and (window == ALL_TIME or any(packet.kind == Kind.DATA for packet in packets)):
+        wanted |= {Kind.DATA, Kind.DEFINITIONS}
+    for packet in packets:
+        try:
+            if packet.kind in wanted:
+                builder.add(packet)
+        except MalformedError as error:
+            scan.damage.append(f"a record was skipped: {error}")
+            scan.malformed.append(packet)
+            if isinstance(error, OverloadError) or len(scan.malformed) >= _MAX_PROBLEMS:
+                scan.damage.append("the rest of the segment is not read")
+                break
+    try:
+        return builder.build()
+    except MalformedError as error:
+        scan.damage.append(f"the segment was skipped: {error}")
+        return None
+
+
+class _Builder:
+    def __init__(self, head: Head, window: Window) -> None:
+        self._head = head
+        self._since, self._until = window.bounds(head.wall_offset_ns)
+        self._load = Load()
+        self._definitions = DefinitionsBuilder()
+        self._notes: list[Note] = []
+        self._seen: set[tuple[int, int]] = set()
+        self._columns: dict[int, dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
+        self._starts: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._lacks_deltas = False
+
+    def is_in_window(self, packet: Packet) -> bool:
+        return packet.kind == Kind.DEFINITIONS or (packet.last_ns >= self._since and packet.first_ns < self._until)
+
+    def add(self, packet: Packet) -> None:
+        if packet.kind == Kind.DATA:
+            self._add_data(packet.first_ns, unpack(packet, self._load)[1])
+        elif packet.kind == Kind.NOTES:
+            notes = notes_from_json(unpack(packet, self._load)[0])
+            self._notes += [note for note in notes if note.time_ns >= self._since and start_of(note) < self._until]
+        elif (key := (packet.last_ns, zlib.crc32(packet.payload))) not in self._seen:  # each comes twice
+            self._seen.add(key)
+            self._definitions.add(*unpack(packet, self._load))
+
+    def _add_data(self, first_ns: int, tables: dict[int, list[bytearray]]) -> None:
+        accepted = []
+        for table, width in _DATA_COLUMNS.items():
+            if columns := tables.get(table):
+                if len(columns) < width:
+                    raise MalformedError("a table lacks columns")
+                accepted.append((table, columns[:width] + self._counter_columns(table, tables)))
+        for table, columns in accepted:
+            self._starts[table].append((first_ns, len(columns[0]) // 8))
+            self._append(table, columns)
+
+    def _counter_columns(self, table: Table, tables: dict[int, list[bytearray]]) -> list[bytearray]:
+        if table not in _COUNTER_TABLES:
+            return []
+        columns = tables.get(_COUNTER_TABLES[table], [])
+        if table == Table.SAMPLES and not columns:
+            self._lacks_deltas = True
+        elif len(columns) != len(self._head.capture.counters) or len(columns[0]) != len(tables[table][0]):
+            raise MalformedError("a table's counters do not match it")
+        return columns
+
+    def _append(self, table: Table, columns: list[bytearray]) -> None:
+        for position, column in enumerate(columns):
+            self._columns[table][position] += column
+
+    def build(self) -> Segment:
+        definitions = self._definitions.build()
+        nodes = len(definitions.node_parent)
+        counters = len(self._head.capture.counters)
+        samples = self._samples(
+            Table.SAMPLES, counters if self._starts[Table.SAMPLES] and not self._lacks_deltas else 0, nodes
+        )
+        python_samples = self._samples(Table.PYTHON_SAMPLES, 0, nodes)
+
+        time_ns, span_ns, share, (thread, *amounts) = self._clip(self._rows(Table.COUNTS, 5 + counters))
+        enabled, running, *deltas = (_scaled(amount, share) for amount in amounts)
+        counts = CountRows(time_ns, span_ns, thread, enabled, running, deltas)
+
+        time_ns, span_ns, share, (series, value) = self._clip(self._rows(Table.READINGS, 4))
+        gauges = [number for number, known in definitions.series.items() if known.kind == "gauge"]
+        readings = ReadingRows(time_ns, span_ns, series, _scaled(value, np.where(np.isin(series, gauges), 1, share)))
+
+        time_ns, span_ns, share, (thread, stack, weight, preempted) = self._clip(self._rows(Table.WAITS, 6))
+        node, end = _split_stacks(stack, nodes)
+        waits = WaitRows(time_ns, span_ns, thread, node, _scaled(weight, share), preempted != 0, end)
+        _check_depths(definitions, samples.stack, python_samples.stack, waits.stack)
+        return Segment(self._head, definitions, samples, counts, readings, self._notes, waits, python_samples)
+
+    def _samples(self, table: Table, counters: int, nodes: int) -> SampleRows:
+        time_ns, *columns = self._rows(table, 4 + counters)
+        keep = (time_ns >= self._since) & (time_ns < self._until)
+        if not keep.all():
+            time_ns, *columns = (column[keep] for column in (time_ns, *columns))
+        thread, stack, weight, *deltas = columns
+        node, end = _split_stacks(stack, nodes)
+        return SampleRows(time_ns, thread, node, weight, deltas, end)
+
+    def _rows(self, table: Table, width: int) -> list[Ints]:
+        """A data table's columns, with the steps in time added up from each record's start."""
+        columns = [ints(self._columns[table][position]) for position in range(width)]
+        if self._starts[table]:
+            first_ns, rows = np.array(self._starts[table], np.int64).T
+            running = np.cumsum(columns[0])
+            before = np.concatenate(([0], running[np.cumsum(rows)[:-1] - 1]))
+            columns[0] = running + np.repeat(first_ns - before, rows)
+        return columns
+
+    def _clip(self, columns: list[Ints]) -> tuple[Ints, Ints, NDArray[np.float64], list[Ints]]:
+        time_ns, span_ns, *rest = columns
+        end = np.minimum(time_ns, self._until)
+        inside = end - np.maximum(time_ns - span_ns, self._since)
+        keep = (time_ns >= 0) & np.where(span_ns > 0, inside > 0, (time_ns >= self._since) & (time_ns < self._until))
+        span_ns, inside = span_ns[keep], inside[keep]
+        share = np.where(span_ns > 0, inside / np.maximum(span_ns, 1), 1.0)
+        return end[keep], inside, share, [column[keep] for column in rest]
+
+
+def _split_stacks(stacks: Ints, nodes: int) -> tuple[Ints, Ints]:
+    node, end = stacks >> END_BITS, stacks & (2**END_BITS - 1)
+    node[node >= nodes] = 0
+    end[end > max(StackEnd)] = StackEnd.CUT_SHORT
+    return node, end
+
+
+def _check_depths(definitions: Definitions, *columns: Ints) -> None:
+    """A few bytes can define one long chain, and then ask for each of its nodes to be spelt out."""
+    if len(definitions.node_parent) > MAX_STACK_DEPTH:
+        used = np.zeros(len(definitions.node_parent), bool)
+        for column in columns:
+            used[column] = True
+        depths = definitions.depths()
+        if depths.max() > MAX_STACK_DEPTH or depths[used].sum() > MAX_STACK_FRAMES:
+            raise OverloadError("its stacks are deeper than the format allows")
+
+
+def _scaled(values: Ints, share: NDArray[np.float64]) -> Ints:
+    cut = share < 1
+    if cut.any():
+        values = values.copy()
+        values[cut] = np.rint(np.minimum(values[cut] * share[cut], 2.0**62))
+    return values

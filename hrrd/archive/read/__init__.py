@@ -1,0 +1,1 @@
+"""Finding processes in an archive, and reading their data."""

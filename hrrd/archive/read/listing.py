@@ -1,0 +1,191 @@
+"""Finds the processes in an archive, and chooses among them, without reading their data."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import gc
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+
+from hrrd.archive.files.folder import Folder, Tree, describe
+from hrrd.archive.files.probe import derive_summary, holds_upstream_capture, stated_summary
+from hrrd.archive.format import layout
+from hrrd.archive.format.summary import Summary
+from hrrd.archive.format.window import ALL_TIME, Window
+from hrrd.errors import ArchiveError, NewerFormatError
+
+_PARENT_SLACK_NS = 10 * 10**9  # a child's capture may begin a while after its birth
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One process. The routes are the folder names that lead from the archive's root to hrrd's data, and HRR's.
+
+    `summary` is None where HRR alone captured the process, or where the writer died before its first record.
+    """
+
+    pid: int
+    summary: Summary | None
+    route: tuple[str, ...] | None
+    hrr_route: tuple[str, ...] | None = None
+    is_being_written: bool = False
+    is_pinned: bool = False
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which processes. All that is given must match; `descendants` adds those of each match."""
+
+    pids: Sequence[int] = ()
+    comm: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    window: Window = ALL_TIME
+    descendants: bool = False
+
+    def apply(self, entries: list[Entry]) -> list[Entry]:
+        chosen = [entry for entry in entries if self._matches(entry)]
+        if self.descendants:
+            chosen = _with_descendants(chosen, entries)
+        return [entry for entry in chosen if self._is_in_window(entry.summary)]
+
+    def _matches(self, entry: Entry) -> bool:
+        if self.pids and entry.pid not in self.pids:
+            return False
+        if entry.summary is None:
+            return self.comm is None and not self.labels
+        process = entry.summary.process
+        named = self.comm is None or re.search(self.comm, process.comm) is not None
+        return named and self.labels.items() <= process.labels.items()
+
+    def _is_in_window(self, summary: Summary | None) -> bool:
+        return summary is None or self.window.overlaps(summary.first_ns, summary.last_ns, summary.wall_offset_ns)
+
+
+def children_of(entries: Sequence[Entry]) -> dict[int, list[int]]:
+    """For each position in `entries`, the positions of that process's children.
+
+    Pids are reused, so the parent is the last owner of the parent's pid to start before the child did. If that one
+    had ended long before, the real parent was never captured.
+    """
+    summaries = {at: entry.summary for at, entry in enumerate(entries) if entry.summary}
+    owners: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+    for at, summary in summaries.items():
+        boot_id, pid, start_ticks = summary.process.id
+        owners[boot_id, pid].append((start_ticks, at))
+    for starts in owners.values():
+        starts.sort()
+    children: dict[int, list[int]] = defaultdict(list)
+    for at, child in summaries.items():
+        starts = owners.get((child.process.id.boot_id, child.process.parent_pid), [])
+        if earlier := bisect.bisect_right(starts, child.process.id.start_ticks, key=itemgetter(0)):
+            parent_at = starts[earlier - 1][1]
+            parent = summaries[parent_at]
+            if not parent.complete or parent.last_ns + _PARENT_SLACK_NS >= child.first_ns:
+                children[parent_at].append(at)
+    return children
+
+
+def _with_descendants(chosen: list[Entry], entries: list[Entry]) -> list[Entry]:
+    children = children_of(entries)
+    wanted = {id(entry) for entry in chosen}
+    found = {at for at, entry in enumerate(entries) if id(entry) in wanted}
+    pending = list(found)
+    while pending:
+        new = set(children[pending.pop()]) - found
+        found |= new
+        pending += new
+    return [entries[at] for at in sorted(found)]
+
+
+def open_root(path: str) -> Tree:
+    try:
+        if os.path.isdir(path):
+            return Folder.open(path)
+        from hrrd.archive.files.packed import PackedFolder  # zipfile is slow to import
+
+        return PackedFolder.open(path)
+    except OSError as error:
+        raise ArchiveError(f"cannot open the archive {describe(error, path)}") from None
+
+
+@contextlib.contextmanager
+def walk(root: Tree, route: Sequence[str]) -> Iterator[Tree]:
+    with contextlib.ExitStack() as stack:
+        for name in route:
+            root = stack.enter_context(contextlib.closing(root.child(name)))
+        yield root
+
+
+def is_process_folder(names: Sequence[str]) -> bool:
+    return bool({layout.EVENTS, layout.SEGMENTS, layout.BLOBS} & set(names))
+
+
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """Looking for cycles among a growing heap of entries, which have none, would take a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def find_entries(root: Tree, problems: list[str]) -> list[Entry]:
+    """Oldest first. A folder that cannot be read is named in `problems`, and does not hide the others."""
+    try:
+        names = root.names()
+        if is_process_folder(names):
+            pid = layout.pid_of_folder(os.path.basename(os.path.abspath(root.path))) or 0
+            return [_entry(root, (), pid)]
+    except OSError as error:
+        raise ArchiveError(f"cannot read the archive {describe(error, root.path)}") from None
+    entries, newer = [], None
+    with without_collector():
+        for name in names:
+            if (folder_pid := layout.pid_of_folder(name)) is None:
+                continue
+            try:
+                with contextlib.closing(root.child(name)) as folder:
+                    entries.append(_entry(folder, (name,), folder_pid))
+            except FileNotFoundError:  # pruned since it was listed
+                continue
+            except OSError as error:
+                problems.append(describe(error, f"{root.path}/{name}"))
+            except NewerFormatError as error:
+                problems.append(str(newer := error))
+    if newer and not entries:
+        raise newer
+    return sorted(entries, key=_start)
+
+
+def _start(entry: Entry) -> tuple[int, int]:
+    summary = entry.summary
+    return (summary.first_ns + summary.wall_offset_ns if summary else 2**64, entry.pid)
+
+
+def _entry(folder: Tree, route: tuple[str, ...], pid: int) -> Entry:
+    summary = stated_summary(folder)
+    if summary is None and holds_upstream_capture(folder):
+        try:
+            with contextlib.closing(folder.child(layout.SIDECAR)) as sidecar:
+                return _own_entry(sidecar, stated_summary(sidecar), (*route, layout.SIDECAR), route, pid)
+        except FileNotFoundError:
+            return Entry(pid, None, None, route)
+    return _own_entry(folder, summary, route, None, pid)
+
+
+def _own_entry(
+    folder: Tree, summary: Summary | None, route: tuple[str, ...], hrr_route: tuple[str, ...] | None, pid: int
+) -> Entry:
+    summary = summary or derive_summary(folder)
+    is_being_written = not (summary and summary.complete) and folder.is_locked()
+    return Entry(
+        summary.process.id.pid if summary else pid, summary, route, hrr_route, is_being_written, folder.has(layout.PINS)
+    )

@@ -1,0 +1,1 @@
+"""What `hrrd archive` does to whole archives: repair and pack."""

@@ -1,0 +1,186 @@
+"""Packs chosen processes and a range of time into one file.
+
+The rows are decoded and encoded again, so that the file holds nothing from outside the range, not
+even a name.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import IO, Any
+
+from numpy.typing import NDArray
+
+from hrrd.archive.files.blobs import blob_path
+from hrrd.archive.format import framing, layout
+from hrrd.archive.format.body import MAX_STACK_DEPTH
+from hrrd.archive.format.encoder import SegmentEncoder, split
+from hrrd.archive.format.framing import Packet
+from hrrd.archive.format.hip_calls import HrrFile
+from hrrd.archive.format.layout import SegmentName
+from hrrd.archive.format.segment import SampleRows, Segment
+from hrrd.archive.format.summary import Summary
+from hrrd.archive.format.window import FOREVER, Window
+from hrrd.archive.read.process_reader import Source
+from hrrd.errors import ArchiveError
+from hrrd.records import Batch, Counts, Frame, Reading, Sample, Stack, StackEnd, Wait, gap
+
+_SLICE_ROWS = 8192
+
+
+def write_pack(sources: list[Source], window: Window, output: IO[bytes]) -> int:
+    """Gives the number of processes that had anything in the window. `output` need not be seekable."""
+    seen: Counter[int] = Counter()
+    with zipfile.ZipFile(output, "w") as packed:
+        for source in reversed(sources):  # the newest owner of a pid gets the plain name
+            folder = layout.process_folder(source.entry.pid) + (f".prev-{n}" if (n := seen[source.entry.pid]) else "")
+            before = len(packed.filelist)
+            with source.hrr_file() as hrr:
+                if (
+                    hrr
+                    and hrr.version
+                    and _pack_hip_calls(packed, f"{folder}/{layout.EVENTS}", hrr, source.bounds(window))
+                ):
+                    folder = f"{folder}/{layout.SIDECAR}"
+            if source.entry.summary:
+                _pack_process(packed, folder, source, source.entry.summary, window)
+            seen[source.entry.pid] += len(packed.filelist) > before
+    if not seen.total():
+        raise ArchiveError("the chosen processes hold no data in that time; see: hrrd archive ls")
+    return seen.total()
+
+
+def write_pack_file(sources: list[Source], window: Window, path: str) -> int:
+    """Into a new private file, which is removed again if that fails."""
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
+    except FileExistsError:
+        raise ArchiveError(f"{path} already exists; remove it, or choose another name") from None
+    try:
+        with open(fd, "wb") as output:
+            os.fchmod(fd, 0o600)
+            return write_pack(sources, window, output)
+    except BaseException:
+        os.unlink(path)
+        raise
+
+
+def _member(name: str) -> zipfile.ZipInfo:
+    info = zipfile.ZipInfo(name)
+    info.external_attr = 0o100600 << 16
+    return info
+
+
+def _pack_hip_calls(packed: zipfile.ZipFile, name: str, hrr: HrrFile, bounds: tuple[int, int]) -> bool:
+    """Enough to list the calls. Arguments and buffers stay behind, so this cannot be replayed."""
+    calls = hrr.raw_calls(*bounds)
+    if (first := next(calls, None)) is None:
+        return False
+    with packed.open(_member(name), "w", force_zip64=True) as file:
+        file.write(hrr.header)
+        count = 0
+        for api_id, time_ns, tid, body in chain([first], calls):
+            file.write(
+                framing.EVENT_HEADER.pack(api_id, count, time_ns, tid, framing.EVENT_HEADER.size + len(body)) + body
+            )
+            count += 1
+        file.write(framing.eof_record(count, 0))
+    return True
+
+
+def _pack_process(packed: zipfile.ZipFile, folder: str, source: Source, summary: Summary, window: Window) -> None:
+    process = replace(summary.process, hrr_path=None)
+    last: tuple[SegmentEncoder, list[Packet]] | None = None
+    first_ns = FOREVER
+    for number, encoded in enumerate(_encode(source, window, process.command_line)):
+        if last:
+            name = SegmentName(number, last[0].first_ns, last[0].last_ns, last[0].head.wall_offset_ns)
+            packed.writestr(_member(f"{folder}/{layout.SEGMENTS}/{name}"), framing.whole_file(last[1]))
+        last, first_ns = encoded, min(first_ns, encoded[0].first_ns)
+    if last is None:
+        return
+    encoder, packets = last
+    if source.problems:
+        missing = gap(first_ns, encoder.last_ns, "damaged records were left out when this was packed")
+        packets += encoder.encode(Batch(notes=[missing]))
+    events = framing.whole_file(packets, closed=source.complete)
+    packed.writestr(_member(f"{folder}/{layout.EVENTS}"), events)
+    command_line = process.command_line and source.blob(process.command_line)
+    if command_line and process.command_line:
+        packed.writestr(_member(f"{folder}/{blob_path(process.command_line)}"), command_line)
+    times = (first_ns, encoder.last_ns, encoder.head.wall_offset_ns)
+    sizes = (len(packets), int(bool(command_line)), len(events))
+    manifest = Summary(process, *times, source.complete, *sizes, summary.end, encoder.first_ns).manifest()
+    packed.writestr(_member(f"{folder}/{layout.MANIFEST}"), manifest)
+    for path, file in source.attachments():
+        with packed.open(_member(f"{folder}/{path}"), "w", force_zip64=True) as copy:
+            shutil.copyfileobj(file, copy)
+
+
+def _encode(source: Source, window: Window, command_line: str | None) -> Iterator[tuple[SegmentEncoder, list[Packet]]]:
+    last_ns = None
+    for segment in source.segments(window):
+        head = replace(segment.head, process=replace(segment.head.process, hrr_path=None, command_line=command_line))
+        encoder: SegmentEncoder | None = None
+        packets: list[Packet] = []
+        for part in (part for batch in _batches(segment) for part in split(batch)):
+            if encoder is None:
+                encoder = SegmentEncoder(head)
+                packets = encoder.start(part.time_range()[0] if last_ns is None else last_ns)
+            packets += encoder.encode(part)
+            last_ns = encoder.last_ns
+            if encoder.fullness >= 2:
+                yield encoder, packets + encoder.finish()
+                encoder = None
+        if encoder:
+            yield encoder, packets + encoder.finish()
+
+
+def _batches(segment: Segment) -> Iterator[Batch]:
+    known = segment.definitions
+    frames: dict[int, Frame] = {}
+    stacks: dict[tuple[int, int], Stack] = {}
+
+    def stack_of(node: int, end: int) -> Stack:
+        if (node, end) not in stacks:
+            path = known.frames_of(node, MAX_STACK_DEPTH)
+            frames.update({frame: Frame(*known.place(frame)) for frame in path if frame not in frames})
+            stacks[node, end] = Stack(tuple(frames[frame] for frame in path), StackEnd(end))
+        return stacks[node, end]
+
+    def rows(start: int, *columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
+        return zip(*(column[start : start + _SLICE_ROWS].tolist() for column in columns), strict=True)
+
+    def samples(start: int, of: SampleRows) -> list[Sample]:
+        return [
+            Sample(time_ns, known.thread(thread), stack_of(node, end), weight, deltas)
+            for time_ns, thread, node, weight, end, *deltas in rows(start, *of[:4], of.end, *of.deltas)
+        ]
+
+    counts = segment.counts
+    tables = (segment.samples, counts, segment.readings, segment.waits, segment.python_samples)
+    for start in range(0, max(len(table[0]) for table in tables), _SLICE_ROWS):
+        yield Batch(
+            samples=samples(start, segment.samples),
+            counts=[
+                Counts(time_ns, span_ns, known.thread(thread), enabled, running, deltas)
+                for time_ns, span_ns, thread, enabled, running, *deltas in rows(start, *counts[:5], *counts.deltas)
+            ],
+            readings=[
+                Reading(time_ns, span_ns, known.series[series], value)
+                for time_ns, span_ns, series, value in rows(start, *segment.readings)
+                if series in known.series
+            ],
+            waits=[
+                Wait(time_ns, span_ns, known.thread(thread), stack_of(node, end), weight_ns, preempted)
+                for time_ns, span_ns, thread, node, weight_ns, preempted, end in rows(start, *segment.waits)
+            ],
+            python_samples=samples(start, segment.python_samples),
+        )
+    yield Batch(notes=segment.notes)

@@ -1,0 +1,1 @@
+"""Writing captures, on threads of its own."""

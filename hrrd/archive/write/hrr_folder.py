@@ -1,0 +1,140 @@
+"""Joins a live HRR capture of the same process, as a second small archive in its `hrrd/` folder."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+from dataclasses import dataclass, replace
+
+from hrrd.archive.files.folder import Folder, acting_as, failure
+from hrrd.archive.files.space import BESIDE_HRR
+from hrrd.archive.format import framing, layout
+from hrrd.archive.write.syncer import Syncer
+from hrrd.archive.write.writer import ProcessWriter, WriterOptions
+from hrrd.records import Batch, CaptureInfo, Note, ProcessInfo
+
+
+@dataclass(frozen=True)
+class HrrSearch:
+    """Where HRR may be capturing a process. `inner_pid` is the pid as the process itself sees it."""
+
+    bases: tuple[str, ...]
+    inner_pid: int
+    uid: int
+    gid: int
+
+
+def _is_active(folder: Folder, process: ProcessInfo) -> bool:
+    try:
+        if folder.stat(layout.HRR_SIGNATURE):
+            return False
+        first_line = folder.read(layout.ACTIVE, 4096, own=True).partition(b"\n")[0]
+    except OSError:
+        return False
+    return bool(first_line) and first_line + b"\n" == layout.marker_line(process.id)
+
+
+def _open_live_folder(base_path: str, search: HrrSearch, process: ProcessInfo) -> Folder | None:
+    name = layout.process_folder(search.inner_pid)
+    try:
+        with Folder.open(base_path) as base:
+            found = base.stat(name)
+            if found is None or found.st_uid != search.uid:
+                return None
+            if os.geteuid() not in (0, search.uid):
+                raise failure(errno.EPERM, base.path_of(name))
+            base.owner = search.uid
+            folder = base.child(name)
+            if os.fstat(folder.fd).st_uid == search.uid and _is_active(folder, process):
+                return folder
+            folder.close()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return None
+
+
+class Sidecar:
+    """Everything is done as the target's user, and nothing outside `hrrd/` is written."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        search: HrrSearch,
+        process: ProcessInfo,
+        capture: CaptureInfo,
+        options: WriterOptions,
+        syncer: Syncer,
+    ) -> None:
+        self.path = os.path.realpath(f"/proc/self/fd/{folder.fd}")
+        self._folder, self._search, self._process = folder, search, process
+        try:
+            with self._as_target():
+                start_ns = time.monotonic_ns()
+                options = replace(options, reserve=BESIDE_HRR, hrr_version=self._upstream_version())
+                self._writer = ProcessWriter(folder, layout.SIDECAR, process, capture, start_ns, options, syncer)
+        except OSError:
+            folder.close()
+            raise
+
+    @classmethod
+    def join(
+        cls, search: HrrSearch, process: ProcessInfo, capture: CaptureInfo, options: WriterOptions, syncer: Syncer
+    ) -> Sidecar | None:
+        """None while HRR is not capturing the process; OSError if it may be, and cannot be joined."""
+        refusals = []
+        for base in search.bases:
+            try:
+                folder = _open_live_folder(base, search, process)
+            except OSError as error:
+                refusals.append(error)
+                continue
+            if folder:
+                return cls(folder, search, process, capture, options, syncer)
+        if refusals and os.geteuid() not in (0, search.uid):
+            raise failure(
+                refusals[0].errno or errno.EPERM, refusals[0].filename, f"joining needs uid {search.uid} or root"
+            )
+        if refusals:
+            raise refusals[0]
+        return None
+
+    def is_active(self) -> bool:
+        return _is_active(self._folder, self._process)
+
+    def write(self, batches: list[Batch], process: ProcessInfo) -> None:
+        with self._as_target():
+            self._writer.describe(process)
+            for batch in batches:
+                self._writer.add(batch)
+            self._writer.flush()
+
+    def finish(self, batches: list[Batch], end: Note) -> None:
+        """Close the sidecar, unless HRR has signed the folder: any change would then void the signature."""
+        with self._as_target():
+            if self._folder.stat(layout.HRR_SIGNATURE):
+                self._writer.let_go()
+            else:
+                for batch in batches:
+                    self._writer.add(batch)
+                self._writer.finish(end)
+        self._folder.close()
+
+    def abort(self) -> None:
+        with contextlib.suppress(OSError), self._as_target():
+            if not self._folder.stat(layout.HRR_SIGNATURE):
+                self._writer.abort()
+        self._writer.let_go()
+        self._folder.close()
+
+    def _as_target(self) -> contextlib.AbstractContextManager[None]:
+        return acting_as(self._search.uid, self._search.gid)
+
+    def _upstream_version(self) -> int:
+        """hrr-playback reads only its own version, so the sidecar takes that of the capture beside it."""
+        with contextlib.suppress(OSError), self._folder.stream(layout.EVENTS) as file:
+            header = file.read(framing.FILE_HEADER.size)
+            if len(header) == framing.FILE_HEADER.size:
+                return int(framing.FILE_HEADER.unpack(header)[1])
+        return framing.HRR_VERSION

@@ -1,0 +1,173 @@
+"""The archive as a capture sees it. All file work happens on other threads, so no call here waits for a disk."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from dataclasses import replace
+
+from hrrd.archive.files.folder import NO_SPACE, Folder, describe
+from hrrd.archive.files.space import disk_size
+from hrrd.archive.format import layout
+from hrrd.archive.retention.housekeeper import Housekeeper
+from hrrd.archive.retention.policy import Budget
+from hrrd.archive.write.process_queue import Outlet
+from hrrd.archive.write.syncer import Syncer
+from hrrd.archive.write.writer import WriterOptions
+from hrrd.errors import ArchiveError
+from hrrd.records import Batch, CaptureInfo, Note, ProcessInfo, SourceStatus
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING_ROWS = 100_000  # about 30 MB
+_URGENT_INTERVAL_S = 0.05
+_IDLE_INTERVAL_S = 2.0
+_MIN_SEGMENT_BYTES = 16 << 10
+
+
+def _open_base(path: str) -> Folder:
+    """Fails at once where nothing could ever be written. A full disk may pass, so that is let through."""
+    base = None
+    try:
+        base = Folder.open(path, create=True)
+        probe = f"{layout.MANIFEST}.{os.urandom(3).hex()}.tmp"
+        os.close(base.create(probe))
+        base.unlink(probe)
+    except OSError as error:
+        if base is None or error.errno not in NO_SPACE:
+            if base:
+                base.close()
+            raise ArchiveError(f"Capture disabled: {path}: {error.strerror}; choose another folder with -o") from None
+    return base
+
+
+class Store:
+    """Without a budget, nothing is ever removed."""
+
+    def __init__(self, path: str, options: WriterOptions | None = None, budget: Budget | None = None) -> None:
+        self.path = path
+        self.failures = 0
+        self.dropped_samples = 0
+        self.bytes_written = 0
+        self._options = options or WriterOptions()
+        self._base = _open_base(path)
+        self._disk_bytes = disk_size(self._base) or 2**63
+        self._syncer = Syncer()
+        self._housekeeper = Housekeeper(self._base, budget, self._options.reserve)
+        self._outlets: dict[Outlet, None] = {}
+        self._holders: dict[int, Outlet] = {}
+        self._waiting_rows = 0
+        self._no_space: str | None = None
+        self._closing = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="archive", daemon=True)
+        self._thread.start()
+
+    @property
+    def status(self) -> SourceStatus:
+        return (
+            SourceStatus("archive", "failed", self._no_space) if self._no_space else SourceStatus("archive", "working")
+        )
+
+    @property
+    def used_bytes(self) -> int | None:
+        """What counts against the budget, as last measured."""
+        return self._housekeeper.used_bytes
+
+    def set_budget(self, budget: Budget) -> None:
+        self._housekeeper.budget = budget
+        self._housekeeper.notice(pressing=True)
+
+    def open(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> Outlet:
+        outlet = Outlet(process, capture, start_ns)
+        self._outlets[outlet] = None
+        return outlet
+
+    def put(self, outlet: Outlet, batch: Batch) -> None:
+        has_room = self._waiting_rows < MAX_WAITING_ROWS
+        outlet.put(batch, has_room=has_room)
+        if has_room:
+            self._waiting_rows += len(batch)
+        else:
+            self.dropped_samples += len(batch.samples) + len(batch.python_samples) + len(batch.waits)
+
+    def finish(self, outlet: Outlet, end: Note) -> None:
+        outlet.close(end)
+
+    def wake(self) -> None:
+        """Start on what has been put; until then it waits, so that one round of work serves many processes."""
+        self._wake.set()
+
+    def close(self) -> None:
+        """Write everything out. Every outlet must have been finished."""
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+        self._syncer.close()
+        self._housekeeper.close()
+        self._base.close()
+
+    def _run(self) -> None:
+        urgent: list[Outlet] = []
+        next_round_s = time.monotonic() + _IDLE_INTERVAL_S
+        while not self._closing or self._outlets:
+            woken = self._wake.wait(_URGENT_INTERVAL_S if urgent or self._closing else _IDLE_INTERVAL_S)
+            if woken or self._closing or time.monotonic() >= next_round_s:
+                self._wake.clear()
+                next_round_s = time.monotonic() + _IDLE_INTERVAL_S
+                urgent = self._round(list(self._outlets))
+            else:
+                urgent = self._round(urgent)
+
+    def _round(self, outlets: list[Outlet]) -> list[Outlet]:
+        """Serve some outlets, and give those that should not wait for the next round."""
+        options, before = self._fitted_options(), self.bytes_written
+        problems = [problem for outlet in outlets if (problem := self._service(outlet, options))]
+        self._waiting_rows = sum([outlet.waiting_rows for outlet in list(self._outlets)])
+        self._housekeeper.notice(self.bytes_written - before, pressing=bool(problems) and not self._no_space)
+        if problems and not self._no_space:
+            log.warning("Writing paused until there is room: %s", problems[0])
+        elif self._no_space and not problems and not self._closing:
+            log.warning("Writing resumed in %s", self.path)
+        self._no_space = problems[0] if problems else None
+        return [] if problems else [outlet for outlet in outlets if outlet.is_urgent]
+
+    def _fitted_options(self) -> WriterOptions:
+        """Only sealed segments can be pruned, so those being written must stay a small part of each budget."""
+        budget, options = self._housekeeper.budget, self._options
+        if budget is None:
+            return options
+        max_bytes = min(budget.max_bytes or self._disk_bytes, self._disk_bytes)
+        size = min(options.segment_bytes, max(_MIN_SEGMENT_BYTES, max_bytes // max(16, 4 * len(self._outlets))))
+        age_ns = min(options.segment_ns, max(10**9, (budget.max_age_ns or 2**63) // 8))
+        if (size, age_ns) == (options.segment_bytes, options.segment_ns):
+            return options
+        return replace(options, segment_bytes=size, segment_ns=age_ns)
+
+    def _service(self, outlet: Outlet, options: WriterOptions) -> str | None:
+        """Gives the problem if the outlet is waiting for space."""
+        pid, before = outlet.process.id.pid, outlet.bytes_written
+        holder = self._holders.setdefault(pid, outlet)
+        if holder is not outlet and holder.is_closed:  # the pid's last owner still has the folder
+            holder.stop_waiting()
+            return holder.problem
+        try:
+            outlet.service(self._base, options, self._syncer)
+        except Exception as error:  # a fault in one capture must not stop the others
+            log.debug("Unexpected failure", exc_info=True)
+            outlet.problem = describe(error) if isinstance(error, OSError) else f"internal error: {error!r}"
+            outlet.give_up()
+        hopeless = self._closing or (outlet.is_closed and self._waiting_rows >= MAX_WAITING_ROWS)
+        if outlet.problem and not outlet.is_done and hopeless:
+            outlet.give_up()
+        self.bytes_written += outlet.bytes_written - before
+        if not outlet.is_done:
+            return outlet.problem
+        self.failures += outlet.problem is not None
+        del self._outlets[outlet]
+        if holder is outlet:
+            del self._holders[pid]
+        self._housekeeper.notice(index_changed=True)
+        return None
