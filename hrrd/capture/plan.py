@@ -19,7 +19,7 @@ from hrrd.perf.abi import Breakpoint
 from hrrd.perf.counts import ReadLayout
 from hrrd.perf.explain import max_sample_rate, sample_rate_problem
 from hrrd.records import CaptureInfo
-from hrrd.stacks.machines import NATIVE, X86_64
+from hrrd.stacks.unwind.machines import NATIVE, X86_64
 
 # Every event that writes to the shared rings starts its samples, and ends its other records, alike.
 COMMON_SAMPLE_TYPE = SampleType.IDENTIFIER | SampleType.IP | SampleType.TID | SampleType.TIME

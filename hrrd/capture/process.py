@@ -16,7 +16,7 @@ from hrrd.capture.waits import Waits
 from hrrd.discovery.rules import Claim
 from hrrd.host.procfs import TICK_NS, Procfs, process_cpu_ns, ticks_at
 from hrrd.records import Batch, Counts, Note, SourceStatus, Thread
-from hrrd.stacks.maps import AddressSpace
+from hrrd.stacks.client.maps import AddressSpace
 
 EXIT_GRACE_NS = 50_000_000  # a thread's final values follow its EXIT record, and it may be preempted between
 _METER_AFTER_NS = 100_000_000

@@ -33,9 +33,9 @@ from hrrd.host.cgroups import UNIFIED, Cgroup
 from hrrd.host.cpus import cpu_generations
 from hrrd.host.procfs import Stat, process_cpu_ns
 from hrrd.records import Note, gap
+from hrrd.stacks.client.maps import Files
+from hrrd.stacks.client.namer import Namer
 from hrrd.stacks.kernel import kernel_names_visible
-from hrrd.stacks.maps import Files
-from hrrd.stacks.namer import Namer
 
 log = logging.getLogger(__name__)
 

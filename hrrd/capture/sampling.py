@@ -14,9 +14,9 @@ from hrrd.capture.runs import TIME, Samples
 from hrrd.capture.waits import Sighting
 from hrrd.perf.abi import Misc
 from hrrd.records import Sample, SourceStatus, StackEnd, Thread
-from hrrd.stacks.machines import NATIVE
-from hrrd.stacks.messages import USER
-from hrrd.stacks.unwinder import Unwinder, by_frame_pointers
+from hrrd.stacks.client.unwinder import Unwinder, by_frame_pointers
+from hrrd.stacks.protocol import USER
+from hrrd.stacks.unwind.machines import NATIVE
 
 _Token = tuple[CapturedProcess, int, Thread, int, Sequence[int]] | Sighting
 

@@ -13,7 +13,7 @@ from hrrd.capture.process import CapturedProcess
 from hrrd.capture.remainder import SHORT_LIVED
 from hrrd.host.cgroups import UNIFIED
 from hrrd.records import Note
-from hrrd.stacks.maps import AddressSpace, Files
+from hrrd.stacks.client.maps import AddressSpace, Files
 
 _FIRST_CGROUP_PID = 1 << 22  # above every real pid
 

@@ -16,7 +16,7 @@ from hrrd.host.procfs import TICK_NS, Mapping, Procfs, Stat, ticks_at
 from hrrd.perf import Comm, Exit, Fork, Lost, Mmap, Read, Record, RecordType, Throttle
 from hrrd.perf.abi import Misc
 from hrrd.records import Note, SourceStatus, Thread
-from hrrd.stacks.maps import AddressSpace, Files
+from hrrd.stacks.client.maps import AddressSpace, Files
 
 # A clone copies the events first and writes its FORK record last. One that ends this soon after its
 # parent was attached may have begun before.

@@ -45,7 +45,7 @@ def add_stack_arguments(parser: argparse.ArgumentParser, weight_help: str) -> No
 def _resolver(args: argparse.Namespace) -> Resolver | None:
     if not args.symbols and not args.debuginfod:
         return None
-    from hrrd.stacks.late import LateNames
+    from hrrd.stacks.offline.symbolize import LateNames
 
     urls = [url for given in args.debuginfod for url in (given or os.environ.get("DEBUGINFOD_URLS", "")).split()]
     if args.debuginfod and not urls:

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hrrd.host.procfs import Mapping, parse_stat
-from hrrd.stacks.binaries import Binaries
-from hrrd.stacks.holder import Holder
-from hrrd.stacks.maps import AddressSpace, Files
-from hrrd.stacks.messages import FileIdentity, NamesRequest, Whereabouts
-from hrrd.stacks.worker import Naming
+from hrrd.stacks.client.maps import AddressSpace, Files
+from hrrd.stacks.protocol import FileIdentity, NamesRequest, Whereabouts
+from hrrd.stacks.worker.binaries import Binaries
+from hrrd.stacks.worker.main import Naming
+from hrrd.stacks.worker.open_files import Holder
 from tests import programs
 from tests.running import function, record
 from tests.support import hrrd, report, require_program, require_root

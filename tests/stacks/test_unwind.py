@@ -14,13 +14,13 @@ import zstandard
 
 from hrrd.archive import open_archive
 from hrrd.records import StackEnd
-from hrrd.stacks.code import Binary, Code
-from hrrd.stacks.debugfiles import open_elf
-from hrrd.stacks.eh_frame import FrameTable
-from hrrd.stacks.elf import PF_X
-from hrrd.stacks.machines import ARM64
-from hrrd.stacks.messages import Region
-from hrrd.stacks.unwind import unwind
+from hrrd.stacks.elf.debugfiles import open_elf
+from hrrd.stacks.elf.file import PF_X
+from hrrd.stacks.protocol import Region
+from hrrd.stacks.unwind.code import Binary, Code
+from hrrd.stacks.unwind.eh_frame import FrameTable
+from hrrd.stacks.unwind.machines import ARM64
+from hrrd.stacks.unwind.walk import unwind
 from tests.running import ask, attach, function, record
 from tests.support import NOBODY, OTHER_USER, as_user, hrrd, report, require, require_program, wait_for
 

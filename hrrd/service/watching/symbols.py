@@ -16,10 +16,10 @@ from typing import NamedTuple
 from hrrd.errors import HrrdError
 from hrrd.host.files import to_text
 from hrrd.host.procfs import Mapping, Procfs
-from hrrd.stacks.debugfiles import SymbolFinder
-from hrrd.stacks.elf import PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, Elf, ElfError
-from hrrd.stacks.locate import NotFoundError, open_mapped
-from hrrd.stacks.messages import FileIdentity, Whereabouts
+from hrrd.stacks.elf.debugfiles import SymbolFinder
+from hrrd.stacks.elf.file import PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, Elf, ElfError
+from hrrd.stacks.elf.locate import NotFoundError, open_mapped
+from hrrd.stacks.protocol import FileIdentity, Whereabouts
 
 Demangle = Callable[[str], str]
 

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hrrd.records import StackEnd
-from hrrd.stacks.cfi import AT_EXPRESSION, AT_OFFSET, IN_REGISTER, IS_EXPRESSION, IS_OFFSET, Rule
-from hrrd.stacks.code import Call, Code, Stop, step_of
-from hrrd.stacks.dwarf import WORD_MASK, DwarfError, evaluate
+from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, IN_REGISTER, IS_EXPRESSION, IS_OFFSET, Rule
+from hrrd.stacks.unwind.code import Call, Code, Stop, step_of
+from hrrd.stacks.unwind.dwarf import WORD_MASK, DwarfError, evaluate
 
 _SCAN_WORDS = 512
 _PUSHED_WORDS = 12

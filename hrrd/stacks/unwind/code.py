@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum
 from typing import NamedTuple
 
-from hrrd.stacks.cfi import AT_OFFSET, UNDEFINED, Rule
-from hrrd.stacks.eh_frame import FrameTable
-from hrrd.stacks.elf import Elf, address_of
-from hrrd.stacks.machines import CALL_BYTES, INDIRECT, Machine
-from hrrd.stacks.messages import Region, Whereabouts
+from hrrd.stacks.elf.file import Elf, address_of
+from hrrd.stacks.protocol import Region, Whereabouts
+from hrrd.stacks.unwind.cfi import AT_OFFSET, UNDEFINED, Rule
+from hrrd.stacks.unwind.eh_frame import FrameTable
+from hrrd.stacks.unwind.machines import CALL_BYTES, INDIRECT, Machine
 
 _ENTRY_CODE_BYTES = 128
 

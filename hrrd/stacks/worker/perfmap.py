@@ -9,11 +9,11 @@ from array import array
 
 from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Procfs
-from hrrd.stacks.binaries import Opened, is_at
-from hrrd.stacks.cache import Cache
-from hrrd.stacks.holder import Holder
-from hrrd.stacks.locate import open_regular
-from hrrd.stacks.messages import Author
+from hrrd.stacks.elf.cache import Cache
+from hrrd.stacks.elf.locate import open_regular
+from hrrd.stacks.protocol import Author
+from hrrd.stacks.worker.binaries import Opened, is_at
+from hrrd.stacks.worker.open_files import Holder
 
 _CACHE_BYTES = 16 << 20
 _MAX_ROWS = 1_000_000

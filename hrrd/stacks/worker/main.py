@@ -18,18 +18,18 @@ from collections.abc import Callable
 from typing import Any
 
 from hrrd.records import Function
-from hrrd.stacks.binaries import Binaries, Opened
-from hrrd.stacks.code import Binary, Code
-from hrrd.stacks.debugfiles import SymbolFinder, installed_debug_files
-from hrrd.stacks.elf import ElfError
-from hrrd.stacks.holder import Holder
+from hrrd.stacks.elf.debugfiles import SymbolFinder, installed_debug_files
+from hrrd.stacks.elf.file import ElfError
+from hrrd.stacks.elf.locate import NotFoundError
+from hrrd.stacks.elf.symbols import name_offset
 from hrrd.stacks.kernel import KernelSymbols
-from hrrd.stacks.locate import NotFoundError
-from hrrd.stacks.machines import NATIVE
-from hrrd.stacks.messages import END_MARKERS, KERNEL, USER, Names, NamesRequest, UnwindRequest, Whereabouts
-from hrrd.stacks.perfmap import PerfMaps
-from hrrd.stacks.symbols import name_offset
-from hrrd.stacks.unwind import unwind
+from hrrd.stacks.protocol import END_MARKERS, KERNEL, USER, Names, NamesRequest, UnwindRequest, Whereabouts
+from hrrd.stacks.unwind.code import Binary, Code
+from hrrd.stacks.unwind.machines import NATIVE
+from hrrd.stacks.unwind.walk import unwind
+from hrrd.stacks.worker.binaries import Binaries, Opened
+from hrrd.stacks.worker.open_files import Holder
+from hrrd.stacks.worker.perfmap import PerfMaps
 
 _MEMORY_LIMIT = 1 << 30
 _MAX_HELD_FILES = 8192

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hrrd.stacks.cfi import AT_EXPRESSION, AT_OFFSET, Rule
+from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, Rule
 
 INDIRECT = 0
 CALL_BYTES = 8

@@ -9,12 +9,12 @@ import os
 from typing import NamedTuple
 
 from hrrd.host.procfs import Procfs
-from hrrd.stacks.cache import Cache
-from hrrd.stacks.eh_frame import FrameTable
-from hrrd.stacks.elf import Elf, memory_reader
-from hrrd.stacks.holder import Holder
-from hrrd.stacks.locate import NotFoundError, open_mapped, was_rewritten
-from hrrd.stacks.messages import VDSO, Whereabouts
+from hrrd.stacks.elf.cache import Cache
+from hrrd.stacks.elf.file import Elf, memory_reader
+from hrrd.stacks.elf.locate import NotFoundError, open_mapped, was_rewritten
+from hrrd.stacks.protocol import VDSO, Whereabouts
+from hrrd.stacks.unwind.eh_frame import FrameTable
+from hrrd.stacks.worker.open_files import Holder
 
 _TABLE_CACHE_BYTES = 16 << 20
 

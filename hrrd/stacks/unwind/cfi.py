@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hrrd.stacks.dwarf import DwarfError, Reader
+from hrrd.stacks.unwind.dwarf import DwarfError, Reader
 
 AT_OFFSET, IS_OFFSET, IN_REGISTER, AT_EXPRESSION, IS_EXPRESSION, UNDEFINED = range(6)
 Saved = tuple[int, int, bytes]

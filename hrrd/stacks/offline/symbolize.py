@@ -15,11 +15,11 @@ from collections.abc import Iterator, Sequence
 
 from hrrd.errors import UsageError
 from hrrd.records import Function, Module
-from hrrd.stacks.debugfiles import SymbolFinder, build_id_path, open_elf
-from hrrd.stacks.debuginfod import Debuginfod
-from hrrd.stacks.elf import Elf, address_of
-from hrrd.stacks.lines import source_lines
-from hrrd.stacks.symbols import name_offset
+from hrrd.stacks.elf.debugfiles import SymbolFinder, build_id_path, open_elf
+from hrrd.stacks.elf.file import Elf, address_of
+from hrrd.stacks.elf.symbols import name_offset
+from hrrd.stacks.offline.debuginfod import Debuginfod
+from hrrd.stacks.offline.lines import source_lines
 
 log = logging.getLogger(__name__)
 

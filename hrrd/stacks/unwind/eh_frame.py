@@ -7,9 +7,9 @@ import contextlib
 import struct
 from array import array
 
-from hrrd.stacks.cfi import Cie, Rule
-from hrrd.stacks.dwarf import DwarfError, Reader
-from hrrd.stacks.elf import PT_GNU_EH_FRAME, Elf
+from hrrd.stacks.elf.file import PT_GNU_EH_FRAME, Elf
+from hrrd.stacks.unwind.cfi import Cie, Rule
+from hrrd.stacks.unwind.dwarf import DwarfError, Reader
 
 _USUAL_HEADER = b"\x01\x1b\x03\x3b"  # version 1, with a sorted table of 32-bit offsets
 _MAX_FUNCTIONS = 2_000_000

@@ -6,9 +6,9 @@ import queue
 import threading
 from collections import defaultdict
 
-from hrrd.stacks.link import IDLE_S, NAMES, Worker, WorkerError
-from hrrd.stacks.maps import MappedFile, Unnamed
-from hrrd.stacks.messages import Names, NamesRequest, Whereabouts
+from hrrd.stacks.client.maps import MappedFile, Unnamed
+from hrrd.stacks.client.worker_process import IDLE_S, NAMES, Worker, WorkerError
+from hrrd.stacks.protocol import Names, NamesRequest, Whereabouts
 
 _MAX_WAITING_FRAMES = 200_000
 

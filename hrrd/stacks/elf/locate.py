@@ -14,8 +14,8 @@ import struct
 
 from hrrd.host.files import read_bytes
 from hrrd.host.procfs import parse_mappings
-from hrrd.stacks.elf import Elf, ElfError
-from hrrd.stacks.messages import FileIdentity, Whereabouts
+from hrrd.stacks.elf.file import Elf, ElfError
+from hrrd.stacks.protocol import FileIdentity, Whereabouts
 
 _QUERY = struct.Struct("=3Q40xQ12xI8xQ")  # procmap_query: size, flags, address; inode; build id's size and buffer
 _PROCMAP_QUERY = 3 << 30 | _QUERY.size << 16 | ord("f") << 8 | 17

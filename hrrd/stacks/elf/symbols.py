@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hrrd.host.files import to_text
 from hrrd.records import Function
-from hrrd.stacks.elf import SHT_DYNSYM, SHT_SYMTAB, Elf, ReadAt, Segment, address_of
+from hrrd.stacks.elf.file import SHT_DYNSYM, SHT_SYMTAB, Elf, ReadAt, Segment, address_of
 
 MAX_SYMBOLS = 3_000_000
 _SYMBOL = struct.Struct("<IBBHQQ")

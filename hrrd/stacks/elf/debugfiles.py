@@ -7,10 +7,10 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 
-from hrrd.stacks.cache import Cache
-from hrrd.stacks.elf import Elf, ElfError, memory_reader
-from hrrd.stacks.locate import open_regular
-from hrrd.stacks.symbols import Symbols, SymbolTable
+from hrrd.stacks.elf.cache import Cache
+from hrrd.stacks.elf.file import Elf, ElfError, memory_reader
+from hrrd.stacks.elf.locate import open_regular
+from hrrd.stacks.elf.symbols import Symbols, SymbolTable
 
 _DEBUG = b"/usr/lib/debug"
 _CACHE_BYTES = 32 << 20

@@ -20,7 +20,7 @@ NAMES, UNWIND = range(2)
 IDLE_S = 60
 _ANSWER_TIMEOUT_S = 30
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[6:]; from hrrd.stacks.worker import serve; serve(*map(int, sys.argv[1:6]))"
+    "import sys; sys.path[:] = sys.argv[6:]; from hrrd.stacks.worker.main import serve; serve(*map(int, sys.argv[1:6]))"
 )
 
 

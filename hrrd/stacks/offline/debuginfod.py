@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hrrd.errors import UsageError
-from hrrd.stacks.debugfiles import open_elf
+from hrrd.stacks.elf.debugfiles import open_elf
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hrrd.host.files import to_text
 from hrrd.host.procfs import Mapping
 from hrrd.records import Frame, Function, Module, Stack, StackEnd
-from hrrd.stacks.messages import KERNEL, MARKERS, USER, VDSO, Author, FileIdentity, Region, Whereabouts
+from hrrd.stacks.protocol import KERNEL, MARKERS, USER, VDSO, Author, FileIdentity, Region, Whereabouts
 
 _DELETED = b" (deleted)"
 _SHARED_ANONYMOUS = (b"/dev/zero", b"/anon_hugepage", b"/memfd:doublemapper")

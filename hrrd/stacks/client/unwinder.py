@@ -17,9 +17,9 @@ from typing import Generic, TypeVar
 
 from hrrd.host.syscalls import memfd_create
 from hrrd.records import Stack, StackEnd
-from hrrd.stacks.link import UNWIND, Worker, WorkerError
-from hrrd.stacks.maps import Layout
-from hrrd.stacks.messages import END_MARKERS, USER, Region, UnwindRequest
+from hrrd.stacks.client.maps import Layout
+from hrrd.stacks.client.worker_process import UNWIND, Worker, WorkerError
+from hrrd.stacks.protocol import END_MARKERS, USER, Region, UnwindRequest
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Finding ELF files and their debug files, and reading their symbols."""

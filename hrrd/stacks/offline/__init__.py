@@ -1,0 +1,1 @@
+"""Names and source lines that a reading command adds after the capture."""

@@ -1,0 +1,1 @@
+"""Unwinding a copy of a stack by `.eh_frame`."""
