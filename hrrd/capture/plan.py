@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hrrd.capture.counters import CPU_TIME, Counter, choose_counters, may_count_kernel, procfs_counters
 from hrrd.capture.exit_records import has_exit_records
-from hrrd.capture.options import CaptureOptions
+from hrrd.config.capture import CaptureOptions
 from hrrd.errors import PerfError, UsageError
 from hrrd.host.files import PROC_ROOT, SYS_ROOT, read_text
 from hrrd.perf import Attr, Decoder, Event, Group, ReadFormat, SampleType, parse_event

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from hrrd.archive.retention.policy import Budget
+from hrrd.config import options
+from hrrd.config.options import Option
+from hrrd.config.settings import default_folder, load_settings, retention_budget
 from hrrd.errors import UsageError
-from hrrd.service import options
-from hrrd.service.options import Option
-from hrrd.service.settings import default_folder, load_settings, retention_budget
 
 T = TypeVar("T")
 

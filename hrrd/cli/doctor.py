@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hrrd.cli.terminal import printable, table
+from hrrd.doctor.diagnosis import diagnose
+from hrrd.doctor.selftest import run_selftest
 from hrrd.errors import UsageError
 from hrrd.host.files import PROC_ROOT, SYS_ROOT
-from hrrd.service.diagnosis import diagnose
-from hrrd.service.selftest import run_selftest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ import os
 
 from hrrd.cli.arguments import add_options, given
 from hrrd.cli.logs import log_to_stderr
-from hrrd.service import options
-from hrrd.service.settings import DEFAULT_FILE, load_settings
+from hrrd.config import options
+from hrrd.config.settings import DEFAULT_FILE, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hrrd.service.daemon import check_settings, serve  # which --help has no need of
+    from hrrd.daemon.main import check_settings, serve  # which --help has no need of
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or a worker that imports numpy starts a thread for each CPU
     log_to_stderr(without_repeats=True)

@@ -7,10 +7,10 @@ import argparse
 from hrrd.analysis.demangle import demangle
 from hrrd.cli.arguments import add_options, given, typed
 from hrrd.cli.record import add_target_arguments, command_of, record
-from hrrd.service.options import CAPTURE, RECORDING
-from hrrd.service.recording import Outcome, RecordSettings
-from hrrd.service.watching import MAX_WATCHPOINTS, Watch
-from hrrd.service.watching.places import Place
+from hrrd.config.options import CAPTURE, RECORDING
+from hrrd.record.run import Outcome, RecordSettings
+from hrrd.watch.places import Place
+from hrrd.watch.run import MAX_WATCHPOINTS, Watch
 
 _OPTIONS = [
     option._replace(help=option.help.replace("(full)", "(fp)"))

@@ -7,8 +7,8 @@ import pytest
 
 from hrrd.capture.ledger import Ledger
 from hrrd.capture.meter import Meter
-from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
+from hrrd.config.capture import CaptureOptions
 from hrrd.perf import EventType, event
 from hrrd.perf.abi import Software
 from hrrd.records import Thread

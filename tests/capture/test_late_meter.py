@@ -13,10 +13,10 @@ from hrrd.capture.attacher import Attacher
 from hrrd.capture.attachment import Attachment, Wiring
 from hrrd.capture.descriptors import Descriptors
 from hrrd.capture.meter import Meter
-from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.tracker import Tracker
+from hrrd.config.capture import CaptureOptions
 from hrrd.host.procfs import Procfs
 
 PAGES = 2000

@@ -10,8 +10,8 @@ from hrrd.archive.write.store import Store
 from hrrd.archive.write.writer import WriterOptions
 from hrrd.capture import attacher, attachment, filing, ledger, plan, recorder
 from hrrd.capture.describe import Describer
-from hrrd.capture.options import CaptureOptions
 from hrrd.capture.rings import RING_BYTES, Rings
+from hrrd.config.capture import CaptureOptions
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cpus import online_cpus
 from hrrd.host.procfs import Procfs

@@ -4,11 +4,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
 
+from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.gpu import Gpu
 from hrrd.gpu.devices import find_devices
 from hrrd.gpu.series import QUANTITIES
 from hrrd.gpu.snapshot import Total
-from hrrd.service.gpu_metrics import GpuCollector
 from tests.gpu.trees import fdinfo
 from tests.support import ROOT, require_program
 

@@ -12,7 +12,7 @@ from tests.lab.machine import boot
 GUEST_TIMEOUT_S = 840
 _PYTEST = [sys.executable, "-m", "pytest", "-p", "timeout", "-v", "--color=no", "--tb=short", "--durations=5"]
 _ENVIRONMENT = {"CI": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # or pytest would compile all of Hypothesis anew
-_FILES = ["tests/lab/guest", "tests/capture", "tests/service/test_doctor.py", "tests/service/test_endings.py"]
+_FILES = ["tests/lab/guest", "tests/capture", "tests/daemon/test_doctor.py", "tests/daemon/test_endings.py"]
 # On 6.1 the strategy `auto` is the fallback, so the cases that force it would only repeat the others.
 _SUITES = {
     "6.1": [*_FILES, "-m", "(guest_only or guest) and not one_kernel", "-k", "not fallback"],

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hrrd.service.selftest import CHECKS
+from hrrd.doctor.selftest import CHECKS
 from tests.lab.kernels import FLAVOURS, prepare
 from tests.lab.machine import boot
 from tests.lab.suites import GUEST_TIMEOUT_S
@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
 JOB = """
 import json, sys
 from hrrd.cli import main
-from hrrd.service.selftest import run_selftest
+from hrrd.doctor.selftest import run_selftest
 print("selftest:", json.dumps(run_selftest()), flush=True)
 main(["watch", "-o", "/run/out", "--at", "small", "--at", "counter", "--", sys.argv[1], "threads", "20"])
 print("report:", end=" ")

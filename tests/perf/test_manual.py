@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hrrd import perf
-from hrrd.service.selftest import CHECKS
+from hrrd.doctor.selftest import CHECKS
 from tests.support import NOBODY, ROOT, as_user
 
 PAGE = (ROOT / "docs/perf-library.md").read_text()

@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from hrrd.service import selftest
-from hrrd.service.selftest.trial import Check
+from hrrd.doctor import selftest
+from hrrd.doctor.selftest.trial import Check
 from tests.support import NOBODY, ROOT, as_user, require
 
 pytestmark = pytest.mark.usefixtures("may_count_kernel")
@@ -83,6 +83,6 @@ def test_a_check_that_hangs_or_dies_has_failed(monkeypatch, run, timeout_s, deta
 
 @pytest.mark.slow
 def test_the_checks_need_no_privilege():
-    script = "import json, hrrd.service.selftest as s; print(json.dumps(s.run_selftest()))"
+    script = "import json, hrrd.doctor.selftest as s; print(json.dumps(s.run_selftest()))"
     printed = subprocess.check_output([*as_user(NOBODY), sys.executable, "-c", script], cwd=ROOT)
     assert {row["check"]: row["result"] for row in json.loads(printed)} == dict.fromkeys(selftest.CHECKS, "passed")

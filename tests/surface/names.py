@@ -15,13 +15,13 @@ from prometheus_client import CollectorRegistry, generate_latest
 from hrrd.archive.files.folder import Folder
 from hrrd.archive.files.iket_results import write_verdict
 from hrrd.cli import COMMANDS
+from hrrd.config.options import SERVE
+from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.gpu import Gpu
 from hrrd.gpu.devices import find_devices
 from hrrd.gpu.series import QUANTITIES
 from hrrd.gpu.snapshot import Total
 from hrrd.records import Counts, Note, SourceStatus, Thread, gap
-from hrrd.service.gpu_metrics import GpuCollector
-from hrrd.service.options import SERVE
 from tests.answers.jobs import write_rank
 from tests.archive import fake_hrr, synthetic
 from tests.archive.helpers import command

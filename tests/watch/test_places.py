@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from hrrd.analysis.demangle import demangle
 from hrrd.errors import HrrdError
-from hrrd.service.watching.launch import LoadedLaunch
-from hrrd.service.watching.places import Place, Resolver
+from hrrd.watch.launch import LoadedLaunch
+from hrrd.watch.places import Place, Resolver
 from tests.support import require_program
 
 

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from hrrd.doctor.selftest.trial import THREADS, Check, Trial, expect
 from hrrd.perf import Event, EventType, Trap, breakpoint_event, take_trap
-from hrrd.service.selftest.trial import THREADS, Check, Trial, expect
 
 _ACCESSES = 3000
 _FIRST_DATA, _SECOND_DATA = 0xFEED_0000_0000_0001, 0xFEED_0000_0000_0002  # all 64 bits must arrive

@@ -14,17 +14,17 @@ from hrrd.archive.write.store import Store
 from hrrd.archive.write.writer import WriterOptions
 from hrrd.capture.describe import HRR_VARIABLE, Describer
 from hrrd.capture.descriptors import raise_limit
-from hrrd.capture.launch import Launch
-from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
 from hrrd.capture.recorder import Recorder
 from hrrd.capture.rings import RING_BYTES, Rings
+from hrrd.config.capture import CaptureOptions
+from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cpus import online_cpus
 from hrrd.host.procfs import Procfs
-from hrrd.service.loop import Loop
-from hrrd.service.signals import Signals
-from hrrd.service.targets import check_apart_from_hrr, find_process
+from hrrd.host.signals import Signals
+from hrrd.main_loop import Loop
+from hrrd.record.launch import Launch
 
 _STEP_S = 0.1
 _ALL_RINGS_BYTES = 128 << 20

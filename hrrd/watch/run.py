@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hrrd.capture.plan import Plan
+from hrrd.discovery.targets import find_process
 from hrrd.errors import UsageError
 from hrrd.host.procfs import Procfs
-from hrrd.service.recording import Outcome, RecordSettings, record_launch, record_process
-from hrrd.service.targets import find_process
-from hrrd.service.watching.launch import LoadedLaunch
-from hrrd.service.watching.places import Place, Resolver
-from hrrd.service.watching.symbols import Demangle
+from hrrd.record.run import Outcome, RecordSettings, record_launch, record_process
+from hrrd.watch.launch import LoadedLaunch
+from hrrd.watch.places import Place, Resolver
+from hrrd.watch.symbols import Demangle
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ import signal
 import pytest
 
 from hrrd.cli.logs import NoRepeats
+from hrrd.config.options import SERVE
+from hrrd.config.settings import load_settings
 from hrrd.discovery.labels import cgroup_labels
 from hrrd.errors import UsageError
 from hrrd.host.cpus import online_cpus
-from hrrd.service.options import SERVE
-from hrrd.service.settings import load_settings
 from tests.support import ROOT, wait_for
 
 TEXT = 'frequency = 49\nmax_size = "2GiB"\n\n[[include]]\ncomm = "^café"\nfrequency = 99\n'

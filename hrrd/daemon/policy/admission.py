@@ -11,13 +11,13 @@ from hrrd.capture.cgroup_attachment import CgroupAttachment
 from hrrd.capture.describe import Describer
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.recorder import Recorder
+from hrrd.config.settings import Settings
+from hrrd.daemon.policy.strategy import Governor
 from hrrd.discovery.poller import Poller, Sighting
 from hrrd.discovery.rules import Claim, Facts, first_match
 from hrrd.errors import PerfError
 from hrrd.gpu.users import GpuUsers
 from hrrd.host.procfs import Stat
-from hrrd.service.governor import Governor
-from hrrd.service.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -10,21 +10,21 @@ from dataclasses import replace
 from hrrd.capture.attachment import MAX_EVENTS, SAMPLING_SHARE, Attachment
 from hrrd.capture.cgroup_attachment import CgroupAttachment
 from hrrd.capture.describe import Describer
-from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan
+from hrrd.capture.planner import Planner
 from hrrd.capture.process import CapturedProcess
 from hrrd.capture.recorder import Recorder
+from hrrd.config.capture import CaptureOptions
+from hrrd.config.settings import Settings
+from hrrd.daemon.policy.choice import Choice
+from hrrd.daemon.policy.family import Family, holds_us
+from hrrd.daemon.policy.throttle import Throttle
 from hrrd.discovery.poller import Poller
 from hrrd.discovery.rules import Claim, Rule
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup, perf_path
 from hrrd.host.procfs import Stat
 from hrrd.records import gap
-from hrrd.service.choice import Choice
-from hrrd.service.family import Family, holds_us
-from hrrd.service.planner import Planner
-from hrrd.service.settings import Settings
-from hrrd.service.throttle import Throttle
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import pytest
 
 from hrrd.capture import plan
-from hrrd.capture.options import CaptureOptions
+from hrrd.capture.planner import Planner
+from hrrd.config.capture import CaptureOptions
 from hrrd.errors import PerfError, UsageError
-from hrrd.service.planner import Planner
 
 
 @pytest.fixture

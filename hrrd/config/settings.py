@@ -9,11 +9,11 @@ from typing import Any
 
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.retention.policy import Budget
-from hrrd.capture.options import CaptureOptions
+from hrrd.config.capture import CaptureOptions
+from hrrd.config.file import read_config
+from hrrd.config.options import MATCHERS, PIDS, SERVE, capture_fields, capture_options
 from hrrd.discovery.rules import Rule
 from hrrd.errors import UsageError
-from hrrd.service.config_file import read_config
-from hrrd.service.options import MATCHERS, PIDS, SERVE, capture_fields, capture_options
 
 DEFAULT_FILE = "/etc/hrrd/hrrd.toml"
 DEFAULT_FOLDER = "/var/lib/hrrd"

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass
 
 from hrrd.capture.attachment import Attachment
-from hrrd.capture.options import CaptureOptions
 from hrrd.capture.process import CapturedProcess
+from hrrd.config.capture import CaptureOptions
 from hrrd.discovery.rules import Rule
 from hrrd.records import SourceStatus
 

@@ -18,29 +18,29 @@ from hrrd.archive.write.writer import WriterOptions
 from hrrd.capture.bystanders import kernel_hides_mappings
 from hrrd.capture.describe import Describer
 from hrrd.capture.descriptors import raise_limit
+from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
 from hrrd.capture.rings import Rings
+from hrrd.config.settings import Settings
+from hrrd.daemon.metrics.endpoint import Endpoint, tls_context
+from hrrd.daemon.metrics.gpu import GpuCollector
+from hrrd.daemon.metrics.health import Health, Snapshot
+from hrrd.daemon.metrics.process import ProcessCollector
+from hrrd.daemon.metrics.totals import Book
+from hrrd.daemon.policy.admission import Admission
+from hrrd.daemon.policy.strategy import Governor
+from hrrd.daemon.systemd import Notifier
 from hrrd.discovery.labels import Pods
 from hrrd.discovery.netlink import Netlink
+from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.gpu.users import GpuUsers
 from hrrd.host.privileges import Privileges
 from hrrd.host.procfs import Procfs, Stat
+from hrrd.host.signals import Signals
+from hrrd.main_loop import Loop
 from hrrd.records import SourceStatus
-from hrrd.service.admission import Admission
-from hrrd.service.book import Book
-from hrrd.service.endpoint import Endpoint, tls_context
-from hrrd.service.governor import Governor
-from hrrd.service.gpu_metrics import GpuCollector
-from hrrd.service.health import Health, Snapshot
-from hrrd.service.loop import Loop
-from hrrd.service.metrics import ProcessCollector
-from hrrd.service.planner import Planner
-from hrrd.service.settings import Settings
-from hrrd.service.signals import Signals
-from hrrd.service.systemd import Notifier
-from hrrd.service.targets import check_apart_from_hrr, find_process
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
+from hrrd.doctor.selftest.trial import THREADS, Check, Trial, expect
 from hrrd.perf import Group, ReadFormat, Ring, Sample, SampleType, parse_event
-from hrrd.service.selftest.trial import THREADS, Check, Trial, expect
 
 _CHILDREN = 30
 _PAGES = 50

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from hrrd.capture.options import STACKS, STRATEGIES, WAITS, CaptureOptions
+from hrrd.config.capture import STACKS, STRATEGIES, WAITS, CaptureOptions
 from hrrd.quantities import parse_address, parse_duration, parse_size
 
 _MAX_PATTERN_LENGTH = 4096

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from hrrd.capture.options import CaptureOptions
+from hrrd.config.capture import CaptureOptions
 from hrrd.host.procfs import process_cpu_ns
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ import signal
 from collections.abc import Collection
 from typing import NoReturn
 
+from hrrd.doctor.selftest import inheritance, traps
+from hrrd.doctor.selftest.trial import Check, FailedError, Trial, missing_feature
 from hrrd.errors import PerfError
-from hrrd.service.selftest import inheritance, traps
-from hrrd.service.selftest.trial import Check, FailedError, Trial, missing_feature
 
 CHECKS = {**inheritance.CHECKS, **traps.CHECKS}
 _TIMEOUT_S = 120

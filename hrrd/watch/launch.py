@@ -15,9 +15,9 @@ import stat
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hrrd.capture.launch import Launch
 from hrrd.errors import HrrdError
-from hrrd.service.watching.symbols import Binaries
+from hrrd.record.launch import Launch
+from hrrd.watch.symbols import Binaries
 
 _PEEK, _POKE, _CONTINUE, _STEP, _DETACH = 1, 4, 7, 9, 17
 _GET_REGISTERS, _SET_REGISTERS, _SEIZE, _LISTEN = 0x4204, 0x4205, 0x4206, 0x4208

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hrrd.service.book import CHILDREN_CPU, CPU, GPU_BUSY, LOST, SAMPLES, Book, Page
+from hrrd.daemon.metrics.totals import CHILDREN_CPU, CPU, GPU_BUSY, LOST, SAMPLES, Book, Page
 
 # For each total: the metric's name after its prefix, the factor to its unit, and what it is.
 _SHARED = {

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from hrrd.errors import HrrdError, UsageError
 from hrrd.host.files import read_bytes, to_text
 from hrrd.host.procfs import parse_mappings
-from hrrd.service.watching.symbols import Binaries, Binary, Demangle, Kind, Symbol
+from hrrd.watch.symbols import Binaries, Binary, Demangle, Kind, Symbol
 
 log = logging.getLogger(__name__)
 

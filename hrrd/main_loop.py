@@ -7,7 +7,7 @@ import select
 import time
 
 from hrrd.capture.recorder import Recorder
-from hrrd.service.signals import Signal, Signals
+from hrrd.host.signals import Signal, Signals
 
 _YOUNG_OBJECTS = 20_000
 

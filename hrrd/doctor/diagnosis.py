@@ -13,10 +13,11 @@ from typing import Any, Literal, NamedTuple
 from hrrd import __version__
 from hrrd.capture.bystanders import kernel_hides_mappings
 from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS
-from hrrd.capture.options import CaptureOptions
 from hrrd.capture.plan import Plan, clock_problem
 from hrrd.capture.pyspy import find_py_spy
 from hrrd.capture.rings import Rings
+from hrrd.config.capture import CaptureOptions
+from hrrd.config.settings import load_settings
 from hrrd.discovery.netlink import Netlink
 from hrrd.errors import PerfError, UsageError
 from hrrd.gpu import GpuMonitor
@@ -26,7 +27,6 @@ from hrrd.host.cpus import online_cpus
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.perf import Event, Pmu, parse_event
 from hrrd.records import SourceStatus
-from hrrd.service.settings import load_settings
 from hrrd.stacks.kernel import kernel_names_visible
 
 _SAMPLE_S = 0.5

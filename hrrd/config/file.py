@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from hrrd.config.options import CAPTURE, MATCHERS, SERVE, Option
 from hrrd.errors import UsageError
-from hrrd.service.options import CAPTURE, MATCHERS, SERVE, Option
 
 if sys.version_info >= (3, 11):
     import tomllib

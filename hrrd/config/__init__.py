@@ -1,0 +1,1 @@
+"""Settings: each flag, key and variable, and what they add up to."""

@@ -1,0 +1,1 @@
+"""What the daemon serves to Prometheus and to health checks."""

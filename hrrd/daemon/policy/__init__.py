@@ -1,0 +1,1 @@
+"""Which processes the daemon captures, and how, within its budgets."""

@@ -1,0 +1,1 @@
+"""`hrrd doctor`."""

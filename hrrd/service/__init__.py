@@ -1,1 +1,0 @@
-"""The loops of `record` and `serve`, and what the daemon offers to operators."""
