@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hrrd import __version__
-from hrrd.cli.terminal import printable
 from hrrd.errors import HrrdError, UsageError
+from hrrd.text.terminal import printable
 
 COMMANDS = {
     "record": "capture a command or a running process into an archive",

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hrrd.analysis.text import describe_end
+from hrrd.analysis.wording import describe_end
 from hrrd.archive.files.folder import Folder, describe
 from hrrd.archive.files.pins import read_pins, write_pins
 from hrrd.archive.format.window import FOREVER, to_wall_ns
@@ -21,8 +21,8 @@ from hrrd.archive.retention.policy import prune
 from hrrd.archive.tools.repair import as_its_owner, repair
 from hrrd.cli.arguments import add_budget_arguments, budget_from
 from hrrd.cli.selection import Chosen, add_archive_argument, add_selection_arguments, archive_path, choose
-from hrrd.cli.terminal import duration, plural, printable, size, table
 from hrrd.errors import ArchiveError, UsageError
+from hrrd.text.terminal import duration, plural, printable, size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,10 +11,10 @@ from hrrd.analysis.diff import compare, measure
 from hrrd.analysis.report import SCHEMA_VERSION
 from hrrd.cli.arguments import positive, typed
 from hrrd.cli.reading import add_stack_arguments, open_reading, runs_of, warn
-from hrrd.cli.report_functions import function_table, more
 from hrrd.cli.selection import add_filter_arguments, choose
-from hrrd.cli.terminal import duration, print_lines, printable, table
 from hrrd.errors import UsageError
+from hrrd.text.functions import function_table, more
+from hrrd.text.terminal import duration, print_lines, printable, table
 
 Json = dict[str, Any]
 

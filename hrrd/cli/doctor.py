@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hrrd.cli.terminal import printable, table
 from hrrd.doctor.diagnosis import diagnose
 from hrrd.doctor.selftest import run_selftest
 from hrrd.errors import UsageError
 from hrrd.host.files import PROC_ROOT, SYS_ROOT
+from hrrd.text.terminal import printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

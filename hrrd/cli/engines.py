@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hrrd.cli.terminal import printable, size, table
 from hrrd.errors import UsageError
 from hrrd.gpu import GpuMonitor
 from hrrd.gpu.monitor import MIN_INTERVAL_S
 from hrrd.gpu.summary import summarise
 from hrrd.host.files import PROC_ROOT, SYS_ROOT, read_text
 from hrrd.host.procfs import Procfs
+from hrrd.text.terminal import printable, size, table
 
 _MAX_INTERVAL_S = 3600
 _READ_TIMEOUT_S = 2.0

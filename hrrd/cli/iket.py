@@ -13,12 +13,12 @@ from hrrd.archive.read.listing import find_entries, open_root
 from hrrd.archive.tools.repair import as_its_owner
 from hrrd.cli.arguments import positive
 from hrrd.cli.logs import log_to_stderr
-from hrrd.cli.terminal import plural, printable
 from hrrd.errors import ArchiveError, HrrdError, UsageError
 from hrrd.iket import IketError
 from hrrd.iket.listing import find_nvdisasm
 from hrrd.iket.run import Kernel, Run
 from hrrd.iket.verify import PATCHED_CUBIN, REPORT, Verdict, verify, withdraw_reports
+from hrrd.text.terminal import plural, printable
 
 log = logging.getLogger(__name__)
 

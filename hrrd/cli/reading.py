@@ -16,8 +16,8 @@ from hrrd.archive.read.listing import Entry
 from hrrd.cli.arguments import RECORD_FOLDER, pattern, positive
 from hrrd.cli.logs import log_to_stderr
 from hrrd.cli.selection import Chosen, choose
-from hrrd.cli.terminal import Progress, printable
 from hrrd.errors import UsageError
+from hrrd.text.terminal import Progress, printable
 
 _MAX_PROBLEMS = 10
 

@@ -16,12 +16,12 @@ from typing import Any
 from hrrd.archive.format.layout import pid_of_folder
 from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
 from hrrd.cli.logs import log_to_stderr
-from hrrd.cli.terminal import duration, plural, size
 from hrrd.config.options import CAPTURE, RECORDING, capture_options
 from hrrd.config.settings import reserve_of
 from hrrd.errors import UsageError
 from hrrd.quantities import parse_duration
 from hrrd.record.run import Outcome, RecordSettings, record_command, record_process
+from hrrd.text.terminal import duration, plural, size
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, unknown_weight
 from hrrd.analysis.report import SCHEMA_VERSION, report
 from hrrd.cli.arguments import positive
 from hrrd.cli.reading import Reading, add_stack_arguments, open_reading
-from hrrd.cli.report_text import render
 from hrrd.cli.selection import add_selection_arguments
-from hrrd.cli.terminal import print_lines, printable
 from hrrd.errors import ArchiveError, UsageError
+from hrrd.text.report import render
+from hrrd.text.terminal import print_lines, printable
 
 Json = dict[str, Any]
 
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
             _print_json(reading, args)
             return 0
         if args.gpu_idle:
-            from hrrd.cli.report_idle import render_idle
+            from hrrd.text.gpu_idle import render_idle
 
             lines = list(render_idle(_some_jobs(reading.query, args.gpu), args.top, args.all))
         else:

@@ -17,11 +17,11 @@ from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
 from hrrd.cli.arguments import positive, service_folder, typed
-from hrrd.cli.terminal import print_lines, printable, screen_size
-from hrrd.cli.top_scrape import Scraper
-from hrrd.cli.top_text import ORDERS, render
 from hrrd.errors import HrrdError
 from hrrd.quantities import parse_duration
+from hrrd.text.terminal import print_lines, printable, screen_size
+from hrrd.top.scrape import Scraper
+from hrrd.top.screen import ORDERS, render
 
 DEFAULT_URL = "http://127.0.0.1:9713"
 _KEYS = {order[0]: order for order in ORDERS}

@@ -10,8 +10,8 @@ from typing import IO
 import numpy as np
 
 from hrrd.analysis.query import SAMPLES, Query, owner_names, stacks_of, unknown_weight
-from hrrd.analysis.text import printable
 from hrrd.analysis.tree import CallTree, sum_by
+from hrrd.analysis.wording import printable
 
 _MAX_NODES = 200_000
 _UNEVEN = 0.1

@@ -20,8 +20,8 @@ from hrrd.analysis.curves import Steps
 from hrrd.analysis.gpu_use import Use, find_uses
 from hrrd.analysis.names import Role, abbreviate
 from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, Stacks, is_time, stacks_of, unknown_weight
-from hrrd.analysis.text import describe_end, printable
 from hrrd.analysis.tree import CallTree
+from hrrd.analysis.wording import describe_end, printable
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.read.process_reader import Source
 from hrrd.errors import ArchiveError

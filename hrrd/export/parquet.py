@@ -25,8 +25,8 @@ from hrrd.analysis.query import (
     stacks_of,
     wall_span,
 )
-from hrrd.analysis.text import printable
 from hrrd.analysis.tree import CallTree
+from hrrd.analysis.wording import printable
 from hrrd.archive.format.segment import Ints, Segment
 from hrrd.archive.read.process_reader import Source
 from hrrd.records import ProcessInfo, StackEnd

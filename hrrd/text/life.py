@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hrrd.analysis.text import describe_end
+from hrrd.analysis.wording import describe_end
 from hrrd.archive.format.window import to_datetime
-from hrrd.cli.report_functions import fitted
-from hrrd.cli.terminal import duration, percent, size, sparkline, table
+from hrrd.text.functions import fitted
+from hrrd.text.terminal import duration, percent, size, sparkline, table
 
 Json = dict[str, Any]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from hrrd.archive.format.window import to_datetime
-from hrrd.cli.report_functions import PYTHON_HINT, fitted, function_table
-from hrrd.cli.terminal import duration, percent, plural, printable, table
+from hrrd.text.functions import PYTHON_HINT, fitted, function_table
+from hrrd.text.terminal import duration, percent, plural, printable, table
 
 Json = dict[str, Any]
 

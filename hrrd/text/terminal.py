@@ -8,7 +8,7 @@ import time
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from hrrd.analysis.text import printable as printable
+from hrrd.analysis.wording import printable as printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 

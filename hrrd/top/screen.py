@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
-from hrrd.cli.report_functions import fitted
-from hrrd.cli.terminal import plural, printable, size, table
-from hrrd.cli.top_scrape import View
+from hrrd.text.functions import fitted
+from hrrd.text.terminal import plural, printable, size, table
+from hrrd.top.scrape import View
 
 ORDERS = ("cpu", "gpu", "memory", "faults")
 _BAR = 20

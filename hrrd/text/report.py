@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, is_time
-from hrrd.analysis.text import describe_end
+from hrrd.analysis.wording import describe_end
 from hrrd.archive.format.window import to_datetime
-from hrrd.cli.report_functions import amount, in_python, more, off_cpu, on_cpu
-from hrrd.cli.report_life import curves, last_minutes, resources
-from hrrd.cli.terminal import duration, percent, plural, printable, size, table
+from hrrd.text.functions import amount, in_python, more, off_cpu, on_cpu
+from hrrd.text.life import curves, last_minutes, resources
+from hrrd.text.terminal import duration, percent, plural, printable, size, table
 
 Json = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hrrd.analysis.names import abbreviate
 from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, SAMPLES, is_time
-from hrrd.cli.terminal import duration, percent, plural, printable, screen_size, table
+from hrrd.text.terminal import duration, percent, plural, printable, screen_size, table
 
 Json = dict[str, Any]
 

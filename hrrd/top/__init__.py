@@ -1,0 +1,1 @@
+"""`hrrd top`: a daemon's metrics as rates, and the screen that shows them."""
