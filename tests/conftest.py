@@ -51,7 +51,7 @@ _session_path = pytest.fixture(_folder_for_everyone, scope="session", name="sess
 @pytest.fixture(scope="session")
 def may_count_kernel():
     """Skips the test where the host forbids perf events altogether."""
-    from hrrd.capture.counters import may_count_kernel
+    from hrrd.capture.events.counters import may_count_kernel
 
     try:
         return may_count_kernel()

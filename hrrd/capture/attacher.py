@@ -12,11 +12,11 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from hrrd.capture.attachment import Attachment
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.ledger import METER_SHARE
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.tracker import Tracker
+from hrrd.capture.events.event_set import Attachment
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.thread import METER_SHARE
+from hrrd.capture.tasks.tracker import Tracker
 from hrrd.errors import PerfError
 from hrrd.host.procfs import Procfs, Stat, ticks_at
 from hrrd.records import SourceStatus

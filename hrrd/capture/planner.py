@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 from dataclasses import replace
 
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.plan import Plan
 from hrrd.config.capture import CaptureOptions
 from hrrd.errors import PerfError, UsageError
 from hrrd.records import SourceStatus

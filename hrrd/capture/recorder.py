@@ -9,22 +9,22 @@ import time
 from collections.abc import Callable, Iterable
 
 from hrrd.archive.write.store import Store
-from hrrd.capture import off_cpu
 from hrrd.capture.attacher import Attacher, FindDescendants
-from hrrd.capture.attachment import Attachment, Wiring
-from hrrd.capture.bystanders import Bystanders
-from hrrd.capture.cgroup_attachment import CgroupAttachment
-from hrrd.capture.describe import Describer
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.filing import Filing
-from hrrd.capture.gpu_feed import GpuFeed
-from hrrd.capture.plan import Plan
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.pyspy import PySpy
-from hrrd.capture.rings import Rings
-from hrrd.capture.sampling import Sampler
-from hrrd.capture.stand_ins import StandIns
-from hrrd.capture.tracker import Tracker
+from hrrd.capture.events.event_set import Attachment, Wiring
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.host_mappings import Bystanders
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.output.metadata import Describer
+from hrrd.capture.output.router import Filing
+from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.sources import off_cpu
+from hrrd.capture.sources.gpu import GpuFeed
+from hrrd.capture.sources.python import PySpy
+from hrrd.capture.sources.samples import Sampler
+from hrrd.capture.strategies.cgroup import CgroupAttachment
+from hrrd.capture.strategies.stand_ins import StandIns
+from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.tracker import Tracker
 from hrrd.capture.upkeep import Upkeep
 from hrrd.discovery.family import descendants
 from hrrd.errors import PerfError

@@ -7,18 +7,18 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from hrrd.capture import off_cpu
 from hrrd.capture.attacher import Attacher
-from hrrd.capture.describe import Describer
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.endings import Endings
-from hrrd.capture.filing import Filing
-from hrrd.capture.polling import Polling
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.tracker import Tracker
-from hrrd.capture.unmetered import charge_unmetered
-from hrrd.capture.vitals import Vitals
-from hrrd.capture.waits import Waits
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.output.metadata import Describer
+from hrrd.capture.output.router import Filing
+from hrrd.capture.sources import off_cpu
+from hrrd.capture.sources.exit_status import Endings
+from hrrd.capture.sources.memory import Vitals
+from hrrd.capture.sources.waits import Waits
+from hrrd.capture.strategies.inherited import charge_unmetered
+from hrrd.capture.strategies.polled import Polling
+from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.tracker import Tracker
 from hrrd.discovery.netlink import ThreadExit
 from hrrd.errors import PerfError
 from hrrd.records import Batch, Note, gap

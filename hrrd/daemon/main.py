@@ -15,12 +15,12 @@ from prometheus_client import CollectorRegistry
 
 from hrrd.archive.write.store import Store
 from hrrd.archive.write.writer import WriterOptions
-from hrrd.capture.bystanders import kernel_hides_mappings
-from hrrd.capture.describe import Describer
-from hrrd.capture.descriptors import raise_limit
+from hrrd.capture.events.fd_budget import raise_limit
+from hrrd.capture.events.host_mappings import kernel_hides_mappings
+from hrrd.capture.output.metadata import Describer
 from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
-from hrrd.capture.rings import Rings
+from hrrd.capture.rings.ring_set import Rings
 from hrrd.config.settings import Settings
 from hrrd.daemon.metrics.endpoint import Endpoint, tls_context
 from hrrd.daemon.metrics.gpu import GpuCollector

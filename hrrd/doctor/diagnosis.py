@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from hrrd import __version__
-from hrrd.capture.bystanders import kernel_hides_mappings
-from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS
-from hrrd.capture.plan import Plan, clock_problem
-from hrrd.capture.pyspy import find_py_spy
-from hrrd.capture.rings import Rings
+from hrrd.capture.events.exit_records import WITHOUT_EXIT_RECORDS
+from hrrd.capture.events.host_mappings import kernel_hides_mappings
+from hrrd.capture.events.plan import Plan, clock_problem
+from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.sources.python import find_py_spy
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import load_settings
 from hrrd.discovery.netlink import Netlink

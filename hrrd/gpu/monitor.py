@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hrrd.errors import UsageError
-from hrrd.gpu.board import REMOVED, source_name
+from hrrd.gpu.device_state import REMOVED, source_name
 from hrrd.gpu.devices import Device, find_devices
 from hrrd.gpu.driver import Settings
 from hrrd.gpu.hotplug import Hotplug

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from hrrd.gpu.amdgpu import Amdgpu
-from hrrd.gpu.board import REMOVED, Board
 from hrrd.gpu.clients import Client, Ledger
 from hrrd.gpu.derived import Layout, Remainder, process_busy, process_memory
+from hrrd.gpu.device_state import REMOVED, Board
 from hrrd.gpu.devices import Device
 from hrrd.gpu.driver import WORKING, Driver, Health, Settings
 from hrrd.gpu.i915 import I915

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.write.store import Store
 from hrrd.archive.write.writer import WriterOptions
-from hrrd.capture.describe import HRR_VARIABLE, Describer
-from hrrd.capture.descriptors import raise_limit
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.fd_budget import raise_limit
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.output.metadata import HRR_VARIABLE, Describer
 from hrrd.capture.recorder import Recorder
-from hrrd.capture.rings import RING_BYTES, Rings
+from hrrd.capture.rings.ring_set import RING_BYTES, Rings
 from hrrd.config.capture import CaptureOptions
 from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.gpu.monitor import GpuMonitor

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.plan import Plan
 from hrrd.discovery.targets import find_process
 from hrrd.errors import UsageError
 from hrrd.host.procfs import Procfs

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from hrrd.archive import open_archive
-from hrrd.capture.exit_records import has_exit_records
+from hrrd.capture.events.exit_records import has_exit_records
 from tests.running import function, overflows, record
 from tests.support import hrrd, require_program
 

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from hrrd.capture.ledger import Ledger
-from hrrd.capture.meter import Meter
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.events.thread_counters import Meter
+from hrrd.capture.tasks.thread import Ledger
 from hrrd.config.capture import CaptureOptions
 from hrrd.perf import EventType, event
 from hrrd.perf.abi import Software

@@ -8,14 +8,14 @@ import time
 
 import pytest
 
-from hrrd.capture import ledger
 from hrrd.capture.attacher import Attacher
-from hrrd.capture.attachment import Attachment, Wiring
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.meter import Meter
-from hrrd.capture.plan import Plan
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.tracker import Tracker
+from hrrd.capture.events.event_set import Attachment, Wiring
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.events.thread_counters import Meter
+from hrrd.capture.tasks import thread as ledger
+from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.tracker import Tracker
 from hrrd.config.capture import CaptureOptions
 from hrrd.host.procfs import Procfs
 

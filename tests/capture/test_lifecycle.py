@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from hrrd.archive import open_archive
-from hrrd.capture.exit_records import has_exit_records
+from hrrd.capture.events.exit_records import has_exit_records
 from tests.running import archived_samples, ask, attach, function, overflows, record
 from tests.support import IN_GUEST, NOBODY, as_user, hrrd, report, require, wait_for
 

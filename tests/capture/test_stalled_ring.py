@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
-from hrrd.capture.rings import Rings
+from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
+from hrrd.capture.rings.ring_set import Rings
 from hrrd.perf import Event, SampleType, parse_event
 from tests.support import wait_for
 

@@ -8,9 +8,13 @@ import pytest
 
 from hrrd.archive.write.store import Store
 from hrrd.archive.write.writer import WriterOptions
-from hrrd.capture import attacher, attachment, filing, ledger, plan, recorder
-from hrrd.capture.describe import Describer
-from hrrd.capture.rings import RING_BYTES, Rings
+from hrrd.capture import attacher, recorder
+from hrrd.capture.events import event_set as attachment
+from hrrd.capture.events import plan
+from hrrd.capture.output import router as filing
+from hrrd.capture.output.metadata import Describer
+from hrrd.capture.rings.ring_set import RING_BYTES, Rings
+from hrrd.capture.tasks import thread as ledger
 from hrrd.config.capture import CaptureOptions
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cpus import online_cpus

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from hrrd.capture.exit_records import has_exit_records
+from hrrd.capture.events.exit_records import has_exit_records
 from tests.running import ask, function, unique_name
 from tests.support import NOBODY, OTHER_USER, as_user, hrrd, report, require_program, wait_for
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hrrd.capture import plan
+from hrrd.capture.events import plan
 from hrrd.capture.planner import Planner
 from hrrd.config.capture import CaptureOptions
 from hrrd.errors import PerfError, UsageError

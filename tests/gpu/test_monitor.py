@@ -8,7 +8,8 @@ import pytest
 
 import hrrd.gpu
 from hrrd.errors import UsageError
-from hrrd.gpu import GpuMonitor, GpuUpdate, board, hotplug
+from hrrd.gpu import GpuMonitor, GpuUpdate, hotplug
+from hrrd.gpu import device_state as board
 from tests.gpu.trees import Hang, status, write
 from tests.support import wait_for
 

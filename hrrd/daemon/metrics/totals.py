@@ -7,8 +7,8 @@ import time
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.vitals import RESIDENT
+from hrrd.capture.sources.memory import RESIDENT
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.records import Batch
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ import logging
 import time
 from collections.abc import Iterable
 
-from hrrd.capture.cgroup_attachment import CgroupAttachment
-from hrrd.capture.describe import Describer
-from hrrd.capture.process import CapturedProcess
+from hrrd.capture.output.metadata import Describer
 from hrrd.capture.recorder import Recorder
+from hrrd.capture.strategies.cgroup import CgroupAttachment
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.config.settings import Settings
 from hrrd.daemon.policy.strategy import Governor
 from hrrd.discovery.poller import Poller, Sighting

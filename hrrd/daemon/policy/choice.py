@@ -6,8 +6,8 @@ import logging
 import time
 from dataclasses import dataclass
 
-from hrrd.capture.attachment import Attachment
-from hrrd.capture.process import CapturedProcess
+from hrrd.capture.events.event_set import Attachment
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.config.capture import CaptureOptions
 from hrrd.discovery.rules import Rule
 from hrrd.records import SourceStatus

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from hrrd.capture.describe import Describer
+from hrrd.capture.output.metadata import Describer
 from hrrd.discovery.labels import own_cgroup
 from hrrd.discovery.rules import Rule
 from hrrd.host.cgroups import Cgroup, matches_glob, perf_path

@@ -7,13 +7,13 @@ import logging
 import time
 from dataclasses import replace
 
-from hrrd.capture.attachment import MAX_EVENTS, SAMPLING_SHARE, Attachment
-from hrrd.capture.cgroup_attachment import CgroupAttachment
-from hrrd.capture.describe import Describer
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.event_set import MAX_EVENTS, SAMPLING_SHARE, Attachment
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.output.metadata import Describer
 from hrrd.capture.planner import Planner
-from hrrd.capture.process import CapturedProcess
 from hrrd.capture.recorder import Recorder
+from hrrd.capture.strategies.cgroup import CgroupAttachment
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import Settings
 from hrrd.daemon.policy.choice import Choice

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hrrd.capture.counters import CPU_TIME, Counter, choose_counters, may_count_kernel, procfs_counters
-from hrrd.capture.exit_records import has_exit_records
+from hrrd.capture.events.counters import CPU_TIME, Counter, choose_counters, may_count_kernel, procfs_counters
+from hrrd.capture.events.exit_records import has_exit_records
 from hrrd.config.capture import CaptureOptions
 from hrrd.errors import PerfError, UsageError
 from hrrd.host.files import PROC_ROOT, SYS_ROOT, read_text

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from operator import add
 
 from hrrd.archive.write.process_queue import Outlet
-from hrrd.capture.attachment import Attachment
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS
-from hrrd.capture.ledger import Ledger
-from hrrd.capture.waits import Waits
+from hrrd.capture.events.event_set import Attachment
+from hrrd.capture.events.exit_records import WITHOUT_EXIT_RECORDS
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.sources.waits import Waits
+from hrrd.capture.tasks.thread import Ledger
 from hrrd.discovery.rules import Claim
 from hrrd.host.procfs import TICK_NS, Procfs, process_cpu_ns, ticks_at
 from hrrd.records import Batch, Counts, Note, SourceStatus, Thread

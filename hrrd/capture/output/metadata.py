@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hrrd.archive.write.hrr_folder import HrrSearch
-from hrrd.capture.process import CapturedProcess
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.discovery.labels import Pods, cgroup_labels, environment_labels, workload_of
 from hrrd.host.cgroups import Cgroups, main_path
 from hrrd.host.files import to_text

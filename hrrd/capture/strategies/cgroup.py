@@ -6,14 +6,14 @@ import errno
 import os
 from typing import TYPE_CHECKING
 
-from hrrd.capture.attachment import Attachment, Wiring
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.event_set import Attachment, Wiring
+from hrrd.capture.events.plan import Plan
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
 from hrrd.perf.abi import OpenFlag
 
 if TYPE_CHECKING:
-    from hrrd.capture.process import CapturedProcess
+    from hrrd.capture.tasks.process import CapturedProcess
 
 _NO_CONTROLLER = (
     "it is being removed, or lacks the perf_event controller, which cgroup v2 hands down only once "

@@ -6,9 +6,9 @@ import contextlib
 import os
 import signal
 
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.vitals import Vitals
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.sources.memory import Vitals
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.exits import describe_status, status_by_pidfd, status_of_zombie
 from hrrd.host.procfs import Procfs, process_cpu_ns
 from hrrd.host.syscalls import pidfd_open

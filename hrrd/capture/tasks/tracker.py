@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import struct
 
-from hrrd.capture.attachment import Attachment, Wiring
-from hrrd.capture.bystanders import Bystanders
-from hrrd.capture.cgroup_attachment import CgroupAttachment
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.runs import SAMPLE, Raw, Samples
-from hrrd.capture.sampling import Sampler
+from hrrd.capture.events.event_set import Attachment, Wiring
+from hrrd.capture.events.host_mappings import Bystanders
+from hrrd.capture.rings.sample_runs import SAMPLE, Raw, Samples
+from hrrd.capture.sources.samples import Sampler
+from hrrd.capture.strategies.cgroup import CgroupAttachment
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Mapping, Procfs, Stat, ticks_at
 from hrrd.perf import Comm, Exit, Fork, Lost, Mmap, Read, Record, RecordType, Throttle

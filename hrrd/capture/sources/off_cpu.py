@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hrrd.capture.attachment import Attachment
-from hrrd.capture.process import CapturedProcess
+from hrrd.capture.events.event_set import Attachment
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.procfs import Procfs
 from hrrd.records import SourceStatus
 

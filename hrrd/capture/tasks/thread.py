@@ -17,9 +17,9 @@ import contextlib
 from collections.abc import Sequence
 from operator import add, sub
 
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.meter import Meter
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.events.thread_counters import Meter
 from hrrd.errors import PerfError
 from hrrd.host.procfs import ThreadUsage
 from hrrd.records import Counts, Thread

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import time
 
-from hrrd.capture.attachment import Attachment
-from hrrd.capture.cgroup_attachment import CgroupAttachment
-from hrrd.capture.describe import Describer
-from hrrd.capture.filing import Filing
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.remainder import SHORT_LIVED
+from hrrd.capture.events.event_set import Attachment
+from hrrd.capture.output.metadata import Describer
+from hrrd.capture.output.router import Filing
+from hrrd.capture.strategies.cgroup import CgroupAttachment
+from hrrd.capture.strategies.unattributed import SHORT_LIVED
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.cgroups import UNIFIED
 from hrrd.records import Note
 from hrrd.stacks.client.maps import AddressSpace, Files

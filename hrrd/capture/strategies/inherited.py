@@ -5,9 +5,9 @@ A family's inherited events still add up to all that it used, so that is the who
 
 from __future__ import annotations
 
-from hrrd.capture.attachment import Attachment
-from hrrd.capture.exit_records import WITHOUT_EXIT_RECORDS
-from hrrd.capture.remainder import SHORT_LIVED, SHORT_LIVED_THREADS
+from hrrd.capture.events.event_set import Attachment
+from hrrd.capture.events.exit_records import WITHOUT_EXIT_RECORDS
+from hrrd.capture.strategies.unattributed import SHORT_LIVED, SHORT_LIVED_THREADS
 from hrrd.records import Thread
 
 _THREADS = Thread(-1, SHORT_LIVED_THREADS)

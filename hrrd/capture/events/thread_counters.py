@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from hrrd.capture.plan import Plan
+from hrrd.capture.events.plan import Plan
 from hrrd.errors import PerfError
 from hrrd.perf import EventSpec, Group, Scaler
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from operator import sub
 
-from hrrd.capture.attachment import Origin
-from hrrd.capture.ledger import Ledger
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.runs import TIME, Samples
-from hrrd.capture.waits import Sighting
+from hrrd.capture.events.event_set import Origin
+from hrrd.capture.rings.sample_runs import TIME, Samples
+from hrrd.capture.sources.waits import Sighting
+from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.thread import Ledger
 from hrrd.perf.abi import Misc
 from hrrd.records import Sample, SourceStatus, StackEnd, Thread
 from hrrd.stacks.client.unwinder import Unwinder, by_frame_pointers

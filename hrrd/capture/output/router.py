@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from hrrd.archive.write.process_queue import Outlet
 from hrrd.archive.write.store import Store
-from hrrd.capture.cgroup_attachment import CgroupAttachment
-from hrrd.capture.describe import Describer
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.process import CapturedProcess
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.output.metadata import Describer
+from hrrd.capture.strategies.cgroup import CgroupAttachment
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.records import Batch, Counts, Note, SourceStatus, Thread
 
 # With roll-ups, a child gets a folder once it has lived this long, while the allowance lasts. That comes

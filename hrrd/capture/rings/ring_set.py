@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable, Collection
 from operator import itemgetter
 
-from hrrd.capture.cpu_ring import COPY_BELOW, LARGEST_RECORD, WRITE_NS, CpuRing
-from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
-from hrrd.capture.runs import SAMPLE, Raw, Samples
+from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
+from hrrd.capture.rings.cpu_ring import COPY_BELOW, LARGEST_RECORD, WRITE_NS, CpuRing
+from hrrd.capture.rings.sample_runs import SAMPLE, Raw, Samples
 from hrrd.errors import PerfError
 from hrrd.perf import Event, Ring, parse_event
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass, field
 
-from hrrd.capture.ledger import Ledger
+from hrrd.capture.tasks.thread import Ledger
 from hrrd.records import Stack, Thread, Wait
 
 _UNKNOWN = Stack(())

@@ -11,16 +11,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.plan import Plan
-from hrrd.capture.remainder import SHORT_LIVED, Remainder
-from hrrd.capture.rings import Rings
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.strategies.unattributed import SHORT_LIVED, Remainder
 from hrrd.errors import PerfError
 from hrrd.perf import Attr, Event, parse_event
 from hrrd.records import Counts, Thread
 
 if TYPE_CHECKING:
-    from hrrd.capture.process import CapturedProcess
+    from hrrd.capture.tasks.process import CapturedProcess
 
 SAMPLING_SHARE = 0.8
 MAX_EVENTS = 8000  # for one family: about 12 MB in the kernel, and 0.12 s to open

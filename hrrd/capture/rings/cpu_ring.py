@@ -15,7 +15,7 @@ import time
 import weakref
 from collections import deque
 
-from hrrd.capture.runs import SAMPLE, Raw
+from hrrd.capture.rings.sample_runs import SAMPLE, Raw
 from hrrd.errors import PerfError
 from hrrd.perf import Event, RecordType, Ring
 

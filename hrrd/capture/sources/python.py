@@ -17,7 +17,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from hrrd.capture.process import CapturedProcess
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.children import Child
 from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.host.syscalls import memfd_create

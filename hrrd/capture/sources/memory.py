@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hrrd.capture.process import CapturedProcess
+from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.cgroups import Cgroups, Gauges, host_oom_kills
 from hrrd.host.procfs import Procfs
 from hrrd.records import Reading, Series

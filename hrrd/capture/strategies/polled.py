@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import add, sub
 
-from hrrd.capture.ledger import Ledger
-from hrrd.capture.process import CapturedProcess
-from hrrd.capture.remainder import SHORT_LIVED, SHORT_LIVED_THREADS, Remainder
-from hrrd.capture.tracker import Tracker
+from hrrd.capture.strategies.unattributed import SHORT_LIVED, SHORT_LIVED_THREADS, Remainder
+from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.thread import Ledger
+from hrrd.capture.tasks.tracker import Tracker
 from hrrd.errors import PerfError
 from hrrd.host.procfs import Procfs, Stat, process_cpu_ns
 from hrrd.records import Thread

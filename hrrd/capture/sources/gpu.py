@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from hrrd.capture.filing import Filing
-from hrrd.capture.tracker import Tracker
+from hrrd.capture.output.router import Filing
+from hrrd.capture.tasks.tracker import Tracker
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.records import Note, SourceStatus
 

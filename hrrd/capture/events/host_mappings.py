@@ -10,9 +10,9 @@ import struct
 import subprocess
 import sys
 
-from hrrd.capture.descriptors import Descriptors
-from hrrd.capture.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
-from hrrd.capture.rings import Rings
+from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
+from hrrd.capture.rings.ring_set import Rings
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import Procfs, process_cpu_ns
 from hrrd.perf import Decoder, Event, Mmap, RecordType, parse_event

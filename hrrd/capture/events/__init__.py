@@ -1,0 +1,1 @@
+"""Which perf events a capture needs, and their descriptors. Nothing here knows of processes."""

@@ -1,0 +1,1 @@
+"""The way of a batch to the archive and the other sinks."""

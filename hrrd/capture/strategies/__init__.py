@@ -1,0 +1,1 @@
+"""The ways to cover a family of processes with events."""

@@ -1,0 +1,1 @@
+"""Captured processes and their threads."""
