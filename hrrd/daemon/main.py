@@ -35,7 +35,7 @@ from hrrd.discovery.netlink import Netlink
 from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.monitor import GpuMonitor
-from hrrd.gpu.users import GpuUsers
+from hrrd.gpu.processes.users import GpuUsers
 from hrrd.host.privileges import Privileges
 from hrrd.host.procfs import Procfs, Stat
 from hrrd.host.signals import Signals

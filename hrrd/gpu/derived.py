@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from hrrd.gpu.clients import Client
 from hrrd.gpu.engines import Engine, Handle, handles_of
+from hrrd.gpu.processes.clients import Client
 from hrrd.gpu.series import (
     ENGINE_BUSY,
     GROUP_ACTIVE,

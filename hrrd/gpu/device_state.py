@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 
-from hrrd.gpu.clients import Client
 from hrrd.gpu.counters import Usage
 from hrrd.gpu.derived import Layout
 from hrrd.gpu.devices import Device
-from hrrd.gpu.driver import WORKING, Driver, Health, part_name
-from hrrd.gpu.scanner import Watch
+from hrrd.gpu.drivers.base import WORKING, Driver, Health, part_name
+from hrrd.gpu.processes.clients import Client
+from hrrd.gpu.processes.scanner import Watch
 from hrrd.gpu.series import SECOND_NS
 from hrrd.gpu.snapshot import EngineStats, Gpu, GroupStats, Total
 from hrrd.records import Reading, Series, SourceStatus

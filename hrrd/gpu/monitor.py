@@ -11,11 +11,11 @@ from pathlib import Path
 from hrrd.errors import UsageError
 from hrrd.gpu.device_state import REMOVED, source_name
 from hrrd.gpu.devices import Device, find_devices
-from hrrd.gpu.driver import Settings
+from hrrd.gpu.drivers.base import Settings
 from hrrd.gpu.hotplug import Hotplug
+from hrrd.gpu.processes.scanner import Holder, Scanner, Watch
 from hrrd.gpu.routing import GpuUpdate, Router
 from hrrd.gpu.sampler import Sampler
-from hrrd.gpu.scanner import Holder, Scanner, Watch
 from hrrd.gpu.snapshot import Gpu
 from hrrd.gpu.threads import start_thread
 from hrrd.host.files import PROC_ROOT, SYS_ROOT

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hrrd.gpu.devices import Device
-from hrrd.gpu.scanner import Watch
+from hrrd.gpu.processes.scanner import Watch
 from hrrd.gpu.series import SECOND_NS, merge
 from hrrd.records import Note, Reading, gap
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from hrrd.gpu.amdgpu import Amdgpu
-from hrrd.gpu.clients import Client, Ledger
 from hrrd.gpu.derived import Layout, Remainder, process_busy, process_memory
 from hrrd.gpu.device_state import REMOVED, Board
 from hrrd.gpu.devices import Device
-from hrrd.gpu.driver import WORKING, Driver, Health, Settings
-from hrrd.gpu.i915 import I915
-from hrrd.gpu.nvidia import Nvidia
-from hrrd.gpu.power import PowerGate
+from hrrd.gpu.drivers.amdgpu import Amdgpu
+from hrrd.gpu.drivers.base import WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.i915 import I915
+from hrrd.gpu.drivers.nvidia import Nvidia
+from hrrd.gpu.drivers.power import PowerGate
+from hrrd.gpu.drivers.xe import Xe
+from hrrd.gpu.processes.clients import Client, Ledger
+from hrrd.gpu.processes.scanner import Holder, Watch
 from hrrd.gpu.routing import Tick
-from hrrd.gpu.scanner import Holder, Watch
 from hrrd.gpu.series import CORRECTIONS, FUNCTION_BUSY, SECOND_NS, SLEEP, SUSPENDED, merge
 from hrrd.gpu.threads import Worker
-from hrrd.gpu.xe import Xe
 from hrrd.records import Reading
 
 DRIVERS: dict[str, type[Driver]] = {"i915": I915, "xe": Xe, "amdgpu": Amdgpu, "nvidia": Nvidia}

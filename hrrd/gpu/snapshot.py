@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hrrd.gpu.clients import Client
 from hrrd.gpu.counters import Usage
 from hrrd.gpu.devices import Device
 from hrrd.gpu.engines import Engine, Handle
+from hrrd.gpu.processes.clients import Client
 from hrrd.records import Series, SourceStatus
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hrrd.gpu.clients import Client
 from hrrd.gpu.counters import Usage
-from hrrd.gpu.intel import pmu_name
+from hrrd.gpu.drivers.intel import pmu_name
+from hrrd.gpu.processes.clients import Client
 from hrrd.gpu.series import ENGINE_BUSY, GROUP_ACTIVE, SECOND_NS
 from hrrd.gpu.snapshot import Gpu, Total
 from hrrd.records import Series

@@ -18,10 +18,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["hrrd"]):
-    from hrrd.archive import open_archive  # noqa: F401 (the reader is imported lazily)
+    from hrrd.archive import open_archive
     from hrrd.archive.format import (
-        body,  # noqa: F401 (the reader is imported lazily)
-        framing,  # noqa: F401 (the reader is imported lazily)
+        body,
+        framing,
     )
     from hrrd.archive.format.window import ALL_TIME
     from hrrd.archive.read import reader  # noqa: F401 (the reader is imported lazily)

@@ -2,7 +2,7 @@
 
 import shutil
 
-from hrrd.gpu import scanner
+from hrrd.gpu.processes import scanner
 from tests.gpu.trees import Hang, fdinfo, status, write
 from tests.support import wait_for
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hrrd.gpu.fdinfo import MAX_NAMES, EngineTime, parse_fdinfo
+from hrrd.gpu.processes.fdinfo import MAX_NAMES, EngineTime, parse_fdinfo
 from tests.gpu.trees import fdinfo
 
 

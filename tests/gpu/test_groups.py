@@ -1,9 +1,9 @@
 from collections import Counter
 
 from hrrd.gpu import EngineGroup, Usage
-from hrrd.gpu.clients import Client, ClientEngine
 from hrrd.gpu.derived import Layout, Remainder
 from hrrd.gpu.engines import INTEL_CLASSES, Engine, handles_of
+from hrrd.gpu.processes.clients import Client, ClientEngine
 from hrrd.records import Reading
 
 GPU = "0000:03:00.0"

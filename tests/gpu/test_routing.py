@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from hrrd.gpu import routing
 from hrrd.gpu.devices import Device
+from hrrd.gpu.processes.scanner import Watch
 from hrrd.gpu.routing import Router, Tick
-from hrrd.gpu.scanner import Watch
 from hrrd.gpu.series import ENGINE_BUSY, FREQUENCY, PROCESS_BUSY, merge
 from hrrd.records import Reading
 

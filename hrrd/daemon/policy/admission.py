@@ -16,7 +16,7 @@ from hrrd.daemon.policy.strategy import Governor
 from hrrd.discovery.poller import Poller, Sighting
 from hrrd.discovery.rules import Claim, Facts, first_match
 from hrrd.errors import PerfError
-from hrrd.gpu.users import GpuUsers
+from hrrd.gpu.processes.users import GpuUsers
 from hrrd.host.procfs import Stat
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,8 @@ import time
 import pytest
 from pytest import approx
 
-from hrrd.gpu import hotplug, power
+from hrrd.gpu import hotplug
+from hrrd.gpu.drivers import power
 from tests.lab.guest.cards import INTEGRATED, THIRD
 from tests.support import wait_for
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hrrd.gpu.devices import Device
-from hrrd.gpu.fdinfo import parse_fdinfo
+from hrrd.gpu.processes.fdinfo import parse_fdinfo
 from hrrd.gpu.series import SECOND_NS
 from hrrd.gpu.threads import Worker, start_thread
 from hrrd.host.files import to_text

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from hrrd.gpu.scanner import BROKERS, MAX_DESCRIPTORS, read_fdinfo
+from hrrd.gpu.processes.scanner import BROKERS, MAX_DESCRIPTORS, read_fdinfo
 from hrrd.gpu.threads import Worker, start_thread
 from hrrd.host.files import read_bytes
 from hrrd.host.procfs import Procfs, process_cpu_ns

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from hrrd.errors import HrrdError
-from hrrd.gpu.clients import Client, ClientEngine
 from hrrd.gpu.counters import Usage
 from hrrd.gpu.devices import Device
-from hrrd.gpu.driver import ASLEEP, WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.base import ASLEEP, WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.power import PowerGate
+from hrrd.gpu.drivers.sensors import Sensor
 from hrrd.gpu.engines import Engine
-from hrrd.gpu.power import PowerGate
-from hrrd.gpu.sensors import Sensor
+from hrrd.gpu.processes.clients import Client, ClientEngine
 from hrrd.gpu.series import ENERGY, FREQUENCY, MEMORY_USED, POWER, SECOND_NS, THROTTLED
 from hrrd.records import Reading, Series
 

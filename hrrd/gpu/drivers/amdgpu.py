@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from hrrd.gpu.clients import Client, ClientEngine
 from hrrd.gpu.counters import BusyCounter, Usage
 from hrrd.gpu.devices import Device, list_folder
-from hrrd.gpu.driver import ASLEEP, WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.base import ASLEEP, WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.power import PowerGate
+from hrrd.gpu.drivers.sensors import Sensor, file_sensor, hwmon_energy, hwmon_folders
 from hrrd.gpu.engines import Engine
-from hrrd.gpu.power import PowerGate
-from hrrd.gpu.sensors import Sensor, file_sensor, hwmon_energy, hwmon_folders
+from hrrd.gpu.processes.clients import Client, ClientEngine
 from hrrd.gpu.series import FREQUENCY, MEMORY_USED, POWER
 from hrrd.host.files import read_bytes, read_int, read_text
 from hrrd.records import Reading

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.devices import Device
-from hrrd.gpu.driver import WORKING, Driver, Health, Settings, part_name
+from hrrd.gpu.drivers.base import WORKING, Driver, Health, Settings, part_name
+from hrrd.gpu.drivers.events import EngineEvents
+from hrrd.gpu.drivers.power import PowerGate
+from hrrd.gpu.drivers.sensors import EventSensor, Sensor, hwmon_energy
 from hrrd.gpu.engines import Engine
-from hrrd.gpu.events import EngineEvents
-from hrrd.gpu.power import PowerGate
-from hrrd.gpu.sensors import EventSensor, Sensor, hwmon_energy
 from hrrd.gpu.series import ENERGY
 from hrrd.perf import Pmu
 from hrrd.records import Reading, Series

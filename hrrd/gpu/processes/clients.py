@@ -10,8 +10,8 @@ from typing import NamedTuple
 from hrrd.gpu.counters import BusyCounter, Usage
 from hrrd.gpu.devices import Device
 from hrrd.gpu.engines import INTEL_CLASSES
-from hrrd.gpu.fdinfo import EngineTime, Fdinfo, parse_fdinfo
-from hrrd.gpu.scanner import Holder, links_to_gpu, read_fdinfo
+from hrrd.gpu.processes.fdinfo import EngineTime, Fdinfo, parse_fdinfo
+from hrrd.gpu.processes.scanner import Holder, links_to_gpu, read_fdinfo
 
 
 class ClientEngine(NamedTuple):

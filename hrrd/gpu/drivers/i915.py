@@ -8,11 +8,11 @@ from functools import partial
 
 from hrrd.errors import HrrdError
 from hrrd.gpu.devices import list_folder, numbered
+from hrrd.gpu.drivers.events import EngineEvents
+from hrrd.gpu.drivers.intel import IntelDriver, pmu_name
+from hrrd.gpu.drivers.power import PowerGate
+from hrrd.gpu.drivers.sensors import EventSensor, MeanEventSensor, Sensor, ThrottleSensor, file_sensor
 from hrrd.gpu.engines import INTEL_CLASSES, Engine
-from hrrd.gpu.events import EngineEvents
-from hrrd.gpu.intel import IntelDriver, pmu_name
-from hrrd.gpu.power import PowerGate
-from hrrd.gpu.sensors import EventSensor, MeanEventSensor, Sensor, ThrottleSensor, file_sensor
 from hrrd.gpu.series import FREQUENCY, SLEEP
 from hrrd.perf import Pmu
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.devices import Device, list_folder, numbered, virtual_functions
-from hrrd.gpu.driver import ASLEEP, WORKING, Health, Settings
+from hrrd.gpu.drivers.base import ASLEEP, WORKING, Health, Settings
+from hrrd.gpu.drivers.events import EngineEvents
+from hrrd.gpu.drivers.intel import IntelDriver
+from hrrd.gpu.drivers.power import PowerGate
+from hrrd.gpu.drivers.sensors import Sensor, ThrottleSensor, file_sensor
 from hrrd.gpu.engines import INTEL_CLASSES, Engine
-from hrrd.gpu.events import EngineEvents
-from hrrd.gpu.intel import IntelDriver
-from hrrd.gpu.power import PowerGate
-from hrrd.gpu.sensors import Sensor, ThrottleSensor, file_sensor
 from hrrd.gpu.series import FREQUENCY, FUNCTION_BUSY, SLEEP
 from hrrd.perf import Pmu
 from hrrd.records import Reading, Series

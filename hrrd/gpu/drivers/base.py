@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from hrrd.errors import HrrdError
-from hrrd.gpu.clients import Client
 from hrrd.gpu.devices import Device
+from hrrd.gpu.drivers.power import PowerGate
+from hrrd.gpu.drivers.sensors import Sensor
 from hrrd.gpu.engines import Engine
-from hrrd.gpu.power import PowerGate
-from hrrd.gpu.sensors import Sensor
+from hrrd.gpu.processes.clients import Client
 from hrrd.gpu.series import ENGINE_BUSY, SECOND_NS
 from hrrd.records import Reading, Series
 

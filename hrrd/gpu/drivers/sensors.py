@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hrrd.gpu.devices import Device, list_folder
-from hrrd.gpu.events import open_event
+from hrrd.gpu.drivers.events import open_event
 from hrrd.gpu.series import ENERGY, SECOND_NS, SLEEP, THROTTLED
 from hrrd.host.files import read_bytes, read_text
 from hrrd.perf import Pmu

@@ -1,0 +1,1 @@
+"""Which processes use a GPU, and how much."""
