@@ -12,7 +12,7 @@ from hrrd.host.signals import Signal, Signals
 _YOUNG_OBJECTS = 20_000
 
 
-class Loop:
+class MainLoop:
     def __init__(self, recorder: Recorder, signals: Signals, interval_s: float) -> None:
         self._recorder, self._signals, self.interval_s = recorder, signals, interval_s
         self._next_step_s = 0.0

@@ -122,7 +122,7 @@ class Thread:
     name: str
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     """One sample. `weight` is how much of the first counter it stands for.
 
     `deltas` is each counter's rise since the thread's last sample on that CPU, or empty without group reads.
@@ -214,12 +214,12 @@ class Batch:
     `capture`, if set, says how this batch and the later ones were measured.
     """
 
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[StackSample] = field(default_factory=list)
     counts: list[Counts] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
-    python_samples: list[Sample] = field(default_factory=list)
+    python_samples: list[StackSample] = field(default_factory=list)
     capture: CaptureInfo | None = None
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hrrd.analysis.functions import FunctionTable, Row
+from hrrd.analysis.functions import FunctionRow, FunctionTable
 from hrrd.analysis.names import Callee
 from hrrd.analysis.query import OFF_CPU, SAMPLES, SECOND_NS, Query, is_time, stacks_of, unknown_weight
 from hrrd.errors import ArchiveError
@@ -24,7 +24,7 @@ class Side:
     weight: str
     processes: int
     elapsed_ns: int
-    rows: list[Row] = field(default_factory=list)
+    rows: list[FunctionRow] = field(default_factory=list)
     counted: int | None = None
     is_estimate: bool = False
     is_exact: bool = True

@@ -16,7 +16,7 @@ from hrrd.archive.format.segment import Definitions, Ints
 _LINES_SHOWN = 10
 
 
-class Row(NamedTuple):
+class FunctionRow(NamedTuple):
     """`call` is what a function spent most of its waiting in."""
 
     callee: Callee
@@ -80,7 +80,7 @@ class FunctionTable:
             if source and self._names.callees[function].path == place.module.path:
                 self._lines[function][source] += count
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[FunctionRow]:
         """The functions that have a value in any column."""
         if not self._sums:
             return
@@ -89,7 +89,7 @@ class FunctionTable:
         used = np.flatnonzero(sums[1].any(axis=1))
         for function, own, total in zip(used.tolist(), *sums[:, used].tolist(), strict=True):
             calls, lines = self._calls.get(function), self._lines.get(function)
-            yield Row(
+            yield FunctionRow(
                 callees[function],
                 dict(zip(columns, own, strict=True)),
                 dict(zip(columns, total, strict=True)),

@@ -15,7 +15,7 @@ from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.gpu_use import Job, Use, find_uses
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.names import Callee, Names
-from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, SAMPLES, Query, Stacks, sample_times, stacks_of
+from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, SAMPLES, Query, StackRows, sample_times, stacks_of
 from hrrd.analysis.tree import sum_by
 from hrrd.archive.format.segment import Ints, Segment
 
@@ -38,8 +38,8 @@ def explain_idle_time(query: Query, gpus: Collection[str] = ()) -> Iterator[dict
 
 
 def _explain_job(query: Query, job: Job) -> dict[str, Any]:
-    tallies = [_Tally(query, use) for use in job.uses]
-    by_member: dict[Member, list[_Tally]] = defaultdict(list)
+    tallies = [_GpuIdleSums(query, use) for use in job.uses]
+    by_member: dict[Member, list[_GpuIdleSums]] = defaultdict(list)
     for use, tally in zip(job.uses, tallies, strict=True):
         for member in use.members:
             by_member[member].append(tally)
@@ -76,7 +76,7 @@ def _straggler(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
     return {key: idlest[key] for key in ("rank", "pci_bdf", "idle_share")} | {"others_idle_share": usual}
 
 
-class _Table:
+class _IdleFunctions:
     """One kind of stack in the processes of one name."""
 
     def __init__(self, names: Names) -> None:
@@ -84,7 +84,7 @@ class _Table:
         self._functions = FunctionTable(names)
         self._stacks: Counter[tuple[int, ...]] = Counter()
 
-    def add(self, segment: Segment, rows: Stacks, columns: dict[str, Ints]) -> None:
+    def add(self, segment: Segment, rows: StackRows, columns: dict[str, Ints]) -> None:
         if rows.kind == OFF_CPU:
             slept_ns = np.where(segment.waits.preempted, 0, columns["idle_ns"])
             tree, nodes = self._functions.add_waits(segment.definitions, rows.stack, columns, slept_ns)
@@ -113,10 +113,10 @@ class _Table:
             }
 
 
-class _Tally:
+class _GpuIdleSums:
     def __init__(self, query: Query, use: Use) -> None:
         self._use, self._names = use, query.names()
-        self._tables: dict[tuple[str, str], _Table] = defaultdict(lambda: _Table(self._names))
+        self._tables: dict[tuple[str, str], _IdleFunctions] = defaultdict(lambda: _IdleFunctions(self._names))
         self._idle_samples = 0.0
         self._lost = self._counted_ns = self._sampled_ns = 0
         self._has_untimed_samples = False

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hrrd.analysis.demangle import demangle
-from hrrd.archive.format.segment import Definitions, Ints, Place
+from hrrd.archive.format.segment import Definitions, FrameLocation, Ints
 from hrrd.records import Function, Module
 
 MAX_FUNCTIONS = 200_000
@@ -101,7 +101,7 @@ def module_name(path: str) -> str:
     return os.path.basename(path) or path
 
 
-def _describe(place: Place) -> Callee:
+def _describe(place: FrameLocation) -> Callee:
     """Code without a symbol reads `module+offset`, at the start of its function where that is known."""
     symbol = place.function.name if place.function else None
     if symbol and symbol.startswith(_PYTHON_PREFIX):
@@ -146,9 +146,11 @@ class Names:
             positions
         ]
 
-    def places(self, definitions: Definitions, frames: Ints) -> list[tuple[Place, SourceLine | None]]:
+    def places(self, definitions: Definitions, frames: Ints) -> list[tuple[FrameLocation, SourceLine | None]]:
         """Each frame, with what the resolver adds to it."""
-        found: list[tuple[Place, SourceLine | None]] = [(definitions.place(frame), None) for frame in frames.tolist()]
+        found: list[tuple[FrameLocation, SourceLine | None]] = [
+            (definitions.place(frame), None) for frame in frames.tolist()
+        ]
         if self.resolver:
             by_module: dict[Module, list[int]] = {}
             for at, (place, _) in enumerate(found):
@@ -173,7 +175,7 @@ class Names:
             self.roles.append(min(callee.role, Role.INTERPRETER) if self._all_frames else callee.role)
         return self._numbers[key]
 
-    def _number(self, place: Place, source: SourceLine | None) -> int:
+    def _number(self, place: FrameLocation, source: SourceLine | None) -> int:
         callee = _describe(place)
         if place.module.problem and not callee.is_named and len(self.unnamed) < _MAX_UNNAMED_MODULES:
             self.unnamed[place.module.path] = place.module.problem

@@ -14,7 +14,7 @@ from hrrd.archive.files.folder import Tree
 from hrrd.archive.format.segment import Ints, Segment
 from hrrd.archive.format.window import ALL_TIME, Window
 from hrrd.archive.read.listing import Entry
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import UsageError
 from hrrd.records import Thread
 
@@ -26,7 +26,7 @@ SAMPLES, OFF_CPU, PYTHON = "samples", "off-cpu", "python"
 _Table = TypeVar("_Table", bound=tuple[Any, ...])
 
 
-class Stacks(NamedTuple):
+class StackRows(NamedTuple):
     """The samples, waits or Python samples of a segment, with each row's value by every weight."""
 
     kind: str
@@ -59,17 +59,17 @@ def sample_times(segment: Segment) -> Ints | None:
     return sample_weights(segment).get(CPU_TIME)
 
 
-def stacks_of(segment: Segment) -> Iterator[Stacks]:
+def stacks_of(segment: Segment) -> Iterator[StackRows]:
     """Those of the three kinds that the segment has."""
     samples, waits, python = segment.samples, segment.waits, segment.python_samples
     if len(samples.time_ns):
         instant = np.zeros_like(samples.time_ns)
-        yield Stacks(SAMPLES, samples.time_ns, instant, samples.thread, samples.stack, sample_weights(segment))
+        yield StackRows(SAMPLES, samples.time_ns, instant, samples.thread, samples.stack, sample_weights(segment))
     if len(waits.time_ns):
-        yield Stacks(OFF_CPU, waits.time_ns, waits.span_ns, waits.thread, waits.stack, {OFF_CPU: waits.weight_ns})
+        yield StackRows(OFF_CPU, waits.time_ns, waits.span_ns, waits.thread, waits.stack, {OFF_CPU: waits.weight_ns})
     if len(python.time_ns):
         instant = np.zeros_like(python.time_ns)
-        yield Stacks(PYTHON, python.time_ns, instant, python.thread, python.stack, {PYTHON: python.weight})
+        yield StackRows(PYTHON, python.time_ns, instant, python.thread, python.stack, {PYTHON: python.weight})
 
 
 def unknown_weight(weight: str, known: Collection[str]) -> UsageError:
@@ -108,10 +108,10 @@ class Query:
     def names(self, *, by_address: bool = False) -> Names:
         return Names(self.resolver, all_frames=self.all_frames, by_address=by_address)
 
-    def read(self) -> Iterator[tuple[Source, Iterator[Segment]]]:
+    def read(self) -> Iterator[tuple[ProcessReader, Iterator[Segment]]]:
         """Each process, with its segments. One segment is in memory at a time."""
         for position, entry in enumerate(self.entries):
-            source = Source(self.root, entry)
+            source = ProcessReader(self.root, entry)
             yield source, self._segments(source, position)
 
     def segments(self) -> Iterator[Segment]:
@@ -121,7 +121,7 @@ class Query:
     def spans(self) -> list[tuple[int, int]]:
         return [span for entry in self.entries if (span := wall_span(entry, self.window))]
 
-    def _segments(self, source: Source, position: int) -> Iterator[Segment]:
+    def _segments(self, source: ProcessReader, position: int) -> Iterator[Segment]:
         start_ns, end_ns = wall_span(source.entry, self.window) or (0, 0)
         for segment in source.segments(self.window):
             yield self._of_chosen_threads(segment) if self.chooses_threads else segment

@@ -13,7 +13,7 @@ MAX_SERIES = 10_000
 
 
 @dataclass(slots=True)
-class _Row:
+class _SeriesSums:
     covered_ns: int = 0
     total: int = 0
     weighted: float = 0
@@ -23,12 +23,12 @@ class _Row:
 
 class ReadingTable:
     def __init__(self) -> None:
-        self._rows: dict[Series, _Row] = {}
+        self._rows: dict[Series, _SeriesSums] = {}
 
     def add(self, by_series: Mapping[Series, Readings]) -> None:
         for series, readings in by_series.items():
             if series in self._rows or len(self._rows) < MAX_SERIES:
-                row = self._rows.setdefault(series, _Row())
+                row = self._rows.setdefault(series, _SeriesSums())
                 row.covered_ns += int(readings.span_ns.sum())
                 row.total += int(readings.value.sum())
                 row.weighted += float(readings.value.astype(float) @ readings.span_ns.astype(float))
@@ -39,7 +39,7 @@ class ReadingTable:
         return [_describe(series, self._rows[series]) for series in sorted(self._rows)]
 
 
-def _describe(series: Series, row: _Row) -> dict[str, Any]:
+def _describe(series: Series, row: _SeriesSums) -> dict[str, Any]:
     labels = dict(series.labels)
     result = {"name": series.name, "labels": labels, "unit": series.unit, "covered_ns": row.covered_ns}
     if series.kind == "gauge":

@@ -16,7 +16,7 @@ from hrrd.analysis.readings import ReadingTable
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.arrays import join_readings
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.records import SHORT_THREADS, CaptureInfo, Note
 
 SCHEMA_VERSION = 1
@@ -33,11 +33,11 @@ def report(query: Query) -> Iterator[dict[str, Any]]:
         yield from _report_process(query, source, segments)
 
 
-def _report_process(query: Query, source: Source, segments: Iterator[Segment]) -> Iterator[dict[str, Any]]:
+def _report_process(query: Query, source: ProcessReader, segments: Iterator[Segment]) -> Iterator[dict[str, Any]]:
     identity = _identity(source, query.window)
     start_ns, end_ns = identity.get("start_ns", 0), identity.get("end_ns", 0)
     steps = Steps(start_ns, end_ns, SECOND_NS // 4, _TIMELINE_STEPS)
-    story, readings, history = _Story(), ReadingTable(), History(steps)
+    story, readings, history = _HeadsAndNotes(), ReadingTable(), History(steps)
     profiles: dict[str | None, Profile] = defaultdict(lambda: Profile(query.names()))
     for segment in segments:
         story.add(segment)
@@ -100,7 +100,7 @@ def _by_owner(segment: Segment) -> Iterator[tuple[str | None, Segment]]:
         yield name, of_threads(rest, numbers)
 
 
-def _identity(source: Source, window: Window) -> dict[str, Any]:
+def _identity(source: ProcessReader, window: Window) -> dict[str, Any]:
     result: dict[str, Any] = {"pid": source.entry.pid, "comm": "[unknown]", "running": source.entry.is_being_written}
     if summary := source.entry.summary:
         process = summary.process
@@ -120,7 +120,7 @@ def _identity(source: Source, window: Window) -> dict[str, Any]:
     return result
 
 
-class _Story:
+class _HeadsAndNotes:
     """What the heads and the notes tell."""
 
     def __init__(self) -> None:

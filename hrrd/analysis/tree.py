@@ -30,7 +30,7 @@ def _with_callers(parents: Ints, nodes: Ints) -> NDArray[np.bool_]:
     return marked
 
 
-class Layout(NamedTuple):
+class DepthFirstOrder(NamedTuple):
     """In depth-first order, a node and its callees take up the places from `first` up to `end`."""
 
     first: Ints
@@ -111,7 +111,7 @@ class CallTree:
             depths.append(depths[parent] + 1)
         return depths
 
-    def layout(self) -> Layout:
+    def layout(self) -> DepthFirstOrder:
         parents, sizes = self.parents, [1] * len(self)
         for node in range(len(self) - 1, 0, -1):
             sizes[parents[node]] += sizes[node]
@@ -120,7 +120,7 @@ class CallTree:
             first[node] = place = free[parents[node]]
             free[parents[node]] += sizes[node]
             free[node] = place + 1
-        return Layout(np.array(first, np.int64), np.add(first, sizes))
+        return DepthFirstOrder(np.array(first, np.int64), np.add(first, sizes))
 
     def waiters(self) -> tuple[Ints, Ints]:
         """For each node, the node that asked to wait, and the function that it called for that, or 0.

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from hrrd.capture.events.event_set import Attachment
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.thread import METER_SHARE
 from hrrd.capture.tasks.tracker import Tracker
@@ -31,7 +31,7 @@ _DRAIN_EVERY_NS = 20_000_000
 
 
 class Attacher:
-    def __init__(self, tracker: Tracker, procfs: Procfs, descriptors: Descriptors, drain: Callable[[], object]) -> None:
+    def __init__(self, tracker: Tracker, procfs: Procfs, descriptors: FdBudget, drain: Callable[[], object]) -> None:
         self.skipped_threads = 0
         self._tracker, self._procfs, self._descriptors, self._drain = tracker, procfs, descriptors, drain
         self._settling: dict[Attachment, int] = {}

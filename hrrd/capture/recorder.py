@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable
 from hrrd.archive.write.store import Store
 from hrrd.capture.attacher import Attacher, FindDescendants
 from hrrd.capture.events.event_set import Attachment, Wiring
-from hrrd.capture.events.fd_budget import Descriptors
-from hrrd.capture.events.host_mappings import Bystanders
+from hrrd.capture.events.fd_budget import FdBudget
+from hrrd.capture.events.host_mappings import HostMappingCache
 from hrrd.capture.events.plan import Plan
 from hrrd.capture.output.metadata import Describer
 from hrrd.capture.output.router import Filing
-from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.rings.ring_set import RingSet
 from hrrd.capture.sources import off_cpu
 from hrrd.capture.sources.gpu import GpuFeed
 from hrrd.capture.sources.python import PySpy
@@ -33,7 +33,7 @@ from hrrd.host.cgroups import UNIFIED, Cgroup
 from hrrd.host.cpus import cpu_generations
 from hrrd.host.procfs import Stat, process_cpu_ns
 from hrrd.records import Note, gap
-from hrrd.stacks.client.maps import Files
+from hrrd.stacks.client.maps import MappedFiles
 from hrrd.stacks.client.namer import Namer
 from hrrd.stacks.kernel import kernel_names_visible
 
@@ -47,16 +47,16 @@ _MOVE_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 20
 
 
 class Recorder:
-    def __init__(self, store: Store, gpu: GpuMonitor, describer: Describer, rings: Rings, *, roll_up: bool) -> None:
+    def __init__(self, store: Store, gpu: GpuMonitor, describer: Describer, rings: RingSet, *, roll_up: bool) -> None:
         self._gpu, self._describer, self._procfs = gpu, describer, describer.procfs
-        self.descriptors = Descriptors()
+        self.descriptors = FdBudget()
         self.rings = rings
         self.cpus = cpu_generations()
         self.attachments: list[Attachment] = []
         self.after_drain: Callable[[], None] = lambda: None
         """Runs in each step, once the kernel's records have been taken in."""
         self._wiring = Wiring(self.rings, self.descriptors)
-        self._files = Files(kernel_names=kernel_names_visible())
+        self._files = MappedFiles(kernel_names=kernel_names_visible())
         self._sampler = Sampler()
         self._namer = Namer(self._sampler.unwinder.worker)
         self._pyspy = PySpy(self._procfs)
@@ -80,10 +80,10 @@ class Recorder:
     def skipped_threads(self) -> int:
         return self._attacher.skipped_threads
 
-    def follow_bystanders(self) -> Bystanders:
+    def follow_bystanders(self) -> HostMappingCache:
         """Start to remember every process's new mappings. Raises PerfError."""
         self._open_rings()
-        bystanders = Bystanders(self.descriptors)
+        bystanders = HostMappingCache(self.descriptors)
         try:
             bystanders.open(self.rings)
         except PerfError:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from hrrd.capture.attacher import Attacher
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.output.metadata import Describer
 from hrrd.capture.output.router import Filing
 from hrrd.capture.sources import off_cpu
@@ -32,7 +32,7 @@ class Upkeep:
     """`wants` is asked about a process that is new, has changed its name or program, or has not been for a while."""
 
     def __init__(
-        self, tracker: Tracker, attacher: Attacher, filing: Filing, describer: Describer, descriptors: Descriptors
+        self, tracker: Tracker, attacher: Attacher, filing: Filing, describer: Describer, descriptors: FdBudget
     ) -> None:
         self.wants: Callable[[CapturedProcess], bool] = lambda process: True
         self.failures = 0

@@ -123,13 +123,13 @@ def _list(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from hrrd.archive.read.process_reader import Source  # needs numpy, which listing does not
+    from hrrd.archive.read.process_reader import ProcessReader  # needs numpy, which listing does not
 
     with choose(args) as chosen:
         chosen.require_some()
         bad = 0
         for entry in chosen.entries:
-            source = Source(chosen.root, entry)
+            source = ProcessReader(chosen.root, entry)
             problems = source.verify(chosen.window)
             if not problems and _state(entry) == "incomplete":
                 problems = [f"{source.path}: incomplete, as its writer died or failed; what it holds is readable"]
@@ -223,14 +223,14 @@ def _unpin(args: argparse.Namespace) -> int:
 
 
 def _pack(args: argparse.Namespace) -> int:
-    from hrrd.archive.read.process_reader import Source
+    from hrrd.archive.read.process_reader import ProcessReader
     from hrrd.archive.tools.pack import write_pack, write_pack_file
 
     if args.output == "-" and os.isatty(1):
         raise UsageError("a packed file is binary; name one with -o FILE, or redirect the output")
     with choose(args) as chosen:
         chosen.require_some()
-        sources = [Source(chosen.root, entry) for entry in chosen.entries]
+        sources = [ProcessReader(chosen.root, entry) for entry in chosen.entries]
         if args.output == "-":
             count = write_pack(sources, chosen.window, sys.stdout.buffer)
         else:

@@ -46,18 +46,18 @@ def run(args: argparse.Namespace) -> int:
     except IketError as error:
         raise HrrdError(str(error)) from None
     with contextlib.ExitStack() as stack:
-        shelf = None
+        folders = None
         if args.archive is not None:
             root = stack.enter_context(contextlib.closing(open_root(args.archive)))
             if not isinstance(root, Folder):
                 raise ArchiveError(f"{args.archive} is a packed file, which cannot be changed")
-            shelf = _Shelf(root, kernels, args.pid)
+            folders = _ResultFolders(root, kernels, args.pid)
         rejected = 0
         for verdict in verify(kept, kernels, args.output_dir, nvdisasm):
             _announce(verdict)
             rejected += bool(verdict.problems)
-            if shelf:
-                shelf.store(verdict)
+            if folders:
+                folders.store(verdict)
     if rejected and len(kernels) > 1:
         raise HrrdError(f"{rejected} of {len(kernels)} kernels failed")
     return int(rejected > 0)
@@ -90,7 +90,7 @@ def _announce(verdict: Verdict) -> None:
         print(printable(str(verdict.folder / REPORT)), flush=True)
 
 
-class _Shelf:
+class _ResultFolders:
     """Where each kernel's verdict belongs in an archive. All are looked up first, as verifying can take minutes."""
 
     def __init__(self, root: Folder, kernels: list[Kernel], pid: int | None) -> None:

@@ -45,14 +45,14 @@ def add_stack_arguments(parser: argparse.ArgumentParser, weight_help: str) -> No
 def _resolver(args: argparse.Namespace) -> Resolver | None:
     if not args.symbols and not args.debuginfod:
         return None
-    from hrrd.stacks.offline.symbolize import LateNames
+    from hrrd.stacks.offline.symbolize import Symbolizer
 
     urls = [url for given in args.debuginfod for url in (given or os.environ.get("DEBUGINFOD_URLS", "")).split()]
     if args.debuginfod and not urls:
         raise UsageError("--debuginfod needs a URL, or DEBUGINFOD_URLS in the environment")
     if not logging.getLogger("hrrd").handlers:
         log_to_stderr()
-    return LateNames(args.symbols, urls).resolve
+    return Symbolizer(args.symbols, urls).resolve
 
 
 def runs_of(entries: list[Entry]) -> list[str]:

@@ -10,7 +10,7 @@ from hrrd.cli.record import add_target_arguments, command_of, record
 from hrrd.config.options import CAPTURE, RECORDING
 from hrrd.record.run import Outcome, RecordSettings
 from hrrd.watch.places import Place
-from hrrd.watch.run import MAX_WATCHPOINTS, Watch
+from hrrd.watch.run import MAX_WATCHPOINTS, WatchCommand
 
 _OPTIONS = [
     option._replace(help=option.help.replace("(full)", "(fp)"))
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    command, watch = command_of(args, "watch --at counter"), Watch(args.at, args.access, demangle)
+    command, watch = command_of(args, "watch --at counter"), WatchCommand(args.at, args.access, demangle)
 
     def start(settings: RecordSettings) -> Outcome:
         return watch.command(command, settings) if command else watch.process(args.pid, args.duration, settings)

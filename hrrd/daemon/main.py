@@ -20,15 +20,15 @@ from hrrd.capture.events.host_mappings import kernel_hides_mappings
 from hrrd.capture.output.metadata import Describer
 from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
-from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.rings.ring_set import RingSet
 from hrrd.config.settings import Settings
 from hrrd.daemon.metrics.endpoint import Endpoint, tls_context
 from hrrd.daemon.metrics.gpu import GpuCollector
-from hrrd.daemon.metrics.health import Health, Snapshot
+from hrrd.daemon.metrics.health import HealthCollector, Snapshot
 from hrrd.daemon.metrics.process import ProcessCollector
-from hrrd.daemon.metrics.totals import Book
+from hrrd.daemon.metrics.totals import MetricTotals
 from hrrd.daemon.policy.admission import Admission
-from hrrd.daemon.policy.strategy import Governor
+from hrrd.daemon.policy.strategy import StrategyPolicy
 from hrrd.daemon.systemd import Notifier
 from hrrd.discovery.labels import Pods
 from hrrd.discovery.netlink import Netlink
@@ -39,7 +39,7 @@ from hrrd.gpu.processes.users import GpuUsers
 from hrrd.host.privileges import Privileges
 from hrrd.host.procfs import Procfs, Stat
 from hrrd.host.signals import Signals
-from hrrd.main_loop import Loop
+from hrrd.main_loop import MainLoop
 from hrrd.records import SourceStatus
 
 log = logging.getLogger(__name__)
@@ -86,22 +86,22 @@ class Daemon:
         check_settings(settings, self._planner)
         named = [find_process(self._procfs, pid) for pid in settings.pids]
 
-        self._health = Health(self._procfs)
+        self._health = HealthCollector(self._procfs)
         self._endpoint = Endpoint(*settings.listen, registry := CollectorRegistry(), self._health.check)
         self._store = Store(settings.output, _writer_options(settings), settings.budget)
         self._gpu = cleanup.enter_context(GpuMonitor(interval_s=settings.gpu_interval, hold_xe=settings.hold_xe))
         # Before the recorder, so that it is closed after it, and tells of the last exits.
         self._netlink = cleanup.enter_context(contextlib.closing(Netlink(wanted=settings.netlink)))
         self._describer = Describer(self._procfs)
-        rings = Rings(max_bytes=settings.max_locked_memory, rationed=True)
+        rings = RingSet(max_bytes=settings.max_locked_memory, rationed=True)
         self._recorder = Recorder(self._store, self._gpu, self._describer, rings, roll_up=True)
         cleanup.callback(self._recorder.close)
         self._gpu_users = GpuUsers(self._procfs.root, self._gpu.has_devices, self._gpu.named_pids)
         self._gpu_users.start()
         cleanup.callback(self._gpu_users.stop)
-        self._governor = Governor(self._recorder, self._describer, self._planner, settings)
+        self._governor = StrategyPolicy(self._recorder, self._describer, self._planner, settings)
         self._admission = Admission(self._recorder, self._describer, self._governor, self._gpu_users)
-        self._book = Book(settings.max_series, settings.series_grace)
+        self._book = MetricTotals(settings.max_series, settings.series_grace)
         self._recorder.filing.on_batch, self._recorder.after_drain = self._book.add, self._hear
         for collector in (ProcessCollector(self._book), self._health, GpuCollector(self._gpu, self._book.comm_of)):
             registry.register(collector)
@@ -113,7 +113,7 @@ class Daemon:
         self._apply(settings, named)
 
     def run(self, signals: Signals) -> None:
-        loop, next_poll_s = Loop(self._recorder, signals, _STEP_S), time.monotonic() + _POLL_S
+        loop, next_poll_s = MainLoop(self._recorder, signals, _STEP_S), time.monotonic() + _POLL_S
         self._admission.poll()
         self._admission.admit()
         self._publish()

@@ -20,7 +20,7 @@ _FULL_LOOK_EVERY = 60
 _LIST_EVERY = 30
 
 
-class Sighting(NamedTuple):
+class Candidate(NamedTuple):
     """`is_busy` means that it has used a fifth of a CPU at every look for about two seconds."""
 
     stat: Stat
@@ -55,7 +55,7 @@ class Poller:
     def __contains__(self, pid: int) -> bool:
         return pid in self._known
 
-    def poll(self, skip: Container[int], *, everything: bool = False) -> list[Sighting]:
+    def poll(self, skip: Container[int], *, everything: bool = False) -> list[Candidate]:
         """Parents before their children. Never kernel threads, ourselves or our workers."""
         self._round += 1
         known, active = self._known, self._active
@@ -91,7 +91,7 @@ class Poller:
         del self._known[pid]
         self._active.pop(pid, None)
 
-    def _look(self, pid: int, entry: _Known, now_ns: int, skip: bool) -> Sighting | None:
+    def _look(self, pid: int, entry: _Known, now_ns: int, skip: bool) -> Candidate | None:
         cpu_ns = process_cpu_ns(pid)
         if cpu_ns is None and self._procfs.stat(pid) is None:
             self._forget(pid)
@@ -114,7 +114,7 @@ class Poller:
             self._workers = {pid, *self.workers()}
         if stat.is_kernel_thread or os.getpid() in (pid, stat.parent_pid):
             return None
-        return Sighting(stat, bool(is_busy) and now_ns - entry.busy_since_ns >= BUSY_FOR_NS)
+        return Candidate(stat, bool(is_busy) and now_ns - entry.busy_since_ns >= BUSY_FOR_NS)
 
     def eligible(self, pid: int) -> Stat | None:
         stat = self._procfs.stat(pid)

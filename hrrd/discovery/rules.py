@@ -83,7 +83,7 @@ def first_match(rules: Iterable[Rule], facts: Facts) -> Rule | None:
     return next((rule for rule in rules if rule.matches(facts)), None)
 
 
-class Claim(NamedTuple):
+class CaptureReason(NamedTuple):
     """Why a process is captured. Its descendants share it; `pid` is the process that earned it."""
 
     why: Literal["pid", "rule", "gpu", "busy"]

@@ -14,7 +14,7 @@ from hrrd import __version__
 from hrrd.capture.events.exit_records import WITHOUT_EXIT_RECORDS
 from hrrd.capture.events.host_mappings import kernel_hides_mappings
 from hrrd.capture.events.plan import Plan, clock_problem
-from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.rings.ring_set import RingSet
 from hrrd.capture.sources.python import find_py_spy
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import load_settings
@@ -35,7 +35,7 @@ _READ_TIMEOUT_S = 2.0
 State = Literal["working", "degraded", "off"]
 
 
-class Source(NamedTuple):
+class SourceDiagnosis(NamedTuple):
     source: str
     state: State
     reason: str
@@ -75,10 +75,10 @@ def _host(sys_root: Path) -> dict[str, Any]:
     }
 
 
-def _try_capture(sys_root: Path) -> Iterator[Source]:
+def _try_capture(sys_root: Path) -> Iterator[SourceDiagnosis]:
     """Every event is opened on this process alone."""
     if refusal := _refusal("task-clock:u") or clock_problem():
-        yield Source("perf", "off", refusal)
+        yield SourceDiagnosis("perf", "off", refusal)
         return
     limited = _refusal("task-clock")
     if not limited and not Privileges.read().may_monitor:
@@ -91,16 +91,16 @@ def _try_capture(sys_root: Path) -> Iterator[Source]:
     old = "only threads have counters, and functions none; that needs Linux 6.12"
     yield _source("counters in samples", "degraded", None if plan.group_reads else old)
     yield _source(WITHOUT_EXIT_RECORDS.source, "degraded", WITHOUT_EXIT_RECORDS.reason if plan.loses_exits else None)
-    with contextlib.closing(Rings()) as rings:
+    with contextlib.closing(RingSet()) as rings:
         try:
             rings.open(online_cpus(sys_root), for_waits=True)
             yield _source("rings", "degraded", rings.shortage)
         except PerfError as error:
-            yield Source("rings", "off", str(error))
+            yield SourceDiagnosis("rings", "off", str(error))
     yield _source("off-CPU stacks", "off", Plan.make(CaptureOptions(off_cpu=True), sys_root).waits_problem)
 
 
-def _try_names() -> Iterator[Source]:
+def _try_names() -> Iterator[SourceDiagnosis]:
     privileges, cure = Privileges.read(), "grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
     reason = None
     if kernel_hides_mappings():
@@ -122,11 +122,11 @@ def _try_netlink() -> list[SourceStatus]:
         return netlink.statuses()
 
 
-def _source(name: str, state: State, problem: str | None) -> Source:
-    return Source(name, state, problem) if problem else Source(name, "working", "")
+def _source(name: str, state: State, problem: str | None) -> SourceDiagnosis:
+    return SourceDiagnosis(name, state, problem) if problem else SourceDiagnosis(name, "working", "")
 
 
-def _judged(status: SourceStatus, gpus: list[dict[str, Any]]) -> Source:
+def _judged(status: SourceStatus, gpus: list[dict[str, Any]]) -> SourceDiagnosis:
     is_partial = status.source == "gpu:fdinfo" or any(
         gpu["pci_bdf"] in status.source and any(engine["busy_ns"] is not None for engine in gpu["engines"])
         for gpu in gpus

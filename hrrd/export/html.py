@@ -19,11 +19,11 @@ from hrrd import __version__
 from hrrd.analysis.curves import Steps
 from hrrd.analysis.gpu_use import Use, find_uses
 from hrrd.analysis.names import Role, abbreviate
-from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, Stacks, is_time, stacks_of, unknown_weight
+from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, StackRows, is_time, stacks_of, unknown_weight
 from hrrd.analysis.tree import CallTree
 from hrrd.analysis.wording import describe_end, printable
 from hrrd.archive.format.segment import Segment
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
 from hrrd.export.page_lanes import Lanes
 from hrrd.export.page_stacks import BUSY, IDLE, PageStacks
@@ -104,7 +104,7 @@ class _Page:
         for rows in stacks_of(segment):
             self._add_stacks(segment, rows)
 
-    def _add_stacks(self, segment: Segment, rows: Stacks) -> None:
+    def _add_stacks(self, segment: Segment, rows: StackRows) -> None:
         stacks = self._stacks[rows.kind]
         self._estimated.update(list(rows.weights)[1:-1])
         splits = [use.activity.split(rows.time_ns, rows.span_ns) for use in self._uses.get(segment.head.process.id, ())]
@@ -117,7 +117,7 @@ class _Page:
         }
         stacks.add(places, rows.weights, {IDLE: idle, BUSY: busy} if self._uses else {})
 
-    def end_process(self, source: Source) -> None:
+    def end_process(self, source: ProcessReader) -> None:
         self._lanes.end_process()
         self._notes |= dict.fromkeys(f"Damage: {problem}" for problem in source.problems)
         if not (summary := source.entry.summary):

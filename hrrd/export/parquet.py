@@ -19,7 +19,7 @@ from hrrd.analysis.query import (
     PYTHON,
     SAMPLES,
     Query,
-    Stacks,
+    StackRows,
     grouped,
     owner_of,
     stacks_of,
@@ -28,7 +28,7 @@ from hrrd.analysis.query import (
 from hrrd.analysis.tree import CallTree
 from hrrd.analysis.wording import printable
 from hrrd.archive.format.segment import Ints, Segment
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.records import ProcessInfo, StackEnd
 
 _DAY_NS = 86_400 * 10**9
@@ -204,7 +204,7 @@ def _tables(query: Query, *, only_samples: bool = False) -> Iterator[tuple[str, 
             yield table("processes", source.entry.summary.process, _process(query, source))
 
 
-def _stacks(query: Query, segment: Segment, rows: Stacks) -> Iterator[dict[str, Any]]:
+def _stacks(query: Query, segment: Segment, rows: StackRows) -> Iterator[dict[str, Any]]:
     tree = CallTree(query.names())
     nodes = tree.add(segment.definitions, rows.stack)
     callees = tree.names.callees
@@ -231,7 +231,7 @@ def _stacks(query: Query, segment: Segment, rows: Stacks) -> Iterator[dict[str, 
             yield columns | {"weight_ns": rows.weights[PYTHON][part]}
 
 
-def _sample_values(segment: Segment, rows: Stacks, part: Ints) -> dict[str, Any]:
+def _sample_values(segment: Segment, rows: StackRows, part: Ints) -> dict[str, Any]:
     event, *others, _ = rows.weights
     same = np.zeros(len(part), np.int64)
     values = np.array([rows.weights[name][part] for name in others], np.int64).T.ravel()
@@ -267,7 +267,7 @@ def _readings(segment: Segment) -> Iterator[dict[str, Any]]:
     }
 
 
-def _process(query: Query, source: Source) -> dict[str, Any]:
+def _process(query: Query, source: ProcessReader) -> dict[str, Any]:
     summary, span = source.entry.summary, wall_span(source.entry, query.window)
     assert summary and span
     end = summary.end or {}

@@ -15,7 +15,7 @@ from hrrd.analysis.tree import CallTree
 from hrrd.archive.format.head import wall_offset_ns
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.read.arrays import Readings, join_readings
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.export.protobuf import double, message, number, text
 from hrrd.records import Series
 
@@ -52,7 +52,7 @@ class _Trace:
         clocks = (message(1, number(1, clock), number(2, start_ns)) for clock in (_BOOTTIME, _REALTIME))
         self._packet(message(_CLOCKS, *clocks))
 
-    def start(self, source: Source) -> None:
+    def start(self, source: ProcessReader) -> None:
         summary = source.entry.summary
         self._tracks, self._threads, self._slice_ends, self._pid = {}, {}, {}, source.entry.pid
         self._offset_ns = summary.wall_offset_ns if summary else wall_offset_ns()
@@ -73,7 +73,7 @@ class _Trace:
                 note.time_ns, self._track("events", self._process, "events"), _INSTANT, _named(note.kind, details)
             )
 
-    def add_hip_calls(self, source: Source) -> None:
+    def add_hip_calls(self, source: ProcessReader) -> None:
         with source.hrr_file() as file:
             for call in file.calls(*source.bounds(self._query.window)) if file else ():
                 track = self._track(("hip", call.tid), self._process, f"HIP calls {call.tid}")

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from hrrd.analysis.names import Callee, Role
-from hrrd.analysis.query import SAMPLES, Query, Stacks, is_time, owner_of, stacks_of, unknown_weight
+from hrrd.analysis.query import SAMPLES, Query, StackRows, is_time, owner_of, stacks_of, unknown_weight
 from hrrd.analysis.tree import CallTree, sum_by
 from hrrd.archive.format.segment import Segment
 from hrrd.export.protobuf import message, number, packed, text, varint
@@ -32,7 +32,7 @@ def write(query: Query, file: IO[bytes], weight: str | None = None) -> list[str]
         raise unknown_weight(weight, types)
     default = weight or triggers.get(SAMPLES) or next(iter(triggers.values()), SAMPLES)
     with gzip.GzipFile("", "wb", 4, file, mtime=0) as zipped:
-        profile = _Profile(query, zipped, list(types))
+        profile = _PprofWriter(query, zipped, list(types))
         profile.describe(query.spans(), default, list(estimated))
         for segment in query.segments():
             for rows in stacks_of(segment):
@@ -41,7 +41,7 @@ def write(query: Query, file: IO[bytes], weight: str | None = None) -> list[str]
     return [] if len(types) > 1 else ["there are no samples in the chosen part of the archive"]
 
 
-class _Profile:
+class _PprofWriter:
     def __init__(self, query: Query, file: gzip.GzipFile, types: list[str]) -> None:
         self._write, self._types = file.write, types
         self._names = query.names(by_address=True)
@@ -62,7 +62,7 @@ class _Profile:
             comment = f"Estimates, which go to whatever the next sample hits: {', '.join(estimated)}"
             self._write(number(_COMMENT, self._string(comment)))
 
-    def add(self, segment: Segment, rows: Stacks) -> None:
+    def add(self, segment: Segment, rows: StackRows) -> None:
         tree = CallTree(self._names)
         nodes = tree.add(segment.definitions, rows.stack)
         threads, thread_at = np.unique(rows.thread, return_inverse=True)

@@ -18,7 +18,7 @@ from hrrd.gpu.series import (
 from hrrd.records import Reading, Series
 
 
-class Layout:
+class EngineLayout:
     """One device's engines and groups, with the series of each."""
 
     def __init__(self, pci_bdf: str, engines: Sequence[Engine]) -> None:
@@ -73,7 +73,7 @@ def process_memory(pci_bdf: str, now_ns: int, span_ns: int, clients: Iterable[Cl
     return readings
 
 
-class Remainder:
+class UnattributedBusy:
     """Engine time that no watched client explains: the kernel's own, other processes', and closed clients'."""
 
     def __init__(self, pci_bdf: str) -> None:

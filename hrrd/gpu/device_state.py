@@ -7,19 +7,19 @@ import time
 from collections.abc import Iterable, Mapping
 
 from hrrd.gpu.counters import Usage
-from hrrd.gpu.derived import Layout
+from hrrd.gpu.derived import EngineLayout
 from hrrd.gpu.devices import Device
-from hrrd.gpu.drivers.base import WORKING, Driver, Health, part_name
+from hrrd.gpu.drivers.base import WORKING, Driver, DriverState, part_name
 from hrrd.gpu.processes.clients import Client
-from hrrd.gpu.processes.scanner import Watch
+from hrrd.gpu.processes.scanner import WatchedProcess
 from hrrd.gpu.series import SECOND_NS
 from hrrd.gpu.snapshot import EngineStats, Gpu, GroupStats, Total
 from hrrd.records import Reading, Series, SourceStatus
 
 BLOCKED_AFTER_NS = 3 * SECOND_NS
-REMOVED = Health("failed", "the device was removed, or its driver was unbound")
-_BLOCKED = Health("failed", "a read of the device has blocked, so its figures are unknown; see the kernel's log")
-_STARTING = Health("absent", "the first reading has not finished")
+REMOVED = DriverState("failed", "the device was removed, or its driver was unbound")
+_BLOCKED = DriverState("failed", "a read of the device has blocked, so its figures are unknown; see the kernel's log")
+_STARTING = DriverState("absent", "the first reading has not finished")
 
 
 def source_name(pci_bdf: str, *part: str) -> str:
@@ -36,24 +36,26 @@ def _counters(totals: Mapping[Series, Total]) -> dict[Series, Total]:
     return {series: total for series, total in totals.items() if series.kind == "counter"}
 
 
-class Board:
+class DeviceState:
     """`trouble` stands for the whole device, in place of all its figures."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self.reading_since_ns: int | None = None
-        self.trouble: Health | None = _STARTING
+        self.trouble: DriverState | None = _STARTING
         self._lock = threading.Lock()
-        self._layout = Layout(device.pci_bdf, [])
+        self._layout = EngineLayout(device.pci_bdf, [])
         self._health = self._process_health = _STARTING
         self._problems: dict[str, str] = {}
         self._ever_failed: dict[str, None] = {}
         self._pause: str | None = None
         self._clients: list[Client] = []
         self._totals: dict[Series, Total] = {}
-        self._process_totals: dict[Watch, dict[Series, Total]] = {}
+        self._process_totals: dict[WatchedProcess, dict[Series, Total]] = {}
 
-    def post_state(self, driver: Driver, process_health: Health, layout: Layout, clients: list[Client]) -> None:
+    def post_state(
+        self, driver: Driver, process_health: DriverState, layout: EngineLayout, clients: list[Client]
+    ) -> None:
         with self._lock:
             self._health, self._problems, self._pause = driver.health, dict(driver.problems), driver.pause
             self._process_health, self._layout, self._clients = process_health, layout, clients
@@ -62,7 +64,7 @@ class Board:
             self.trouble = None
 
     def post_readings(
-        self, readings: list[Reading], own: Mapping[Watch, list[Reading]], *, slow: bool, suspended: bool
+        self, readings: list[Reading], own: Mapping[WatchedProcess, list[Reading]], *, slow: bool, suspended: bool
     ) -> None:
         """A `slow` step brings every gauge that still holds, so the others go."""
         with self._lock:
@@ -79,7 +81,7 @@ class Board:
         since_ns = self.reading_since_ns
         return since_ns is not None and time.monotonic_ns() - since_ns > BLOCKED_AFTER_NS
 
-    def _present_trouble(self) -> Health | None:
+    def _present_trouble(self) -> DriverState | None:
         return _BLOCKED if self.is_blocked else self.trouble
 
     def statuses(self) -> list[SourceStatus]:
@@ -89,7 +91,7 @@ class Board:
                 return [SourceStatus(source_name(pci_bdf), *trouble)]
             parts = {"processes": self._process_health}
             for part in self._ever_failed:  # one that recovers stays listed, so that its recovery is seen
-                parts[part] = Health("failed", self._problems[part]) if part in self._problems else WORKING
+                parts[part] = DriverState("failed", self._problems[part]) if part in self._problems else WORKING
             return [
                 SourceStatus(source_name(pci_bdf), *self._health),
                 *(SourceStatus(source_name(pci_bdf, part), *health) for part, health in parts.items()),

@@ -11,11 +11,11 @@ from pathlib import Path
 from hrrd.errors import UsageError
 from hrrd.gpu.device_state import REMOVED, source_name
 from hrrd.gpu.devices import Device, find_devices
-from hrrd.gpu.drivers.base import Settings
+from hrrd.gpu.drivers.base import DriverSettings
 from hrrd.gpu.hotplug import Hotplug
-from hrrd.gpu.processes.scanner import Holder, Scanner, Watch
+from hrrd.gpu.processes.scanner import DrmOpener, DrmScanner, WatchedProcess
 from hrrd.gpu.routing import GpuUpdate, Router
-from hrrd.gpu.sampler import Sampler
+from hrrd.gpu.sampler import GpuSampler
 from hrrd.gpu.snapshot import Gpu
 from hrrd.gpu.threads import start_thread
 from hrrd.host.files import PROC_ROOT, SYS_ROOT
@@ -47,17 +47,17 @@ class GpuMonitor:
     ) -> None:
         if not MIN_INTERVAL_S <= interval_s <= MAX_INTERVAL_S:
             raise UsageError(f"the GPU interval must be from {MIN_INTERVAL_S} to {MAX_INTERVAL_S} s, not {interval_s}")
-        self._settings = Settings(interval_s, proc_root, sys_root, hold_xe)
+        self._settings = DriverSettings(interval_s, proc_root, sys_root, hold_xe)
         self._router = Router(interval_s)
-        self._watches: dict[int, Watch] = {}
-        self._ended: deque[Watch] = deque(maxlen=_MAX_ENDED)
+        self._watches: dict[int, WatchedProcess] = {}
+        self._ended: deque[WatchedProcess] = deque(maxlen=_MAX_ENDED)
         self._release = False
         self._lock = threading.Lock()
         self._closed = False
         self._hotplug: Hotplug | None = None
         # Discovery replaces these as a whole, so other threads read them without the lock.
-        self._scanner: Scanner | None = None
-        self._samplers: Sequence[Sampler] = ()
+        self._scanner: DrmScanner | None = None
+        self._samplers: Sequence[GpuSampler] = ()
         self._devices: Sequence[Device] = ()
         self._removed: frozenset[str] = frozenset()
 
@@ -92,7 +92,7 @@ class GpuMonitor:
         """Follow a process's own use of the GPUs. No other process is ever looked at."""
         if pid not in self._watches:
             now_ns = time.monotonic_ns()
-            self._watches[pid] = Watch(pid, now_ns, due_ns=now_ns + _FIRST_SCAN_NS)
+            self._watches[pid] = WatchedProcess(pid, now_ns, due_ns=now_ns + _FIRST_SCAN_NS)
 
     def unwatch(self, pid: int) -> None:
         """The next `take` still holds the process's last readings, unless its pid is watched again first."""
@@ -110,7 +110,9 @@ class GpuMonitor:
         self._release = True
 
     def _read_now(self, deadline: float) -> None:
-        answering = [sampler for sampler in self._samplers if not (sampler.has_stopped or sampler.board.is_blocked)]
+        answering = [
+            sampler for sampler in self._samplers if not (sampler.has_stopped or sampler.device_state.is_blocked)
+        ]
         for done in [sampler.request() for sampler in answering]:
             done.wait(max(deadline - time.monotonic(), 0))
 
@@ -126,7 +128,7 @@ class GpuMonitor:
 
     def snapshot(self) -> list[Gpu]:
         """The running totals of each GPU that is present."""
-        return [sampler.board.snapshot() for sampler in self._samplers]
+        return [sampler.device_state.snapshot() for sampler in self._samplers]
 
     def has_devices(self) -> bool:
         return bool(self._devices)
@@ -142,7 +144,7 @@ class GpuMonitor:
         else:
             statuses = [SourceStatus("gpu", "absent", f"{self._settings.sys_root} shows no GPU with a driver bound")]
         for sampler in samplers:
-            statuses += sampler.board.statuses()
+            statuses += sampler.device_state.statuses()
         gone = self._removed - {sampler.device.pci_bdf for sampler in samplers}
         statuses += [SourceStatus(source_name(pci_bdf), *REMOVED) for pci_bdf in sorted(gone)]
         if scanner:
@@ -177,16 +179,16 @@ class GpuMonitor:
         elif self._scanner:
             self._scanner.devices = with_fdinfo
         elif with_fdinfo:
-            self._scanner = Scanner(self._watches, self._settings.proc_root, with_fdinfo)
+            self._scanner = DrmScanner(self._watches, self._settings.proc_root, with_fdinfo)
             self._scanner.start()
         self._samplers = [kept.get(device) or self._start_sampler(device) for device in devices]
         self._devices = devices
 
-    def _start_sampler(self, device: Device) -> Sampler:
-        def holders() -> Sequence[Holder]:
+    def _start_sampler(self, device: Device) -> GpuSampler:
+        def openers() -> Sequence[DrmOpener]:
             scanner = self._scanner
-            return scanner.holders.get(device.pci_bdf, ()) if scanner else ()
+            return scanner.openers.get(device.pci_bdf, ()) if scanner else ()
 
-        sampler = Sampler(device, self._settings, self._watches, holders, self._router.put)
+        sampler = GpuSampler(device, self._settings, self._watches, openers, self._router.put)
         sampler.start()
         return sampler

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hrrd.gpu.devices import Device
-from hrrd.gpu.processes.scanner import Watch
+from hrrd.gpu.processes.scanner import WatchedProcess
 from hrrd.gpu.series import SECOND_NS, merge
 from hrrd.records import Note, Reading, gap
 
@@ -31,8 +31,8 @@ class Tick(NamedTuple):
     device: Device
     time_ns: int
     readings: list[Reading]
-    own: dict[Watch, list[Reading]]
-    users: set[Watch]
+    own: dict[WatchedProcess, list[Reading]]
+    users: set[WatchedProcess]
     users_known: bool
     busy: bool
     ends_second: bool
@@ -48,7 +48,7 @@ class _Second:
 
     last_ns: int = 0
     readings: list[Reading] = field(default_factory=list)
-    full_rate: set[Watch] = field(default_factory=set)
+    full_rate: set[WatchedProcess] = field(default_factory=set)
 
 
 class Router:
@@ -65,7 +65,7 @@ class Router:
         self._pending = 0
         self._dropped: tuple[int, int] | None = None
         self._seconds: dict[Device, _Second] = {}
-        self._told: dict[Watch, tuple[Sequence[Device], str | None]] = {}
+        self._told: dict[WatchedProcess, tuple[Sequence[Device], str | None]] = {}
 
     def put(self, tick: Tick) -> None:
         with self._lock:
@@ -80,7 +80,9 @@ class Router:
     def is_empty(self) -> bool:
         return not (self._ticks or self._seconds or self._told)
 
-    def take(self, now_ns: int, watches: Collection[Watch], devices: Sequence[Device], *, release: bool) -> GpuUpdate:
+    def take(
+        self, now_ns: int, watches: Collection[WatchedProcess], devices: Sequence[Device], *, release: bool
+    ) -> GpuUpdate:
         """`watches` includes those that ended since the last call. `release` ends the present second early."""
         with self._lock:
             ticks, self._ticks, self._pending = self._ticks, deque(), 0
@@ -116,7 +118,7 @@ class Router:
         self,
         update: GpuUpdate,
         now_ns: int,
-        watches: Iterable[Watch],
+        watches: Iterable[WatchedProcess],
         devices: Sequence[Device],
         dropped: tuple[int, int] | None,
     ) -> None:
@@ -140,7 +142,7 @@ class Router:
         self._told = told
 
 
-def _deliver(update: GpuUpdate, watches: Iterable[Watch], readings: list[Reading]) -> None:
+def _deliver(update: GpuUpdate, watches: Iterable[WatchedProcess], readings: list[Reading]) -> None:
     """Give each process the readings that overlap its life."""
     if not readings:
         return

@@ -5,68 +5,70 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from hrrd.gpu.derived import Layout, Remainder, process_busy, process_memory
-from hrrd.gpu.device_state import REMOVED, Board
+from hrrd.gpu.derived import EngineLayout, UnattributedBusy, process_busy, process_memory
+from hrrd.gpu.device_state import REMOVED, DeviceState
 from hrrd.gpu.devices import Device
 from hrrd.gpu.drivers.amdgpu import Amdgpu
-from hrrd.gpu.drivers.base import WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.base import WORKING, Driver, DriverSettings, DriverState
 from hrrd.gpu.drivers.i915 import I915
 from hrrd.gpu.drivers.nvidia import Nvidia
 from hrrd.gpu.drivers.power import PowerGate
 from hrrd.gpu.drivers.xe import Xe
-from hrrd.gpu.processes.clients import Client, Ledger
-from hrrd.gpu.processes.scanner import Holder, Watch
+from hrrd.gpu.processes.clients import Client, ClientTable
+from hrrd.gpu.processes.scanner import DrmOpener, WatchedProcess
 from hrrd.gpu.routing import Tick
 from hrrd.gpu.series import CORRECTIONS, FUNCTION_BUSY, SECOND_NS, SLEEP, SUSPENDED, merge
-from hrrd.gpu.threads import Worker
+from hrrd.gpu.threads import PeriodicThread
 from hrrd.records import Reading
 
 DRIVERS: dict[str, type[Driver]] = {"i915": I915, "xe": Xe, "amdgpu": Amdgpu, "nvidia": Nvidia}
-_SILENT = Health("absent", "this kernel's driver prints no engine time in fdinfo; a newer kernel may")
+_SILENT = DriverState("absent", "this kernel's driver prints no engine time in fdinfo; a newer kernel may")
 _LONGEST_REFRESH_NS = 10 * SECOND_NS
 _BUSY_SHARE = 0.01  # of an engine, above which the device counts as in use
 _AWAKE_SHARE = 0.05  # the same for time out of C6, which our own reads add a little to
 
 
-class Sampler(Worker):
+class GpuSampler(PeriodicThread):
     """Engines and clients are read at every step, and all the rest once a second."""
 
     def __init__(
         self,
         device: Device,
-        settings: Settings,
-        watches: Mapping[int, Watch],
-        holders: Callable[[], Sequence[Holder]],
+        settings: DriverSettings,
+        watches: Mapping[int, WatchedProcess],
+        openers: Callable[[], Sequence[DrmOpener]],
         publish: Callable[[Tick], None],
     ) -> None:
         super().__init__(f"hrrd-gpu-{device.pci_bdf}", settings.interval_s)
         self.device = device
-        self._watches, self._holders, self._publish = watches, holders, publish
+        self._watches, self._openers, self._publish = watches, openers, publish
         self._driver = DRIVERS.get(device.driver, Driver)(device, settings)
         self._started_ns = self._second_ns = self._engines_ns = time.monotonic_ns()
         self._second_is_due_ns = self._refresh_is_due_ns = 0
         self._gate = PowerGate(device, self._started_ns)
-        self._ledger = Ledger(device, self._driver.corrections)
-        self._remainder = Remainder(device.pci_bdf)
-        self._held: set[Holder] = set()
+        self._client_table = ClientTable(device, self._driver.corrections)
+        self._remainder = UnattributedBusy(device.pci_bdf)
+        self._held: set[DrmOpener] = set()
         self._slow_readings: list[Reading] = []
         self._drm_clients: list[Client] = []
         self._other_clients: list[Client] = []
-        self._layout = Layout(device.pci_bdf, [])
-        self.board = Board(device)
+        self._layout = EngineLayout(device.pci_bdf, [])
+        self.device_state = DeviceState(device)
 
     def step(self, forced: bool) -> None:
-        self.board.reading_since_ns = now_ns = time.monotonic_ns()
+        self.device_state.reading_since_ns = now_ns = time.monotonic_ns()
         try:
             if self.device.is_present():
                 self._read(now_ns, forced)
             else:
-                self.board.trouble = REMOVED
+                self.device_state.trouble = REMOVED
         except Exception as error:  # an odd driver must cost its own figures, with the cause, and no more
-            self.board.trouble = Health("failed", f"reading the device failed: {type(error).__name__}: {error}")
-        if self.board.trouble == REMOVED:
+            self.device_state.trouble = DriverState(
+                "failed", f"reading the device failed: {type(error).__name__}: {error}"
+            )
+        if self.device_state.trouble == REMOVED:
             self.stop()
-        self.board.reading_since_ns = None
+        self.device_state.reading_since_ns = None
 
     def finish(self) -> None:
         self._driver.close()
@@ -74,15 +76,15 @@ class Sampler(Worker):
     def _read(self, now_ns: int, forced: bool) -> None:
         driver, gate, pci_bdf = self._driver, self._gate, self.device.pci_bdf
         slow = forced or now_ns >= self._second_is_due_ns
-        holders = [holder for holder in self._holders() if holder.watch.until_ns is None]
-        self._prepare(now_ns, holders, slow=slow, forced=forced)
+        openers = [opener for opener in self._openers() if opener.watch.until_ns is None]
+        self._prepare(now_ns, openers, slow=slow, forced=forced)
 
         counted = driver.read_engines(time.monotonic_ns(), gate)
         if driver.engines != self._layout.engines:
-            self._layout = Layout(pci_bdf, driver.engines)
+            self._layout = EngineLayout(pci_bdf, driver.engines)
         by_engine = self._layout.by_engine(counted)
         now_ns = time.monotonic_ns()
-        fresh = self._read_clients(now_ns, holders, slow=slow)
+        fresh = self._read_clients(now_ns, openers, slow=slow)
         clients = self._drm_clients + self._other_clients
         own = process_busy(pci_bdf, now_ns, fresh)
         self._remainder.add(self._layout.engines, by_engine, fresh)
@@ -103,27 +105,27 @@ class Sampler(Worker):
             self._engines_ns = now_ns
 
         if not self.device.is_present():  # what was just read may be the frozen counters of a dead device
-            self.board.trouble = REMOVED
+            self.device_state.trouble = REMOVED
             return
         by_watch = {watch: mine for pid, mine in own.items() if (watch := self._watch_of(pid, now_ns))}
-        silent = self._ledger.found_silent_client and driver.process_health == WORKING
-        self.board.post_readings([*readings, *seldom], by_watch, slow=slow, suspended=bool(gate.suspended))
-        self.board.post_state(driver, _SILENT if silent else driver.process_health, self._layout, clients)
+        silent = self._client_table.found_silent_client and driver.process_health == WORKING
+        self.device_state.post_readings([*readings, *seldom], by_watch, slow=slow, suspended=bool(gate.suspended))
+        self.device_state.post_state(driver, _SILENT if silent else driver.process_health, self._layout, clients)
         self._slow_readings += seldom
         if slow:
             readings += merge(self._slow_readings)
             self._slow_readings = []
-        users = {holder.watch for holder in holders}
+        users = {opener.watch for opener in openers}
         users.update(filter(None, (self._watch_of(client.pid, now_ns) for client in self._other_clients)))
         busy = any(reading.value for reading in by_engine.values())
         self._publish(
             Tick(self.device, now_ns, readings, by_watch, users, driver.process_health == WORKING, busy, slow)
         )
 
-    def _prepare(self, now_ns: int, holders: list[Holder], *, slow: bool, forced: bool) -> None:
-        if not self._held.issuperset(holders):  # a process that has just opened the GPU is about to use it
+    def _prepare(self, now_ns: int, openers: list[DrmOpener], *, slow: bool, forced: bool) -> None:
+        if not self._held.issuperset(openers):  # a process that has just opened the GPU is about to use it
             self._gate.note_use(now_ns)
-        self._held = set(holders)
+        self._held = set(openers)
         self._gate.update(now_ns, slow=slow, forced=forced)
         if slow and now_ns >= self._refresh_is_due_ns:
             self._refresh_is_due_ns = now_ns + min(now_ns - self._started_ns, _LONGEST_REFRESH_NS)
@@ -133,21 +135,21 @@ class Sampler(Worker):
     def named_pids(self) -> set[int]:
         return self._driver.named_pids
 
-    def _read_clients(self, now_ns: int, holders: list[Holder], *, slow: bool) -> list[Client]:
+    def _read_clients(self, now_ns: int, openers: list[DrmOpener], *, slow: bool) -> list[Client]:
         """Those that were read in this step. The others stay as they were last seen."""
         fresh: list[Client] = []
         if self._gate.may_touch or not self._driver.fdinfo_wakes_device:
-            self._drm_clients = self._ledger.read(now_ns, holders, verify=slow)
+            self._drm_clients = self._client_table.read(now_ns, openers, verify=slow)
             fresh += self._drm_clients
         else:
-            holding = {holder.watch.pid for holder in holders}
+            holding = {opener.watch.pid for opener in openers}
             self._drm_clients = [client for client in self._drm_clients if client.pid in holding]
         if slow:
             self._other_clients = self._driver.read_processes(now_ns, self._watches, self._gate)
             fresh += self._other_clients
         return fresh
 
-    def _watch_of(self, pid: int, read_ns: int) -> Watch | None:
+    def _watch_of(self, pid: int, read_ns: int) -> WatchedProcess | None:
         watch = self._watches.get(pid)
         return watch if watch and watch.since_ns <= read_ns else None
 

@@ -19,7 +19,7 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-class Worker:
+class PeriodicThread:
     """A thread that does one step at a steady rate, and at once when asked."""
 
     def __init__(self, name: str, interval_s: float) -> None:

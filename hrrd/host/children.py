@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 _POLL_S = 0.01
 
 
-class Child:
+class HelperProcess:
     """A helper program that starts with no signal blocked, in a process group that Ctrl-C does not reach.
 
     hrrd blocks the signals that it reads from a signalfd, and `subprocess` would pass that mask on. `fds` maps the

@@ -16,14 +16,14 @@ from hrrd.capture.events.fd_budget import raise_limit
 from hrrd.capture.events.plan import Plan
 from hrrd.capture.output.metadata import HRR_VARIABLE, Describer
 from hrrd.capture.recorder import Recorder
-from hrrd.capture.rings.ring_set import RING_BYTES, Rings
+from hrrd.capture.rings.ring_set import RING_BYTES, RingSet
 from hrrd.config.capture import CaptureOptions
 from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cpus import online_cpus
 from hrrd.host.procfs import Procfs
 from hrrd.host.signals import Signals
-from hrrd.main_loop import Loop
+from hrrd.main_loop import MainLoop
 from hrrd.record.launch import Launch
 
 _STEP_S = 0.1
@@ -57,7 +57,7 @@ class Outcome:
     failures: int = 0
 
 
-def _rings_for(plan: Plan) -> Rings:
+def _rings_for(plan: Plan) -> RingSet:
     """Large enough for a step's samples. Some events come in bursts, at no rate that is known."""
     options = plan.options
     wanted = _STEP_S * options.frequency_hz * (options.stack_bytes if plan.unwinds else 512)
@@ -66,11 +66,11 @@ def _rings_for(plan: Plan) -> Rings:
     size = RING_BYTES
     while size < min(2 * wanted, _LARGEST_RING_BYTES) and 2 * size * len(online_cpus()) <= _ALL_RINGS_BYTES:
         size *= 2
-    return Rings(size, rationed=plan.wait_period_ns > 0)
+    return RingSet(size, rationed=plan.wait_period_ns > 0)
 
 
 @contextlib.contextmanager
-def _recording(settings: RecordSettings, plan: Plan, outcome: Outcome) -> Iterator[tuple[Recorder, Loop]]:
+def _recording(settings: RecordSettings, plan: Plan, outcome: Outcome) -> Iterator[tuple[Recorder, MainLoop]]:
     signals = Signals([*_STOP_SIGNALS, signal.SIGCHLD])
     raise_limit()
     store = Store(settings.output, WriterOptions(reserve=settings.reserve))
@@ -81,7 +81,7 @@ def _recording(settings: RecordSettings, plan: Plan, outcome: Outcome) -> Iterat
     )
     recorder = Recorder(store, gpu, describer, _rings_for(plan), roll_up=False)
     try:
-        yield recorder, Loop(recorder, signals, _STEP_S)
+        yield recorder, MainLoop(recorder, signals, _STEP_S)
     finally:
         recorder.close()
         gpu.close()

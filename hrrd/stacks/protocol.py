@@ -23,7 +23,7 @@ class FileIdentity(NamedTuple):
     seen_wall_ns: int
 
 
-class Whereabouts(NamedTuple):
+class MappedFileRef(NamedTuple):
     """A file, and processes that map it: the first from `start` to `end`."""
 
     identity: FileIdentity
@@ -32,7 +32,7 @@ class Whereabouts(NamedTuple):
     end: int
 
 
-class Author(NamedTuple):
+class PerfMapOwner(NamedTuple):
     """A process that may have written a perf map."""
 
     pid: int
@@ -45,24 +45,24 @@ class Region(NamedTuple):
     start: int
     end: int
     file_offset: int
-    where: Whereabouts | None
+    where: MappedFileRef | None
 
 
 class NamesRequest(NamedTuple):
-    """`places` are offsets in a file or, if there is none, addresses in the perf maps of `authors`."""
+    """`places` are offsets in a file or, if there is none, addresses in the perf maps of `perf_map_owners`."""
 
-    where: Whereabouts | None
+    where: MappedFileRef | None
     places: list[int]
-    authors: tuple[Author, ...] = ()
+    perf_map_owners: tuple[PerfMapOwner, ...] = ()
 
 
-class Names(NamedTuple):
+class NamesReply(NamedTuple):
     functions: list[Function]
     build_id: str | None = None
     problem: str | None = None
 
     @classmethod
-    def none(cls, request: NamesRequest, problem: str, build_id: str | None = None) -> Names:
+    def none(cls, request: NamesRequest, problem: str, build_id: str | None = None) -> NamesReply:
         return cls([Function(place if request.where else 0, None) for place in request.places], build_id, problem)
 
 

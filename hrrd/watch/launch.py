@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from hrrd.errors import HrrdError
 from hrrd.record.launch import Launch
-from hrrd.watch.symbols import Binaries
+from hrrd.watch.symbols import LoadedFiles
 
 _PEEK, _POKE, _CONTINUE, _STEP, _DETACH = 1, 4, 7, 9, 17
 _GET_REGISTERS, _SET_REGISTERS, _SEIZE, _LISTEN = 0x4204, 0x4205, 0x4206, 0x4208
@@ -27,14 +27,17 @@ _NT_PRSTATUS = 1
 _R_STATE, _RT_CONSISTENT = 24, 0  # in the loader's struct r_debug
 
 
-class _Machine(NamedTuple):
+class _BreakpointLayout(NamedTuple):
     trap: bytes
     trap_advances: bool
     registers: int
     pc: int
 
 
-_MACHINES = {"x86_64": _Machine(b"\xcc", True, 27, 16), "aarch64": _Machine(b"\x00\x00\x20\xd4", False, 34, 32)}
+_MACHINES = {
+    "x86_64": _BreakpointLayout(b"\xcc", True, 27, 16),
+    "aarch64": _BreakpointLayout(b"\x00\x00\x20\xd4", False, 34, 32),
+}
 _ptrace = ctypes.CDLL(None, use_errno=True).ptrace
 _ptrace.restype = ctypes.c_ulong
 _ptrace.argtypes = (ctypes.c_long, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
@@ -83,7 +86,7 @@ class LoadedLaunch(Launch):
             raise HrrdError(f"{self._program!r} is set-uid or set-gid, and would run without that privilege here")
 
     def _run_loader(self) -> None:
-        binaries = Binaries(self.pid).all
+        binaries = LoadedFiles(self.pid).all
         hook = next(filter(None, (binary.exported("_dl_debug_state") for binary in binaries)), None)
         if hook is None:  # a static program
             return

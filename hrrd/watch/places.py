@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from hrrd.errors import HrrdError, UsageError
 from hrrd.host.files import read_bytes, to_text
 from hrrd.host.procfs import parse_mappings
-from hrrd.watch.symbols import Binaries, Binary, Demangle, Kind, Symbol
+from hrrd.watch.symbols import Demangle, LoadedFile, LoadedFiles, Symbol, SymbolType
 
 log = logging.getLogger(__name__)
 
@@ -69,15 +69,15 @@ class Watchpoint:
         return f"mem:{self.address:#x}/{self.length}:{self.access}/name={self.title}:{self.access}/"
 
 
-class Resolver:
+class PlaceResolver:
     """Looks places up in one process. `is_starting` says that it has run none of its own code yet."""
 
     def __init__(self, pid: int, demangle: Demangle, *, is_starting: bool) -> None:
         self._pid, self._demangle, self._is_starting = pid, demangle, is_starting
 
     @functools.cached_property
-    def _binaries(self) -> Binaries:
-        return Binaries(self._pid)
+    def _binaries(self) -> LoadedFiles:
+        return LoadedFiles(self._pid)
 
     def resolve(self, place: Place, access: str | None) -> Watchpoint:
         """Without `access`, a function's calls are watched, and anything else's writes."""
@@ -86,7 +86,7 @@ class Resolver:
             access, length = access or "w", place.length or 1
         else:
             symbol = self._symbol(place, place.what)
-            access = access or ("x" if symbol.kind == Kind.FUNCTION else "w")
+            access = access or ("x" if symbol.kind == SymbolType.FUNCTION else "w")
             address, binary, length = symbol.address, symbol.binary, _length(place, symbol, access)
         address += place.offset or 0
         if access == "x":
@@ -102,7 +102,7 @@ class Resolver:
             raise UsageError(f"{address:#x} is not an address in user space")
         return Watchpoint(place.title, address, length, access, binary.name if binary else None)
 
-    def _address(self, place: Place, value: int) -> tuple[int, Binary | None]:
+    def _address(self, place: Place, value: int) -> tuple[int, LoadedFile | None]:
         if place.file:
             binaries = self._named(place.file)
             if len(binaries) != 1:
@@ -124,7 +124,7 @@ class Resolver:
             return not mappings or any(mapping.start <= address < mapping.end for mapping in mappings)
         return True
 
-    def _named(self, file: str) -> list[Binary]:
+    def _named(self, file: str) -> list[LoadedFile]:
         """`libc`, `libc.so` and `libc.so.6` all name libc.so.6."""
         exact = [binary for binary in self._binaries.all if binary.name == file]
         return exact or [binary for binary in self._binaries.all if binary.name.startswith(f"{file}.")]
@@ -138,11 +138,11 @@ class Resolver:
             choices = ", ".join(_spell(symbol, name, found) for symbol in found[:8])
             raise UsageError(f"{len(found)} symbols are called {name!r}; choose among {choices}")
         symbol, program = found[0], self._binaries.program
-        if symbol.kind == Kind.THREAD_LOCAL:
+        if symbol.kind == SymbolType.THREAD_LOCAL:
             raise UsageError(f"{name} is thread-local, with an address for each thread; give one thread's address")
-        if symbol.kind == Kind.INDIRECT_FUNCTION:
+        if symbol.kind == SymbolType.INDIRECT_FUNCTION:
             raise UsageError(f"{name} only picks an implementation for this CPU; watch the one that hrrd record shows")
-        if symbol.kind == Kind.VARIABLE and program and symbol.binary.exported(symbol.name):
+        if symbol.kind == SymbolType.VARIABLE and program and symbol.binary.exported(symbol.name):
             # A program that uses a library's variable may hold the one live copy of it.
             return program.exported(symbol.name) or symbol
         return symbol
@@ -176,13 +176,13 @@ def _spell(symbol: Symbol, asked: str, among: list[Symbol]) -> str:
         return f"{symbol.source}:{symbol.name}"
     if sum(other.binary.name == symbol.binary.name for other in among) == 1:
         return f"{symbol.binary.name}:{symbol.name}"
-    length = f"/{symbol.size}" if symbol.kind == Kind.VARIABLE and symbol.size in _LENGTHS else ""
+    length = f"/{symbol.size}" if symbol.kind == SymbolType.VARIABLE and symbol.size in _LENGTHS else ""
     return f"{symbol.binary.name}:{symbol.value:#x}{length}"
 
 
 def _length(place: Place, symbol: Symbol, access: str) -> int:
     if access == "x":
-        if symbol.kind == Kind.VARIABLE:
+        if symbol.kind == SymbolType.VARIABLE:
             raise UsageError(f"{place.title} is a variable, which is never executed; use --access w or rw")
         return 8
     if place.length or place.offset is not None or not symbol.size:
@@ -192,7 +192,7 @@ def _length(place: Place, symbol: Symbol, access: str) -> int:
                 f"{place.title}/{length} reaches past the end of {place.what}, which has {symbol.size} bytes"
             )
         return length
-    if symbol.kind == Kind.FUNCTION:
+    if symbol.kind == SymbolType.FUNCTION:
         raise UsageError(f"{place.title} is a function; to count its calls, use --access x")
     if symbol.size not in _LENGTHS:
         raise UsageError(

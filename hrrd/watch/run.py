@@ -12,7 +12,7 @@ from hrrd.errors import UsageError
 from hrrd.host.procfs import Procfs
 from hrrd.record.run import Outcome, RecordSettings, record_launch, record_process
 from hrrd.watch.launch import LoadedLaunch
-from hrrd.watch.places import Place, Resolver
+from hrrd.watch.places import Place, PlaceResolver
 from hrrd.watch.symbols import Demangle
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _WATCHED = {"w": "writes to", "rw": "reads and writes of", "x": "every execution
 
 
 @dataclass(frozen=True)
-class Watch:
+class WatchCommand:
     places: Sequence[Place]
     access: str | None
     demangle: Demangle
@@ -47,7 +47,7 @@ class Watch:
         return record_process(pid, seconds, self._aim(pid, settings, is_starting=False))
 
     def _aim(self, pid: int, settings: RecordSettings, *, is_starting: bool) -> RecordSettings:
-        resolver = Resolver(pid, self.demangle, is_starting=is_starting)
+        resolver = PlaceResolver(pid, self.demangle, is_starting=is_starting)
         watchpoints = [resolver.resolve(place, self.access) for place in self.places]
         for point in watchpoints:
             extent = "" if point.access == "x" else f"{point.length} byte{'s' * (point.length > 1)} "

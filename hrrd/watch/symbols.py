@@ -19,7 +19,7 @@ from hrrd.host.procfs import Mapping, Procfs
 from hrrd.stacks.elf.debugfiles import SymbolFinder
 from hrrd.stacks.elf.file import PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, Elf, ElfError
 from hrrd.stacks.elf.locate import NotFoundError, open_mapped
-from hrrd.stacks.protocol import FileIdentity, Whereabouts
+from hrrd.stacks.protocol import FileIdentity, MappedFileRef
 
 Demangle = Callable[[str], str]
 
@@ -29,7 +29,7 @@ _MAX_NAME_BYTES = 4096
 _RESERVED_SECTIONS = range(0xFF00, 0xFFFF)  # such as SHN_ABS, whose values are not addresses
 
 
-class Kind(IntEnum):
+class SymbolType(IntEnum):
     LABEL = 0
     VARIABLE = 1
     FUNCTION = 2
@@ -38,15 +38,15 @@ class Kind(IntEnum):
     INDIRECT_FUNCTION = 10
 
 
-_ADDRESSED = {kind.value for kind in Kind if kind != Kind.FILE}
+_ADDRESSED = {kind.value for kind in SymbolType if kind != SymbolType.FILE}
 
 
 class Symbol(NamedTuple):
     """`value` is the address that the file states. `source` is known only for one that is local to a source file."""
 
-    binary: Binary
+    binary: LoadedFile
     name: str
-    kind: Kind
+    kind: SymbolType
     value: int
     size: int
     source: str | None = None
@@ -57,7 +57,7 @@ class Symbol(NamedTuple):
 
 
 @dataclass(eq=False)
-class Binary:
+class LoadedFile:
     """A loaded file. An address that it states, plus `bias`, is the address in the process."""
 
     path: bytes
@@ -104,12 +104,12 @@ class Binary:
             entries[: len(entries) - len(entries) % _ENTRY.size]
         ):
             stored = strings[at : strings.find(b"\0", at, at + _MAX_NAME_BYTES) + 1][:-1]
-            if info & 15 == Kind.FILE:
+            if info & 15 == SymbolType.FILE:
                 source = to_text(os.path.basename(stored))
             elif word in stored and section and section not in _RESERVED_SECTIONS and info & 15 in _ADDRESSED:
                 text = to_text(stored).partition("@")[0]
-                if name in _spellings(text, info & 15 == Kind.VARIABLE, demangle):
-                    yield Symbol(self, text, Kind(info & 15), value, size, None if info >> 4 else source or None)
+                if name in _spellings(text, info & 15 == SymbolType.VARIABLE, demangle):
+                    yield Symbol(self, text, SymbolType(info & 15), value, size, None if info >> 4 else source or None)
 
 
 def _spellings(stored: str, is_variable: bool, demangle: Demangle) -> set[str]:
@@ -119,7 +119,7 @@ def _spellings(stored: str, is_variable: bool, demangle: Demangle) -> set[str]:
     return {stored, full, re.sub(r"\(.*\)[ a-z&]*", "", full)}
 
 
-class Binaries:
+class LoadedFiles:
     """The files that a process runs code from, its program first. `problems` names those that cannot be read."""
 
     def __init__(self, pid: int) -> None:
@@ -137,11 +137,11 @@ class Binaries:
         self.program_path = mappings[0].path.removesuffix(b" (deleted)") if mappings else b""
         self.program = next((binary for binary in self.all if binary.path == self.program_path), None)
 
-    def _open(self, pid: int, mapping: Mapping) -> Binary | None:
+    def _open(self, pid: int, mapping: Mapping) -> LoadedFile | None:
         path = mapping.path.removesuffix(b" (deleted)")
         identity = FileIdentity(path, mapping.device, mapping.inode, time.time_ns())
         try:
-            elf = Elf.of_file(open_mapped(Whereabouts(identity, (pid,), mapping.start, mapping.end)))
+            elf = Elf.of_file(open_mapped(MappedFileRef(identity, (pid,), mapping.start, mapping.end)))
         except (NotFoundError, ElfError) as error:
             self.problems[path] = str(error)
             return None
@@ -150,5 +150,5 @@ class Binaries:
             is_code = segment.type == PT_LOAD and segment.flags & PF_X
             if is_code and first <= mapping.file_offset < segment.file_offset + segment.file_size:
                 bias = mapping.start - (mapping.file_offset - segment.file_offset + segment.address)
-                return Binary(path, bias, elf, pid)
+                return LoadedFile(path, bias, elf, pid)
         return None

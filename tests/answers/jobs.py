@@ -1,6 +1,6 @@
 """A made-up training job, written with the real writer."""
 
-from hrrd.records import Batch, Counts, Reading, Sample, Series, Thread, Wait
+from hrrd.records import Batch, Counts, Reading, Series, StackSample, Thread, Wait
 from tests.archive import synthetic
 from tests.archive.synthetic import RESIDENT, SECOND, START_NS, Stacks
 
@@ -29,7 +29,7 @@ def write_rank(base, *, rank=0, idle_tenths=6, seconds=20, own=True, loader="dec
             is_idle = n * PERIOD + 1 < idle_ns
             stack, thread = (stacks(loader, "load", "main"), child) if is_idle else (stacks("launch", "main"), trainer)
             batches[is_idle].samples.append(
-                Sample(start + n * PERIOD + 1, thread, stack, PERIOD, (PERIOD, 5 * is_idle, 0))
+                StackSample(start + n * PERIOD + 1, thread, stack, PERIOD, (PERIOD, 5 * is_idle, 0))
             )
         for batch, thread in zip(batches, (trainer, child), strict=True):
             totals = [sum(sample.deltas[at] for sample in batch.samples) for at in range(3)]

@@ -8,7 +8,7 @@ import duckdb
 import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
-from hrrd.records import Batch, Sample, Thread, Wait
+from hrrd.records import Batch, StackSample, Thread, Wait
 from tests.answers.jobs import HOSTILE
 from tests.archive import synthetic
 from tests.archive.helpers import command
@@ -60,7 +60,7 @@ def test_pprof(archive, tmp_path):
 def test_pprof_shows_cpu_time_first_although_the_first_process_only_waited(tmp_path):
     waiting, working, stack = Batch(), Batch(), synthetic.Stacks()("main")
     waiting.waits.append(Wait(synthetic.START_NS + 900, 800, Thread(1, "sh"), stack, 800, False))
-    working.samples.append(Sample(synthetic.START_NS + 900, Thread(2, "work"), stack, 500, (500, 0, 0)))
+    working.samples.append(StackSample(synthetic.START_NS + 900, Thread(2, "work"), stack, 500, (500, 0, 0)))
     synthetic.write(tmp_path / "out", [waiting], synthetic.process(1, "sh"))
     synthetic.write(tmp_path / "out", [working], synthetic.process(2, "work"))
     words = [require_program("go"), "tool", "pprof", "-symbolize=none", "-top", "-unit=ns"]

@@ -18,13 +18,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["hrrd"]):
-    from hrrd.archive import open_archive
-    from hrrd.archive.format import (
-        body,
-        framing,
-    )
+    from hrrd.archive.format import body, framing
     from hrrd.archive.format.window import ALL_TIME
-    from hrrd.archive.read import reader  # noqa: F401 (the reader is imported lazily)
+    from hrrd.archive.read.reader import open_archive
     from hrrd.archive.tools.pack import write_pack
     from hrrd.errors import ArchiveError
     from tests.archive import fake_hrr, synthetic

@@ -40,7 +40,7 @@ class Running(logging.Handler):
 
     def __init__(self, base, budget=None, **options):
         super().__init__(logging.WARNING)
-        self.lines, self._outlets = [], []
+        self.lines, self._queues = [], []
         self.store = Store(str(base), WriterOptions(**{"reserve": Reserve(0, 0), **options}), budget)
 
     def emit(self, record):
@@ -51,24 +51,24 @@ class Running(logging.Handler):
         return self
 
     def __exit__(self, *_):
-        for outlet in self._outlets:
-            if not outlet.is_closed:
-                self.store.finish(outlet, END)
+        for queue in self._queues:
+            if not queue.is_closed:
+                self.store.finish(queue, END)
         self.store.close()
         logging.getLogger("hrrd").removeHandler(self)
 
     def open(self, info=None, start_ns=START_NS, hrr=None):
-        outlet = self.store.open(info or synthetic.process(), CAPTURE, start_ns)
-        outlet.hrr = hrr
-        self._outlets.append(outlet)
-        return outlet
+        queue = self.store.open(info or synthetic.process(), CAPTURE, start_ns)
+        queue.hrr = hrr
+        self._queues.append(queue)
+        return queue
 
-    def put(self, outlet, batches):
+    def put(self, queue, batches):
         """Returns once the store has written them, or failed to."""
-        before = outlet.bytes_written
+        before = queue.bytes_written
         for batch in batches:
-            self.store.put(outlet, batch)
-        self.until(lambda: outlet.problem or (outlet.bytes_written > before and not outlet.waiting_rows))
+            self.store.put(queue, batch)
+        self.until(lambda: queue.problem or (queue.bytes_written > before and not queue.waiting_rows))
 
     def until(self, condition):
         wait_for(lambda: self.store.wake() or condition(), "the store")
@@ -77,11 +77,11 @@ class Running(logging.Handler):
 def capture(base, info=None, *, command_line=None, start_ns=START_NS):
     """Three seconds of one process through a store. Gives the warnings."""
     with Running(base) as running:
-        outlet = running.open(info, start_ns)
+        queue = running.open(info, start_ns)
         if command_line:
-            outlet.put_command_line(command_line)
+            queue.put_command_line(command_line)
         for batch in synthetic.busy(3, 10, stacks=4, start_ns=start_ns):
-            running.store.put(outlet, batch)
+            running.store.put(queue, batch)
     return running.lines
 
 

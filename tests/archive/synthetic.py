@@ -20,10 +20,10 @@ from hrrd.records import (
     ProcessId,
     ProcessInfo,
     Reading,
-    Sample,
     Series,
     Stack,
     StackEnd,
+    StackSample,
     Thread,
     Wait,
 )
@@ -109,7 +109,7 @@ def busy(seconds, hz=99, *, threads=2, stacks=200, depth=12, start_ns=START_NS, 
         for n, stack in enumerate(rng.choices(pool, weights, k=hz)):
             jitter = rng.randrange(min(period, 4000))
             deltas = (period + jitter - 2000 * (period > 2000), int(jitter < 400), int(jitter < 40))
-            batch.samples.append(Sample(first_ns + n * period + jitter, team[n % threads], stack, period, deltas))
+            batch.samples.append(StackSample(first_ns + n * period + jitter, team[n % threads], stack, period, deltas))
         batch.counts = [Counts(end_ns, SECOND, t, 0, 0, (SECOND // threads, rng.randrange(50), 3)) for t in team]
         if everything:
             batch.readings = [
@@ -118,5 +118,5 @@ def busy(seconds, hz=99, *, threads=2, stacks=200, depth=12, start_ns=START_NS, 
             ]
             blocked = make("futex_wait", "main", end=StackEnd.COMPLETE)
             batch.waits = [Wait(end_ns, SECOND // 4, team[0], blocked, SECOND // 2, second % 2 == 1)]
-            batch.python_samples = [Sample(first_ns + 1, team[0], make("py::step:train.py"), SECOND, ())]
+            batch.python_samples = [StackSample(first_ns + 1, team[0], make("py::step:train.py"), SECOND, ())]
         yield batch

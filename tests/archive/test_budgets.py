@@ -145,17 +145,17 @@ def test_a_store_keeps_many_living_processes_in_budget_and_follows_a_new_one(bas
 def test_a_full_disk_pauses_writing_and_nothing_is_lost_once_there_is_room(small_disk):
     base, batches = small_disk / "base", list(busy(60, 200))
     with Running(base, reserve=Reserve(), segment_bytes=8000) as running:
-        outlet = running.open()
-        running.put(outlet, batches[:20])
+        queue = running.open()
+        running.put(queue, batches[:20])
         fill(small_disk / "filler")
         late = running.open(synthetic.process(7))
-        running.put(outlet, batches[20:40])
+        running.put(queue, batches[20:40])
         running.put(late, batches[:1])
         running.until(lambda: running.store.status.state == "failed")
         assert read(base).times == times_of(batches[:20]) and not read(base).problems
         (small_disk / "filler").unlink()
         running.until(lambda: running.store.status.state == "working")
-        running.put(outlet, batches[40:])
+        running.put(queue, batches[40:])
     assert [line.split()[1] for line in running.lines] == ["paused", "resumed"]
     assert read(base, pid=4242) == (times_of(batches), True, [], []) and read(base, pid=7).complete
 
@@ -183,11 +183,11 @@ def test_what_does_not_fit_in_memory_is_a_gap_and_keeps_its_counter_totals(small
     batches = list(busy(20, 50))
     batches[10].capture = replace(CAPTURE, frequency_hz=7)
     with Running(small_disk / "base", reserve=Reserve()) as running:
-        outlet = running.open()
-        running.put(outlet, batches[:1])
+        queue = running.open()
+        running.put(queue, batches[:1])
         fill(small_disk / "filler")
         for batch in [*batches[1:], Batch(capture=replace(CAPTURE, frequency_hz=3))]:
-            running.put(outlet, [batch])
+            running.put(queue, [batch])
         (small_disk / "filler").unlink()
         running.until(lambda: read(small_disk / "base").gaps)
     found = read(small_disk / "base")
@@ -211,10 +211,10 @@ def test_on_a_disk_smaller_than_the_budget_new_data_replaces_old(small_disk):
     (small_disk / "filler").write_bytes(bytes(1200 << 10))
     batches = list(busy(100, 1500, stacks=8))
     with Running(small_disk / "base", Budget(max_age_ns=None), reserve=Reserve()) as running:
-        outlet = running.open()
+        queue = running.open()
         for start in range(0, 100, 5):
-            running.put(outlet, batches[start : start + 5])
-            running.until(lambda: not outlet.problem)
+            running.put(queue, batches[start : start + 5])
+            running.until(lambda: not queue.problem)
     times = read(small_disk / "base").times
     assert times == times_of(batches)[-len(times) :] and 50_000 < len(times) < 150_000
 

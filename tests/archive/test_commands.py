@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from hrrd.archive import open_archive
-from hrrd.records import Batch, Sample, Thread
+from hrrd.records import Batch, StackSample, Thread
 from tests.archive import synthetic
 from tests.archive.helpers import capture, command, in_child, mode, read, snapshot
 from tests.archive.synthetic import SECOND, START_NS, busy
@@ -112,7 +112,7 @@ def test_a_pack_holds_no_name_from_outside_its_range(base, tmp_path):
     stacks, wanted = synthetic.Stacks(), Thread(1, "wanted")
     rows = [(0, Thread(2, "hidden"), stacks("secret")), (5, wanted, stacks("shown"))]
     with synthetic.wall_clock(WALL_S * SECOND):
-        synthetic.write(base, [Batch([Sample(START_NS + s * SECOND, *who, 1, ()) for s, *who in rows])])
+        synthetic.write(base, [Batch([StackSample(START_NS + s * SECOND, *who, 1, ()) for s, *who in rows])])
     command("archive", "pack", base, "--since", f"@{WALL_S + 1}", "-o", tmp_path / "packed")
     with open_archive(tmp_path / "packed") as archive:
         (segment,) = archive.processes()[0]._source.segments()

@@ -14,7 +14,7 @@ import pytest
 from hrrd.archive import open_archive
 from hrrd.archive.format.framing import EOF_LENGTH, Kind
 from hrrd.archive.write import writer
-from hrrd.records import Batch, Frame, Function, Sample, Stack, Thread
+from hrrd.records import Batch, Frame, Function, Stack, StackSample, Thread
 from tests.archive import synthetic
 from tests.archive.helpers import END, Running, capture, command, read, times_of
 from tests.archive.synthetic import CAPTURE, MODULE, SECOND, START_NS, busy
@@ -121,7 +121,7 @@ def test_a_reused_pid_or_a_reboot_never_mixes_two_processes(base, other, finish)
 
 
 def test_a_pid_reused_while_its_last_owner_waits_for_names_is_captured(base):
-    unnamed = Batch([Sample(START_NS, Thread(1, "t"), Stack((Frame(MODULE, 1),)), 1, ())])
+    unnamed = Batch([StackSample(START_NS, Thread(1, "t"), Stack((Frame(MODULE, 1),)), 1, ())])
     with Running(base) as running:
         old = running.open(synthetic.process(comm="first"))
         running.put(old, [unnamed])
@@ -205,7 +205,7 @@ def test_a_sealed_segment_that_is_cut_short_is_reported(base, folder):
 
 def test_names_that_come_after_the_seal_reach_their_segment(base):
     frame = Frame(MODULE, 0x18)
-    sample = Sample(START_NS, Thread(1, "t"), Stack((frame,)), 1, ())
+    sample = StackSample(START_NS, Thread(1, "t"), Stack((frame,)), 1, ())
     with synthetic.writing(base) as opened:
         opened.add(Batch([sample]))
         opened.add(Batch(capture=replace(CAPTURE, frequency_hz=19)))

@@ -11,7 +11,7 @@ import pytest
 from hrrd.archive import open_archive
 from hrrd.archive.files import blobs
 from hrrd.archive.files.space import Reserve
-from hrrd.archive.write import hrr_folder as sidecar
+from hrrd.archive.write import hrr_folder
 from hrrd.archive.write.hrr_folder import HrrSearch
 from tests.archive import fake_hrr
 from tests.archive.helpers import Running, capture, command, in_child, read, snapshot, times_of
@@ -23,7 +23,7 @@ MARKER = "boot-1 100\n"
 
 @pytest.fixture(autouse=True)
 def any_disk_will_do(monkeypatch):
-    monkeypatch.setattr(sidecar, "BESIDE_HRR", Reserve(0, 0))
+    monkeypatch.setattr(hrr_folder, "BESIDE_HRR", Reserve(0, 0))
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def calls(path, *window):
         return [(call.api, call.kernel, call.size) for call in process.hip_calls(*window)]
 
 
-def without_sidecar(hrr_base):
+def without_our_folder(hrr_base):
     return {path: content for path, content in snapshot(hrr_base).items() if "/hrrd" not in path[len(str(hrr_base)) :]}
 
 
@@ -81,9 +81,9 @@ def test_blob_names_are_hrrs():
 
 def test_a_join_writes_only_its_own_folder_and_both_archives_show_both(base, upstream):
     hrr_base = upstream.folder.parent
-    before = without_sidecar(hrr_base)
+    before = without_our_folder(hrr_base)
     assert not join(base, search(hrr_base))
-    assert without_sidecar(hrr_base) == before
+    assert without_our_folder(hrr_base) == before
     assert (upstream.folder / "hrrd/events.bin").read_bytes()[:8] == b"EHRR\x0c\0\1\0"
     for path in (base, hrr_base, upstream.folder):
         assert read(path) == (times_of(busy(3, 10)), True, [], []) and calls(path) == CALLS
@@ -91,7 +91,7 @@ def test_a_join_writes_only_its_own_folder_and_both_archives_show_both(base, ups
         assert "vecAdd" in command("report", path).out
     for action in (["repair"], ["pin"], ["unpin"], ["prune", "--max-size", "1"]):
         assert command("archive", *action, hrr_base).code == 0
-    assert without_sidecar(hrr_base) == before
+    assert without_our_folder(hrr_base) == before
 
 
 def test_a_pack_lists_the_calls_without_their_arguments(base, upstream, tmp_path):
@@ -125,14 +125,14 @@ def test_the_join_follows_a_capture_that_starts_late_and_stops_early(base, tmp_p
     batches = list(busy(4, 10))
     batches[0].capture = replace(CAPTURE, frequency_hz=7)
     with Running(base) as running:
-        outlet = running.open(hrr=search(tmp_path / "hrr", pid=1))
-        running.put(outlet, batches[:1])
+        queue = running.open(hrr=search(tmp_path / "hrr", pid=1))
+        running.put(queue, batches[:1])
         hrr = fake_hrr.Capture(tmp_path / "hrr", 1, MARKER)
-        running.put(outlet, batches[1:2])
+        running.put(queue, batches[1:2])
         hrr.close(0)
-        running.put(outlet, batches[2:3])
+        running.put(queue, batches[2:3])
         closed = snapshot(hrr.folder)
-        running.put(outlet, batches[3:])
+        running.put(queue, batches[3:])
     assert snapshot(hrr.folder) == closed and len(read(base).times) == 40
     found = read(hrr.folder)
     assert found.complete and found.times in (times_of(batches[1:2]), times_of(batches[1:3]))
@@ -143,11 +143,11 @@ def test_the_join_follows_a_capture_that_starts_late_and_stops_early(base, tmp_p
 def test_a_signed_capture_is_not_changed_any_more(base, upstream):
     first, second = busy(2, 10)
     with Running(base) as running:
-        outlet = running.open(hrr=search(upstream.folder.parent))
-        running.put(outlet, [first])
+        queue = running.open(hrr=search(upstream.folder.parent))
+        running.put(queue, [first])
         (upstream.folder / "hrr.sig").write_bytes(bytes(64))
         signed = snapshot(upstream.folder)
-        running.put(outlet, [second])
+        running.put(queue, [second])
     assert "signed" in command("archive", "repair", upstream.folder).err
     assert snapshot(upstream.folder) == signed and len(read(upstream.folder).times) == 10
 
@@ -157,7 +157,7 @@ def test_a_join_that_fails_is_one_line_and_our_own_archive_goes_on(base, upstrea
     if obstacle == "link":
         (upstream.folder / "hrrd").symlink_to(outside)
     else:
-        monkeypatch.setattr(sidecar, "BESIDE_HRR", Reserve(101, 2**62))
+        monkeypatch.setattr(hrr_folder, "BESIDE_HRR", Reserve(101, 2**62))
     (line,) = join(base, search(upstream.folder.parent))
     assert "only into hrrd's own archive" in line and read(base).complete
 

@@ -59,9 +59,9 @@ def test_everything_is_private_under_any_umask(shared_path, umask):
     def run():
         os.umask(umask)
         with Running(shared_path / "base", segment_bytes=1) as running:
-            outlet = running.open()
-            outlet.put_command_line(b"hello")
-            running.put(outlet, busy(3, 10))
+            queue = running.open()
+            queue.put_command_line(b"hello")
+            running.put(queue, busy(3, 10))
             live = {name: ((shared_path / "base/pid-4242" / name).stat().st_mode, None) for name in LIVE_FILES}
         return live, running.lines
 
@@ -274,8 +274,8 @@ def test_a_failed_flush_to_the_disk_marks_the_archive_incomplete(base, folder, m
     monkeypatch.setattr(writer, "SYNC_INTERVAL_NS", 0)
     monkeypatch.setattr(os, "fsync", fail)
     with Running(base) as running:
-        outlet = running.open()
-        running.until(lambda: outlet.is_done)
+        queue = running.open()
+        running.until(lambda: queue.is_done)
     assert running.lines[0].startswith(f"Capture stopped: {folder}/events.bin: No space left")
     assert not read(base).complete
 

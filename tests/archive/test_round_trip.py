@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hrrd.archive import open_archive
 from hrrd.archive.format.body import MAX_STACK_DEPTH
 from hrrd.archive.read.listing import find_entries, open_root
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.records import (
     Batch,
     Counts,
@@ -21,10 +21,10 @@ from hrrd.records import (
     Module,
     Note,
     Reading,
-    Sample,
     Series,
     Stack,
     StackEnd,
+    StackSample,
     Thread,
     Wait,
 )
@@ -51,8 +51,10 @@ def batch_lists(draw):
     labels = st.lists(st.tuples(names, names), max_size=2).map(tuple)
     series = pool(st.builds(Series, names, st.sampled_from(["counter", "gauge"]), names, labels))
     rows = {
-        "samples": st.builds(Sample, times, threads, stacks, values, deltas if draw(st.booleans()) else st.just(())),
-        "python_samples": st.builds(Sample, times, threads, stacks, values, st.just(())),
+        "samples": st.builds(
+            StackSample, times, threads, stacks, values, deltas if draw(st.booleans()) else st.just(())
+        ),
+        "python_samples": st.builds(StackSample, times, threads, stacks, values, st.just(())),
         "counts": st.builds(Counts, times, spans, threads, values, values, deltas),
         "readings": st.builds(Reading, times, spans, series, values),
         "waits": st.builds(Wait, times, spans, threads, stacks, values, st.booleans()),
@@ -86,7 +88,7 @@ def rows_of(batches):
 def batches_in(path):
     root = open_root(str(path))
     (entry,) = find_entries(root, [])
-    source = Source(root, entry)
+    source = ProcessReader(root, entry)
     for segment in source.segments():
         known = segment.definitions
 
@@ -129,20 +131,20 @@ def test_any_batches_come_back_from_the_folder_and_from_a_pack(batches, segment_
 def test_a_batch_beyond_one_segments_limits_is_spread_over_several(base, folder):
     thread, outer = Thread(1, "t"), [Frame(MODULE, n, Function(0, "f")) for n in range(1100)]
     stacks = [Stack(tuple(outer[n:] + outer[:n])) for n in range(600)]
-    synthetic.write(base, [Batch([Sample(START_NS + n, thread, s, 1, ()) for n, s in enumerate(stacks)])])
+    synthetic.write(base, [Batch([StackSample(START_NS + n, thread, s, 1, ()) for n, s in enumerate(stacks)])])
     assert read(base) == (list(range(START_NS, START_NS + 600)), True, [], [])
     assert len(list((folder / "segments").iterdir())) > 2
 
 
 def test_very_regular_data_is_not_taken_for_a_bomb(base):
-    sample = Sample(START_NS, Thread(1, "t"), Stack(()), 2**60, (2**60,) * 3)
+    sample = StackSample(START_NS, Thread(1, "t"), Stack(()), 2**60, (2**60,) * 3)
     synthetic.write(base, [Batch([sample] * 20_000)])
     assert read(base) == ([START_NS] * 20_000, True, [], [])
 
 
 def test_a_kernel_address_as_an_offset_loses_only_its_top_bit(base):
     frame = Frame(Module("[kernel]"), 0xFFFFFFFF81000010, Function(0xFFFFFFFF81000000, "schedule"))
-    synthetic.write(base, [Batch([Sample(START_NS, Thread(1, "t"), Stack((frame,)), 1, ())])])
+    synthetic.write(base, [Batch([StackSample(START_NS, Thread(1, "t"), Stack((frame,)), 1, ())])])
     with open_archive(base) as archive:
         assert archive.processes()[0].samples().stacks == [(("schedule", "[kernel]", 0x7FFFFFFF81000010),)]
 

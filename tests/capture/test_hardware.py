@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from hrrd.capture.events.plan import Plan
-from hrrd.capture.events.thread_counters import Meter
-from hrrd.capture.tasks.thread import Ledger
+from hrrd.capture.events.thread_counters import ThreadCounters
+from hrrd.capture.tasks.thread import ThreadState
 from hrrd.config.capture import CaptureOptions
 from hrrd.perf import EventType, event
 from hrrd.perf.abi import Software
@@ -49,7 +49,7 @@ def test_only_counters_that_really_count_are_chosen(hybrid):
 def test_time_on_the_other_kind_of_core_is_not_taken_for_multiplexing(hybrid, workload, spawn):
     plan, cpus = hybrid
     target = spawn(workload, "obey", ready=True)
-    meter = Meter(plan, target.pid)
+    meter = ThreadCounters(plan, target.pid)
     for cpu, milliseconds in zip(cpus, (50, 150), strict=True):
         os.sched_setaffinity(target.pid, {cpu})
         ask(target, milliseconds)
@@ -64,7 +64,7 @@ def test_time_on_the_other_kind_of_core_is_not_taken_for_multiplexing(hybrid, wo
 def test_multiplexed_exit_records_are_scaled_and_keep_their_share(hybrid):
     plan, _ = hybrid
     cycles = len(plan.counters) - 1
-    ledger = Ledger(Thread(7, "t"), plan, 0, 0)
+    ledger = ThreadState(Thread(7, "t"), plan, 0, 0)
     ledger.note_exit_record(0, {0: 100, cycles: 300}, enabled_ns=1000, running_ns=100)
     ledger.note_exit_record(1, {0: 150, cycles: 200}, enabled_ns=1000, running_ns=150)
     counts = ledger.take(5000)

@@ -10,9 +10,9 @@ import pytest
 
 from hrrd.capture.attacher import Attacher
 from hrrd.capture.events.event_set import Attachment, Wiring
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.events.plan import Plan
-from hrrd.capture.events.thread_counters import Meter
+from hrrd.capture.events.thread_counters import ThreadCounters
 from hrrd.capture.tasks import thread as ledger
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.tracker import Tracker
@@ -39,14 +39,14 @@ def while_attaching(process, descriptors):
 
 @pytest.mark.parametrize(("strategy", "open_meters"), [("fallback", in_a_round), ("counting", while_attaching)])
 def test_faults_before_during_and_after_the_opening_are_counted_once(monkeypatch, strategy, open_meters):
-    class SlowMeter(Meter):
+    class SlowMeter(ThreadCounters):
         def __init__(self, *args, **options):
             take_faults()
             super().__init__(*args, **options)
             take_faults()
 
     monkeypatch.setattr(ledger, "Meter", SlowMeter)
-    plan, descriptors = Plan.make(CaptureOptions(strategy=strategy)), Descriptors()
+    plan, descriptors = Plan.make(CaptureOptions(strategy=strategy)), FdBudget()
     process = CapturedProcess(os.getpid(), 0, 0, "test", Attachment(plan, Wiring(None, descriptors)), None, 0)
     thread = process.add_thread(threading.get_native_id(), "test", 0, None)
     open_meters(process, descriptors)

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
-from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.rings.ring_set import RingSet
 from hrrd.perf import Event, SampleType, parse_event
 from tests.support import wait_for
 
@@ -21,7 +21,7 @@ _64_BYTES = COMMON_SAMPLE_TYPE | SampleType.ADDR | SampleType.ID | SampleType.CP
 @pytest.fixture
 def faults(may_count_kernel):
     """Small rings, and a function that takes so many page faults and checks that each is read once."""
-    allowed, rings, seen = os.sched_getaffinity(0), Rings(4 * mmap.PAGESIZE), []
+    allowed, rings, seen = os.sched_getaffinity(0), RingSet(4 * mmap.PAGESIZE), []
     cpu = min(allowed)
     os.sched_setaffinity(0, {cpu})
     rings.open([cpu])

@@ -13,7 +13,7 @@ from hrrd.capture.events import event_set as attachment
 from hrrd.capture.events import plan
 from hrrd.capture.output import router as filing
 from hrrd.capture.output.metadata import Describer
-from hrrd.capture.rings.ring_set import RING_BYTES, Rings
+from hrrd.capture.rings.ring_set import RING_BYTES, RingSet
 from hrrd.capture.tasks import thread as ledger
 from hrrd.config.capture import CaptureOptions
 from hrrd.gpu.monitor import GpuMonitor
@@ -30,7 +30,7 @@ def attached(tmp_path, monkeypatch):
     monkeypatch.setattr(attacher, "_SETTLE_NS", 0)
 
     def attach(target, max_bytes=None, **options):
-        describer, rings = Describer(Procfs(), {}, (), trust_environment=False), Rings(max_bytes=max_bytes)
+        describer, rings = Describer(Procfs(), {}, (), trust_environment=False), RingSet(max_bytes=max_bytes)
         made = recorder.Recorder(Store(str(tmp_path), WriterOptions()), GpuMonitor(), describer, rings, roll_up=False)
         chosen = CaptureOptions(**{"events": ("page-faults:u",), "period": 50, "stacks": "fp", **options})
         made.open_folder(made.attach(Procfs().stat(target.pid), made.new_attachment(plan.Plan.make(chosen))))

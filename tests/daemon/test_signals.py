@@ -3,14 +3,14 @@
 import os
 import signal
 
-from hrrd.host.children import Child
+from hrrd.host.children import HelperProcess
 from hrrd.host.procfs import Procfs
 
 
 def test_a_child_gets_the_signals_that_hrrd_blocks():
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     try:
-        child = Child(["/bin/sleep", "300"], {})
+        child = HelperProcess(["/bin/sleep", "300"], {})
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     try:

@@ -27,8 +27,8 @@ def test_a_shared_client_counts_once_and_its_heir_gains_no_spike(host, start_mon
     host.add_process(900, start_ticks=1000)
     host.add_process(20, start_ticks=2000)  # the child, after pids wrapped
 
-    def work(on_a, on_b, holders=((900, 3), (900, 4), (20, 3))):
-        for pid, fd in holders:
+    def work(on_a, on_b, openers=((900, 3), (900, 4), (20, 3))):
+        for pid, fd in openers:
             host.set_fd(pid, fd, fdinfo(A, 7, engine_render=f"{on_a} ns", resident_system0="1 MiB"))
         host.set_fd(20, 5, fdinfo(B, 7, engine_render=f"{on_b} ns"))
 

@@ -1,7 +1,7 @@
 from collections import Counter
 
 from hrrd.gpu import EngineGroup, Usage
-from hrrd.gpu.derived import Layout, Remainder
+from hrrd.gpu.derived import EngineLayout, UnattributedBusy
 from hrrd.gpu.engines import INTEL_CLASSES, Engine, handles_of
 from hrrd.gpu.processes.clients import Client, ClientEngine
 from hrrd.records import Reading
@@ -9,7 +9,7 @@ from hrrd.records import Reading
 GPU = "0000:03:00.0"
 NAMES = "rcs0 bcs0 vcs0 vcs1 vecs0 vecs1 ccs0 ccs1 ccs2 ccs3"
 ENGINES = [Engine(name, INTEL_CLASSES[name[:-1]]) for name in NAMES.split()]
-LAYOUT = Layout(GPU, ENGINES)
+LAYOUT = EngineLayout(GPU, ENGINES)
 
 
 def by_engine(time_ns=100, **busy):
@@ -59,7 +59,7 @@ def test_a_group_with_no_measured_engine_has_no_reading():
 
 
 def test_the_remainder_is_what_no_client_explains():
-    remainder = Remainder(GPU)
+    remainder = UnattributedBusy(GPU)
 
     def step(time_ns, engines_ns, client_ns):
         used = ClientEngine("video", 2, Usage(), Usage(client_ns, 100))

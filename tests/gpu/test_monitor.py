@@ -8,8 +8,7 @@ import pytest
 
 import hrrd.gpu
 from hrrd.errors import UsageError
-from hrrd.gpu import GpuMonitor, GpuUpdate, hotplug
-from hrrd.gpu import device_state as board
+from hrrd.gpu import GpuMonitor, GpuUpdate, device_state, hotplug
 from tests.gpu.trees import Hang, status, write
 from tests.support import wait_for
 
@@ -73,7 +72,7 @@ def test_the_rescan_follows_a_gpu_that_comes_goes_and_returns(host, start_monito
         assert [note.details["pci_bdf"] for note in monitor.take().notes_by_pid[5]][-1:] == [A]
         host.remove_card(A)
         wait_for(lambda: not monitor.snapshot(), "the removal")
-        assert status(monitor, f"gpu:{A}")[1:] == board.REMOVED
+        assert status(monitor, f"gpu:{A}")[1:] == device_state.REMOVED
         assert status(monitor, "gpu").state == "absent"
         monitor.take()
 
@@ -94,7 +93,7 @@ def test_a_blocked_gpu_is_not_idle_and_stalls_nothing(host, start_monitor, monke
     card = host.add_card(A, "amdgpu", BUSY)
     host.add_card(B, "amdgpu", BUSY)
     monitor = start_monitor(5, interval_s=0.02)
-    monkeypatch.setattr(board, "BLOCKED_AFTER_NS", 300_000_000)
+    monkeypatch.setattr(device_state, "BLOCKED_AFTER_NS", 300_000_000)
     hang = Hang(card / "device/gpu_busy_percent")
     wait_for(lambda: "blocked" in status(monitor, f"gpu:{A}").reason, "the block to be noticed")
     assert monitor.snapshot()[0].totals == {}

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hrrd.host.procfs import Mapping, parse_stat
-from hrrd.stacks.client.maps import AddressSpace, Files
-from hrrd.stacks.protocol import FileIdentity, NamesRequest, Whereabouts
+from hrrd.stacks.client.maps import AddressSpace, MappedFiles
+from hrrd.stacks.protocol import FileIdentity, MappedFileRef, NamesRequest
 from hrrd.stacks.worker.binaries import Binaries
 from hrrd.stacks.worker.main import Naming
-from hrrd.stacks.worker.open_files import Holder
+from hrrd.stacks.worker.open_files import OpenFileCache
 from tests import programs
 from tests.running import function, record
 from tests.support import hrrd, report, require_program, require_root
@@ -74,11 +74,11 @@ def test_names_outlive_the_binary(tmp_path, workload):
 def request_for(path, offsets, seen_wall_ns=None):
     found = os.stat(path)
     identity = FileIdentity(os.fsencode(path), found.st_dev, found.st_ino, seen_wall_ns or time.time_ns())
-    return NamesRequest(Whereabouts(identity, (os.getpid(),), 0, 0), offsets)
+    return NamesRequest(MappedFileRef(identity, (os.getpid(),), 0, 0), offsets)
 
 
 def test_a_file_rewritten_in_place_is_not_believed(workload):
-    answer = Naming(Binaries(Holder(0))).answer(request_for(workload, [0x1200], seen_wall_ns=1))
+    answer = Naming(Binaries(OpenFileCache(0))).answer(request_for(workload, [0x1200], seen_wall_ns=1))
     assert "replaced" in answer.problem and answer.functions == [(0x1200, None)]
 
 
@@ -91,11 +91,13 @@ def test_a_malformed_binary_gives_an_answer(workload, session_path, changes):
         data[at % len(data) : at % len(data) + len(new)] = new
     (session_path / "odd").write_bytes(data)
     offsets = list(range(0, 0x3000, 0x100))
-    assert len(Naming(Binaries(Holder(0))).answer(request_for(session_path / "odd", offsets)).functions) == len(offsets)
+    assert len(Naming(Binaries(OpenFileCache(0))).answer(request_for(session_path / "odd", offsets)).functions) == len(
+        offsets
+    )
 
 
 def test_a_later_mapping_replaces_only_what_it_covers():
-    space = AddressSpace(Files(kernel_names=False), 1)
+    space = AddressSpace(MappedFiles(kernel_names=False), 1)
     space.add(Mapping(0x1000, 0x5000, 0, 1, 1, b"/old"))
     chain = struct.pack("Q", 0x2800)
     assert space.stack(chain).frames[0].module.path == "/old"

@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 from hrrd.analysis.demangle import demangle
 from hrrd.errors import HrrdError
 from hrrd.watch.launch import LoadedLaunch
-from hrrd.watch.places import Place, Resolver
+from hrrd.watch.places import Place, PlaceResolver
 from tests.support import require_program
 
 
 class Held:
     def __init__(self, path):
         self.launch = LoadedLaunch([str(path), "each"])
-        self._resolver = Resolver(self.launch.pid, demangle, is_starting=True)
+        self._resolver = PlaceResolver(self.launch.pid, demangle, is_starting=True)
 
     def resolve(self, text, access=None):
         point = self._resolver.resolve(Place.parse(text), access)

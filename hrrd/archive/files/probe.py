@@ -49,7 +49,7 @@ def sealed_segments(folder: Tree) -> Iterator[list[tuple[Tree, SegmentName]]]:
 def holds_upstream_capture(folder: Tree) -> bool:
     """Whether a process folder is one of HRR's own."""
     with contextlib.suppress(OSError):
-        folder.child(layout.SIDECAR).close()
+        folder.child(layout.INSIDE_HRR).close()
         return True
     try:
         with folder.stream(layout.EVENTS) as file:

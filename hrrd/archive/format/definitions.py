@@ -23,7 +23,7 @@ def ints(words: bytes | bytearray) -> Ints:
     return np.frombuffer(words, np.int64)
 
 
-class Place(NamedTuple):
+class FrameLocation(NamedTuple):
     """A frame: where in which module, and in which function if that is known."""
 
     module: Module
@@ -48,9 +48,9 @@ class Definitions:
     def thread(self, number: int) -> Thread:
         return self.threads.get(number, UNKNOWN_THREAD)
 
-    def place(self, frame: int) -> Place:
+    def place(self, frame: int) -> FrameLocation:
         module = self.modules.get(int(self.frame_module[frame]), UNKNOWN_MODULE)
-        return Place(module, int(self.frame_offset[frame]), self.functions.get(int(self.frame_function[frame])))
+        return FrameLocation(module, int(self.frame_offset[frame]), self.functions.get(int(self.frame_function[frame])))
 
     def frames_of(self, node: int, limit: int) -> list[int]:
         """The frames of a stack, innermost first."""

@@ -103,16 +103,16 @@ class Scan:
 
 def scan(data: bytes, max_records: int) -> Scan:
     """Find every record whose checksum holds, searching on for the next one after damage."""
-    return _Scanner(data).run(max_records)
+    return _RecordScanner(data).run(max_records)
 
 
 def latest_time(tail: bytes) -> int | None:
     """The latest time of the good records in the last bytes of a file, which may start inside a record."""
-    packets = _Scanner(file_header() + tail).run(len(tail)).packets
+    packets = _RecordScanner(file_header() + tail).run(len(tail)).packets
     return max((packet.last_ns for packet in packets), default=None)
 
 
-class _Scanner:
+class _RecordScanner:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._view = memoryview(data)

@@ -16,7 +16,7 @@ BLOBS = "blobs"
 CODE_OBJECTS = "code_objects"
 SEGMENTS = "segments"
 PINS = "pins.json"
-SIDECAR = "hrrd"
+INSIDE_HRR = "hrrd"
 HRR_SIGNATURE = "hrr.sig"
 
 _PROCESS_FOLDER = re.compile(r"pid-([0-9]{1,10})(?:\.prev-[0-9]{1,5})?")

@@ -25,8 +25,8 @@ from hrrd.archive.format.definitions import (
     UNKNOWN_THREAD,
     Definitions,
     DefinitionsBuilder,
+    FrameLocation,
     Ints,
-    Place,
     ints,
 )
 from hrrd.archive.format.framing import Kind, Packet, Scan
@@ -40,8 +40,8 @@ __all__ = [
     "UNKNOWN_THREAD",
     "CountRows",
     "Definitions",
+    "FrameLocation",
     "Ints",
-    "Place",
     "ReadingRows",
     "SampleRows",
     "Segment",

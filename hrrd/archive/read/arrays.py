@@ -97,7 +97,7 @@ def _named(segment: Segment, deltas: list[Ints]) -> dict[str, Ints]:
     return {counter.name: column for counter, column in zip(segment.head.capture.counters, deltas, strict=False)}
 
 
-class _Stacks:
+class _StackNumbers:
     """Numbers the stacks of many segments in one list."""
 
     def __init__(self) -> None:
@@ -117,7 +117,7 @@ class _Stacks:
 
 
 def join_samples(segments: Iterable[Segment], *, python: bool = False) -> Samples:
-    joiner, stacks = _Joiner(5), _Stacks()
+    joiner, stacks = _Joiner(5), _StackNumbers()
     for segment in segments:
         rows, known = segment.python_samples if python else segment.samples, segment.definitions
         tids, stack = _tids(known, rows.thread), stacks.renumber(known, rows.stack)
@@ -127,7 +127,7 @@ def join_samples(segments: Iterable[Segment], *, python: bool = False) -> Sample
 
 
 def join_waits(segments: Iterable[Segment]) -> Waits:
-    joiner, stacks = _Joiner(6), _Stacks()
+    joiner, stacks = _Joiner(6), _StackNumbers()
     for segment in segments:
         rows, known = segment.waits, segment.definitions
         tids, stack = _tids(known, rows.thread), stacks.renumber(known, rows.stack)

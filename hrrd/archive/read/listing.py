@@ -174,8 +174,8 @@ def _entry(folder: Tree, route: tuple[str, ...], pid: int) -> Entry:
     summary = stated_summary(folder)
     if summary is None and holds_upstream_capture(folder):
         try:
-            with contextlib.closing(folder.child(layout.SIDECAR)) as sidecar:
-                return _own_entry(sidecar, stated_summary(sidecar), (*route, layout.SIDECAR), route, pid)
+            with contextlib.closing(folder.child(layout.INSIDE_HRR)) as hrr_folder:
+                return _own_entry(hrr_folder, stated_summary(hrr_folder), (*route, layout.INSIDE_HRR), route, pid)
         except FileNotFoundError:
             return Entry(pid, None, None, route)
     return _own_entry(folder, summary, route, None, pid)

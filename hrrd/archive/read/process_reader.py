@@ -34,7 +34,7 @@ def _holes(names: list[SegmentName], current: Scan | None, window: Window) -> It
             yield gap(name.last_ns, min(next_ns, FOREVER), "the data was pruned or removed")
 
 
-class Source:
+class ProcessReader:
     def __init__(self, root: Tree, entry: Entry) -> None:
         self.entry = entry
         self.path = "/".join([root.path, *(entry.route if entry.route is not None else entry.hrr_route or ())])
@@ -138,8 +138,8 @@ class Source:
             yield file
 
     def _was_joined(self, folder: Folder) -> bool:
-        with folder.child(layout.SIDECAR) as sidecar:
-            theirs, ours = summarise(sidecar), self.entry.summary
+        with folder.child(layout.INSIDE_HRR) as hrr_folder:
+            theirs, ours = summarise(hrr_folder), self.entry.summary
         return bool(theirs and ours and theirs.process.id == ours.process.id)
 
     def _scans(self, window: Window, holes: list[Note]) -> Iterator[tuple[str, Scan]]:

@@ -21,7 +21,7 @@ from hrrd.archive.read.arrays import (
     join_waits,
 )
 from hrrd.archive.read.listing import Selection, find_entries, open_root
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
 from hrrd.records import Note, Series
 
@@ -29,7 +29,7 @@ from hrrd.records import Note, Series
 class Process:
     """One captured process. `since` and `until` are datetimes, or CLOCK_MONOTONIC in nanoseconds."""
 
-    def __init__(self, archive: Archive, source: Source) -> None:
+    def __init__(self, archive: Archive, source: ProcessReader) -> None:
         self._archive, self._source = archive, source
         summary = source.entry.summary
         self.pid = source.entry.pid
@@ -110,7 +110,10 @@ class Archive:
         selection = Selection(() if pid is None else (pid,), comm, labels or {}, Window(since, until))
         self._check_open()
         self.problems = []
-        return [Process(self, Source(self._root, e)) for e in selection.apply(find_entries(self._root, self.problems))]
+        return [
+            Process(self, ProcessReader(self._root, e))
+            for e in selection.apply(find_entries(self._root, self.problems))
+        ]
 
     def close(self) -> None:
         self._close()

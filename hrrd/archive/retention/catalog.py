@@ -25,7 +25,7 @@ _OWN_NAMES = {
 _ROW = '    { "pid": %d, "parent_pid": %d, "complete": %s, "event_count": %d, "blob_count": %d }'
 
 
-class Piece(NamedTuple):
+class PrunableUnit(NamedTuple):
     """What can be removed in one step: a sealed segment, or a whole folder once it has none."""
 
     last_wall_ns: int
@@ -42,13 +42,13 @@ class IndexRow(NamedTuple):
     blob_count: int
 
 
-class Holding(NamedTuple):
-    """One process folder. Its pieces are oldest first; a folder that is not hrrd's has none."""
+class FolderUsage(NamedTuple):
+    """One process folder. Its units are oldest first; a folder that is not hrrd's has none."""
 
     name: str
     stamp: tuple[int, int]
     workload: str = ""
-    pieces: tuple[Piece, ...] = ()
+    units: tuple[PrunableUnit, ...] = ()
     in_use: bool = False
     row: IndexRow | None = None
     is_upstream: bool = False
@@ -67,27 +67,27 @@ def disk_usage(folder: Folder, skip: str = "", depth: int = 2) -> int:
     return total
 
 
-def inspect(folder: Folder, name: str) -> Holding:
+def inspect(folder: Folder, name: str) -> FolderUsage:
     found = os.fstat(folder.fd)
     stamp = (found.st_ino, found.st_mtime_ns)
     summary = stated_summary(folder)
     if summary is None and holds_upstream_capture(folder):
-        return Holding(name, stamp, is_upstream=True)
+        return FolderUsage(name, stamp, is_upstream=True)
     summary = summary or summarise(folder)
     in_use = folder.is_locked()
     if summary is None:
-        remains = [Piece(found.st_mtime_ns, None, disk_usage(folder), False)] if _is_our_remains(folder) else []
-        return Holding(name, stamp, pieces=tuple(remains), in_use=in_use)
+        remains = [PrunableUnit(found.st_mtime_ns, None, disk_usage(folder), False)] if _is_our_remains(folder) else []
+        return FolderUsage(name, stamp, units=tuple(remains), in_use=in_use)
     size = disk_usage(folder, skip=layout.SEGMENTS)
     pins = read_pins(folder)
-    pieces = []
+    units = []
     with sealed_segments(folder) as sealed:
         for segments, segment in sealed:
             first, last = (time + segment.wall_offset_ns for time in (segment.first_ns, segment.last_ns))
             blocks = -(-segments.size(str(segment)) // found.st_blksize)
-            pieces.append(Piece(last, segment, blocks * found.st_blksize, is_pinned(pins, first, last)))
-    pieces.append(Piece(summary.last_ns + summary.wall_offset_ns, None, size, bool(pins)))
-    return Holding(name, stamp, sys.intern(summary.process.workload), tuple(pieces), in_use, _index_row(folder))
+            units.append(PrunableUnit(last, segment, blocks * found.st_blksize, is_pinned(pins, first, last)))
+    units.append(PrunableUnit(summary.last_ns + summary.wall_offset_ns, None, size, bool(pins)))
+    return FolderUsage(name, stamp, sys.intern(summary.process.workload), tuple(units), in_use, _index_row(folder))
 
 
 def _is_our_remains(folder: Folder) -> bool:
@@ -117,21 +117,21 @@ class Catalog:
 
     def __init__(self, base: Folder) -> None:
         self.base = base
-        self.holdings: dict[str, Holding] = {}
+        self.usages: dict[str, FolderUsage] = {}
 
     def refresh(self) -> None:
         """Raises OSError if the base cannot be listed. An entry that cannot be read is passed over."""
-        holdings = {}
+        usages = {}
         for name in self.base.names():
-            if name in self.holdings or layout.pid_of_folder(name) is not None:
+            if name in self.usages or layout.pid_of_folder(name) is not None:
                 try:
-                    holdings[name] = self._current(name)
+                    usages[name] = self._current(name)
                 except (OSError, NewerFormatError):
                     continue
-        self.holdings = holdings
+        self.usages = usages
 
-    def _current(self, name: str) -> Holding:
-        known, found = self.holdings.get(name), self.base.stat(name)
+    def _current(self, name: str) -> FolderUsage:
+        known, found = self.usages.get(name), self.base.stat(name)
         if known and found and not known.in_use and known.stamp == (found.st_ino, found.st_mtime_ns):
             return known
         with self.base.child(name) as folder:
@@ -139,9 +139,9 @@ class Catalog:
 
     def write_root_manifest(self) -> None:
         """HRR's index of finished processes. Where HRR itself has captured, the index is HRR's to write."""
-        if any(holding.is_upstream for holding in self.holdings.values()):
+        if any(usage.is_upstream for usage in self.usages.values()):
             return
-        rows = sorted(h.row for h in self.holdings.values() if h.row and "." not in h.name)
+        rows = sorted(h.row for h in self.usages.values() if h.row and "." not in h.name)
         if not rows and not self.base.stat(layout.MANIFEST):
             return
         parents = {row.parent_pid for row in rows}

@@ -80,7 +80,7 @@ class Housekeeper:
         self._may_write = min((limit for limit in limits if limit), default=1 << 40) // 32
         try:
             self._catalog.refresh()
-            self.used_bytes = used_bytes(self._catalog.holdings.values())
+            self.used_bytes = used_bytes(self._catalog.usages.values())
             if budget:
                 pruned = prune(self._catalog, self._fitted(budget, room, self.used_bytes))
                 self.used_bytes = pruned.kept_bytes

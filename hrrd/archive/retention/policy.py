@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from hrrd.archive.files.folder import Folder, describe
 from hrrd.archive.format import layout
-from hrrd.archive.retention.catalog import Catalog, Holding, Piece, inspect
+from hrrd.archive.retention.catalog import Catalog, FolderUsage, PrunableUnit, inspect
 from hrrd.errors import NewerFormatError
 
 FAIR_SHARE = 0.25
-Victim = tuple[Holding, Piece]
+Victim = tuple[FolderUsage, PrunableUnit]
 
 
 @dataclass(frozen=True)
@@ -34,43 +34,41 @@ class Pruned:
     problems: list[str] = field(default_factory=list)
 
 
-def used_bytes(holdings: Iterable[Holding]) -> int:
-    return sum(piece.size for holding in holdings for piece in holding.pieces if not piece.pinned)
+def used_bytes(usages: Iterable[FolderUsage]) -> int:
+    return sum(unit.size for usage in usages for unit in usage.units if not unit.pinned)
 
 
-def choose_victims(holdings: Iterable[Holding], budget: Budget, now_wall_ns: int) -> list[Victim]:
-    """The pieces to remove, a folder's segments always before the folder itself."""
-    holdings = list(holdings)
+def choose_victims(usages: Iterable[FolderUsage], budget: Budget, now_wall_ns: int) -> list[Victim]:
+    """The units to remove, a folder's segments always before the folder itself."""
+    usages = list(usages)
     cutoff = -1 if budget.max_age_ns is None else now_wall_ns - budget.max_age_ns
-    if _is_within(holdings, budget, cutoff):
+    if _is_within(usages, budget, cutoff):
         return []
-    pieces: list[Victim] = []
-    for holding in holdings:
+    units: list[Victim] = []
+    for usage in usages:
         newest = 0
-        for piece in holding.pieces:
-            newest = max(newest, piece.last_wall_ns)  # keeps a folder's order even if the clock was set back
-            if not piece.pinned:
-                pieces.append((holding, piece if piece.last_wall_ns == newest else piece._replace(last_wall_ns=newest)))
-    pieces.sort(key=lambda victim: victim[1].last_wall_ns)
-    gone = {at for at, victim in enumerate(pieces) if victim[1].last_wall_ns < cutoff and _is_removable(victim)}
+        for unit in usage.units:
+            newest = max(newest, unit.last_wall_ns)  # keeps a folder's order even if the clock was set back
+            if not unit.pinned:
+                units.append((usage, unit if unit.last_wall_ns == newest else unit._replace(last_wall_ns=newest)))
+    units.sort(key=lambda victim: victim[1].last_wall_ns)
+    gone = {at for at, victim in enumerate(units) if victim[1].last_wall_ns < cutoff and _is_removable(victim)}
     if budget.max_processes is not None:
-        folders = {at: 1 for at, (_, piece) in enumerate(pieces) if piece.segment is None and at not in gone}
-        names = {pieces[at][0].name for at in _evict_fairly(pieces, folders, budget.max_processes)}
-        gone |= {at for at, (holding, _) in enumerate(pieces) if holding.name in names}
+        folders = {at: 1 for at, (_, unit) in enumerate(units) if unit.segment is None and at not in gone}
+        names = {units[at][0].name for at in _evict_fairly(units, folders, budget.max_processes)}
+        gone |= {at for at, (usage, _) in enumerate(units) if usage.name in names}
     if budget.max_bytes is not None:
-        sizes = {at: piece.size for at, (_, piece) in enumerate(pieces) if at not in gone}
-        gone |= _evict_fairly(pieces, sizes, budget.max_bytes)
-    return [pieces[at] for at in sorted(gone)]
+        sizes = {at: unit.size for at, (_, unit) in enumerate(units) if at not in gone}
+        gone |= _evict_fairly(units, sizes, budget.max_bytes)
+    return [units[at] for at in sorted(gone)]
 
 
-def _is_within(holdings: list[Holding], budget: Budget, cutoff_wall_ns: int) -> bool:
+def _is_within(usages: list[FolderUsage], budget: Budget, cutoff_wall_ns: int) -> bool:
     """The usual case, found without sorting."""
     return (
-        (budget.max_processes is None or len(holdings) <= budget.max_processes)
-        and (budget.max_bytes is None or used_bytes(holdings) <= budget.max_bytes)
-        and all(
-            piece.last_wall_ns >= cutoff_wall_ns or piece.pinned for holding in holdings for piece in holding.pieces
-        )
+        (budget.max_processes is None or len(usages) <= budget.max_processes)
+        and (budget.max_bytes is None or used_bytes(usages) <= budget.max_bytes)
+        and all(unit.last_wall_ns >= cutoff_wall_ns or unit.pinned for usage in usages for unit in usage.units)
     )
 
 
@@ -78,21 +76,21 @@ def _is_removable(victim: Victim) -> bool:
     return victim[1].segment is not None or not victim[0].in_use
 
 
-def _evict_fairly(pieces: list[Victim], costs: dict[int, int], limit: int) -> set[int]:
+def _evict_fairly(units: list[Victim], costs: dict[int, int], limit: int) -> set[int]:
     """Oldest first among the workloads that hold more than a fair share; only then among all."""
     total = sum(costs.values())
     usage: Counter[str] = Counter()
     for at, cost in costs.items():
-        usage[pieces[at][0].workload] += cost
+        usage[units[at][0].workload] += cost
     if total <= limit:
         return set()
-    candidates = [at for at in costs if _is_removable(pieces[at])]
+    candidates = [at for at in costs if _is_removable(units[at])]
     gone: set[int] = set()
     for share in (limit * FAIR_SHARE, -1):
         for at in candidates:
             if total <= limit:
                 break
-            workload = pieces[at][0].workload
+            workload = units[at][0].workload
             if at not in gone and usage[workload] > share:
                 gone.add(at)
                 usage[workload] -= costs[at]
@@ -102,13 +100,13 @@ def _evict_fairly(pieces: list[Victim], costs: dict[int, int], limit: int) -> se
 
 def prune(catalog: Catalog, budget: Budget, *, dry_run: bool = False) -> Pruned:
     """Apply a budget to a catalog that has just been refreshed."""
-    result = Pruned(kept_bytes=used_bytes(catalog.holdings.values()))
-    by_folder: dict[str, list[Piece]] = defaultdict(list)
-    for holding, piece in choose_victims(catalog.holdings.values(), budget, time.time_ns()):
-        by_folder[holding.name].append(piece)
-    for name, pieces in by_folder.items():
+    result = Pruned(kept_bytes=used_bytes(catalog.usages.values()))
+    by_folder: dict[str, list[PrunableUnit]] = defaultdict(list)
+    for usage, unit in choose_victims(catalog.usages.values(), budget, time.time_ns()):
+        by_folder[usage.name].append(unit)
+    for name, units in by_folder.items():
         try:
-            removed = pieces if dry_run else _remove(catalog, name, pieces)
+            removed = units if dry_run else _remove(catalog, name, units)
         except FileNotFoundError:  # someone else has pruned it
             continue
         except NewerFormatError as error:
@@ -117,34 +115,34 @@ def prune(catalog: Catalog, budget: Budget, *, dry_run: bool = False) -> Pruned:
         except OSError as error:
             result.problems.append(describe(error, name))
             continue
-        result.segments += sum(piece.segment is not None for piece in removed)
-        result.processes += sum(piece.segment is None for piece in removed)
-        result.freed_bytes += sum(piece.size for piece in removed)
+        result.segments += sum(unit.segment is not None for unit in removed)
+        result.processes += sum(unit.segment is None for unit in removed)
+        result.freed_bytes += sum(unit.size for unit in removed)
     result.kept_bytes -= result.freed_bytes
     return result
 
 
-def _remove(catalog: Catalog, name: str, pieces: list[Piece]) -> list[Piece]:
-    planned = catalog.holdings[name]
+def _remove(catalog: Catalog, name: str, units: list[PrunableUnit]) -> list[PrunableUnit]:
+    planned = catalog.usages[name]
     with catalog.base.child(name) as folder:
         # Since the plan was made, the folder may have been pinned, resumed or replaced.
         current = inspect(folder, name)
         if current.stamp[0] != planned.stamp[0]:
             return []
-        unpinned = {piece.segment for piece in current.pieces if not piece.pinned}
-        pieces = [piece for piece in pieces if piece.segment in unpinned]
-        _remove_segments(folder, pieces)
-        if any(piece.segment is None for piece in pieces) and current.stamp == planned.stamp and folder.try_lock():
+        unpinned = {unit.segment for unit in current.units if not unit.pinned}
+        units = [unit for unit in units if unit.segment in unpinned]
+        _remove_segments(folder, units)
+        if any(unit.segment is None for unit in units) and current.stamp == planned.stamp and folder.try_lock():
             folder.empty()
             catalog.base.remove_if_empty(name)
-            del catalog.holdings[name]
-            return pieces
-        catalog.holdings[name] = inspect(folder, name)
-    return [piece for piece in pieces if piece.segment]
+            del catalog.usages[name]
+            return units
+        catalog.usages[name] = inspect(folder, name)
+    return [unit for unit in units if unit.segment]
 
 
-def _remove_segments(folder: Folder, pieces: list[Piece]) -> None:
-    if names := [str(piece.segment) for piece in pieces if piece.segment]:
+def _remove_segments(folder: Folder, units: list[PrunableUnit]) -> None:
+    if names := [str(unit.segment) for unit in units if unit.segment]:
         with folder.child(layout.SEGMENTS) as segments:
             for name in names:
                 segments.unlink(name)

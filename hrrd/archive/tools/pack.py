@@ -27,14 +27,14 @@ from hrrd.archive.format.layout import SegmentName
 from hrrd.archive.format.segment import SampleRows, Segment
 from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import FOREVER, Window
-from hrrd.archive.read.process_reader import Source
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
-from hrrd.records import Batch, Counts, Frame, Reading, Sample, Stack, StackEnd, Wait, gap
+from hrrd.records import Batch, Counts, Frame, Reading, Stack, StackEnd, StackSample, Wait, gap
 
 _SLICE_ROWS = 8192
 
 
-def write_pack(sources: list[Source], window: Window, output: IO[bytes]) -> int:
+def write_pack(sources: list[ProcessReader], window: Window, output: IO[bytes]) -> int:
     """Gives the number of processes that had anything in the window. `output` need not be seekable."""
     seen: Counter[int] = Counter()
     with zipfile.ZipFile(output, "w") as packed:
@@ -47,7 +47,7 @@ def write_pack(sources: list[Source], window: Window, output: IO[bytes]) -> int:
                     and hrr.version
                     and _pack_hip_calls(packed, f"{folder}/{layout.EVENTS}", hrr, source.bounds(window))
                 ):
-                    folder = f"{folder}/{layout.SIDECAR}"
+                    folder = f"{folder}/{layout.INSIDE_HRR}"
             if source.entry.summary:
                 _pack_process(packed, folder, source, source.entry.summary, window)
             seen[source.entry.pid] += len(packed.filelist) > before
@@ -56,7 +56,7 @@ def write_pack(sources: list[Source], window: Window, output: IO[bytes]) -> int:
     return seen.total()
 
 
-def write_pack_file(sources: list[Source], window: Window, path: str) -> int:
+def write_pack_file(sources: list[ProcessReader], window: Window, path: str) -> int:
     """Into a new private file, which is removed again if that fails."""
     try:
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
@@ -94,7 +94,9 @@ def _pack_hip_calls(packed: zipfile.ZipFile, name: str, hrr: HrrFile, bounds: tu
     return True
 
 
-def _pack_process(packed: zipfile.ZipFile, folder: str, source: Source, summary: Summary, window: Window) -> None:
+def _pack_process(
+    packed: zipfile.ZipFile, folder: str, source: ProcessReader, summary: Summary, window: Window
+) -> None:
     process = replace(summary.process, hrr_path=None)
     last: tuple[SegmentEncoder, list[Packet]] | None = None
     first_ns = FOREVER
@@ -123,7 +125,9 @@ def _pack_process(packed: zipfile.ZipFile, folder: str, source: Source, summary:
             shutil.copyfileobj(file, copy)
 
 
-def _encode(source: Source, window: Window, command_line: str | None) -> Iterator[tuple[SegmentEncoder, list[Packet]]]:
+def _encode(
+    source: ProcessReader, window: Window, command_line: str | None
+) -> Iterator[tuple[SegmentEncoder, list[Packet]]]:
     last_ns = None
     for segment in source.segments(window):
         head = replace(segment.head, process=replace(segment.head.process, hrr_path=None, command_line=command_line))
@@ -157,9 +161,9 @@ def _batches(segment: Segment) -> Iterator[Batch]:
     def rows(start: int, *columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
         return zip(*(column[start : start + _SLICE_ROWS].tolist() for column in columns), strict=True)
 
-    def samples(start: int, of: SampleRows) -> list[Sample]:
+    def samples(start: int, of: SampleRows) -> list[StackSample]:
         return [
-            Sample(time_ns, known.thread(thread), stack_of(node, end), weight, deltas)
+            StackSample(time_ns, known.thread(thread), stack_of(node, end), weight, deltas)
             for time_ns, thread, node, weight, end, *deltas in rows(start, *of[:4], of.end, *of.deltas)
         ]
 

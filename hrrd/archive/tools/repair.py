@@ -28,7 +28,7 @@ def as_its_owner(root: Folder, route: tuple[str, ...]) -> Iterator[Folder]:
     with contextlib.ExitStack() as stack:
         folder = root
         for name in route or (".",):
-            if name == layout.SIDECAR and folder.stat(layout.HRR_SIGNATURE):
+            if name == layout.INSIDE_HRR and folder.stat(layout.HRR_SIGNATURE):
                 raise ArchiveError(f"{folder.path} is signed, and any change would void the signature")
             folder = stack.enter_context(folder.child(name))
         found = os.fstat(folder.fd)

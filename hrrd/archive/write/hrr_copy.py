@@ -6,7 +6,7 @@ import logging
 import time
 
 from hrrd.archive.files.folder import describe
-from hrrd.archive.write.hrr_folder import HrrSearch, Sidecar
+from hrrd.archive.write.hrr_folder import HrrFolder, HrrSearch
 from hrrd.archive.write.syncer import Syncer
 from hrrd.archive.write.writer import WriterOptions
 from hrrd.records import Batch, CaptureInfo, Note, ProcessInfo
@@ -16,13 +16,13 @@ log = logging.getLogger(__name__)
 _EAGER_S = 5.0  # a short program's marker comes and goes between two rounds
 
 
-class Mirror:
+class HrrCopy:
     """No failure here reaches the process's own archive, other than as a note."""
 
     def __init__(self, capture: CaptureInfo) -> None:
         self.path: str | None = None
         self._capture = capture
-        self._sidecar: Sidecar | None = None
+        self._hrr_folder: HrrFolder | None = None
         self._eager_until_s = 0.0
         self._is_over = self._has_complained = False
 
@@ -46,36 +46,36 @@ class Mirror:
             return None
         self._eager_until_s = self._eager_until_s or time.monotonic() + _EAGER_S
         try:
-            if self._sidecar is None:
-                self._sidecar = Sidecar.join(search, process, capture, options, syncer)
-                if self._sidecar is None:
+            if self._hrr_folder is None:
+                self._hrr_folder = HrrFolder.join(search, process, capture, options, syncer)
+                if self._hrr_folder is None:
                     return None
-                self.path = self._sidecar.path
+                self.path = self._hrr_folder.path
                 log.info("Joined HRR's capture in %s", self.path)
-            if self._sidecar.is_active():
-                self._sidecar.write(batches, process)
+            if self._hrr_folder.is_active():
+                self._hrr_folder.write(batches, process)
                 return None
         except OSError as error:
             return self._fail(error)
         return self.finish(batches, Note(time.monotonic_ns(), "end", {"reason": "detached"}))
 
     def finish(self, batches: list[Batch], end: Note) -> Note | None:
-        if self._sidecar:
+        if self._hrr_folder:
             try:
-                self._sidecar.finish(batches, end)
+                self._hrr_folder.finish(batches, end)
             except OSError as error:
                 return self._fail(error)
-            self._sidecar, self._is_over = None, True
+            self._hrr_folder, self._is_over = None, True
         return None
 
     def abort(self) -> None:
-        if self._sidecar:
-            self._sidecar.abort()
-            self._sidecar, self._is_over = None, True
+        if self._hrr_folder:
+            self._hrr_folder.abort()
+            self._hrr_folder, self._is_over = None, True
 
     def _fail(self, error: OSError) -> Note | None:
         """A join that was refused is tried again, as the process may change its user; it is reported once."""
-        was_joined = self._sidecar is not None
+        was_joined = self._hrr_folder is not None
         self.abort()
         if self._has_complained and not was_joined:
             return None

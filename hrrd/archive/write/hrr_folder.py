@@ -55,7 +55,7 @@ def _open_live_folder(base_path: str, search: HrrSearch, process: ProcessInfo) -
     return None
 
 
-class Sidecar:
+class HrrFolder:
     """Everything is done as the target's user, and nothing outside `hrrd/` is written."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Sidecar:
             with self._as_target():
                 start_ns = time.monotonic_ns()
                 options = replace(options, reserve=BESIDE_HRR, hrr_version=self._upstream_version())
-                self._writer = ProcessWriter(folder, layout.SIDECAR, process, capture, start_ns, options, syncer)
+                self._writer = ProcessWriter(folder, layout.INSIDE_HRR, process, capture, start_ns, options, syncer)
         except OSError:
             folder.close()
             raise
@@ -81,7 +81,7 @@ class Sidecar:
     @classmethod
     def join(
         cls, search: HrrSearch, process: ProcessInfo, capture: CaptureInfo, options: WriterOptions, syncer: Syncer
-    ) -> Sidecar | None:
+    ) -> HrrFolder | None:
         """None while HRR is not capturing the process; OSError if it may be, and cannot be joined."""
         refusals = []
         for base in search.bases:
@@ -111,7 +111,7 @@ class Sidecar:
             self._writer.flush()
 
     def finish(self, batches: list[Batch], end: Note) -> None:
-        """Close the sidecar, unless HRR has signed the folder: any change would then void the signature."""
+        """Close our folder, unless HRR has signed the folder: any change would then void the signature."""
         with self._as_target():
             if self._folder.stat(layout.HRR_SIGNATURE):
                 self._writer.let_go()
@@ -132,7 +132,7 @@ class Sidecar:
         return acting_as(self._search.uid, self._search.gid)
 
     def _upstream_version(self) -> int:
-        """hrr-playback reads only its own version, so the sidecar takes that of the capture beside it."""
+        """hrr-playback reads only its own version, so our folder takes that of the capture beside it."""
         with contextlib.suppress(OSError), self._folder.stream(layout.EVENTS) as file:
             header = file.read(framing.FILE_HEADER.size)
             if len(header) == framing.FILE_HEADER.size:

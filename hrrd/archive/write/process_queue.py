@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from hrrd.archive.files import blobs
 from hrrd.archive.files.folder import NO_SPACE, Folder, describe
 from hrrd.archive.format import layout
-from hrrd.archive.write.hrr_copy import Mirror
+from hrrd.archive.write.hrr_copy import HrrCopy
 from hrrd.archive.write.hrr_folder import HrrSearch
 from hrrd.archive.write.syncer import Syncer
 from hrrd.archive.write.writer import NAMES_PATIENCE_NS, ProcessWriter, WriterOptions
@@ -52,7 +52,7 @@ class _Dropped:
         return Batch(counts=list(self.counts.values()), notes=[*self.notes, missing], capture=self.capture)
 
 
-class Outlet:
+class ProcessQueue:
     """The first group of methods is for the capture, and never waits. `service` is for the store's thread."""
 
     def __init__(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> None:
@@ -71,7 +71,7 @@ class Outlet:
         self._end_deadline_ns = 0
         self._lock_deadline_s = 0.0
         self._writer: ProcessWriter | None = None
-        self._mirror = Mirror(capture)
+        self._hrr_copy = HrrCopy(capture)
 
     @property
     def is_closed(self) -> bool:
@@ -80,7 +80,7 @@ class Outlet:
     @property
     def is_urgent(self) -> bool:
         """Whether to come back soon: to finish, to get the folder, or to catch HRR's marker."""
-        return not self.is_done and (self.is_closed or self._writer is None or self._mirror.is_eager)
+        return not self.is_done and (self.is_closed or self._writer is None or self._hrr_copy.is_eager)
 
     @property
     def waiting_rows(self) -> int:
@@ -144,7 +144,7 @@ class Outlet:
             self.is_done, self._batches, self._dropped = True, [], None
         if self._writer:
             self._writer.abort()
-        self._mirror.abort()
+        self._hrr_copy.abort()
 
     def _write(self, writer: ProcessWriter, syncer: Syncer) -> None:
         if self.problem:
@@ -159,15 +159,15 @@ class Outlet:
         if command_line:
             self._command_line_blob = writer.add_blob(command_line)
         process = self.process
-        if note := self._mirror.copy(batches, self.hrr, process, writer.options, syncer):
+        if note := self._hrr_copy.copy(batches, self.hrr, process, writer.options, syncer):
             writer.add(Batch(notes=[note]))
-        if self._mirror.path or self._command_line_blob:
-            process = replace(process, hrr_path=self._mirror.path, command_line=self._command_line_blob)
+        if self._hrr_copy.path or self._command_line_blob:
+            process = replace(process, hrr_path=self._hrr_copy.path, command_line=self._command_line_blob)
         writer.describe(process)
         try:
             writer.flush()
             if end and (not writer.awaits_names or time.monotonic_ns() > self._end_deadline_ns):
-                self._mirror.finish([], end)
+                self._hrr_copy.finish([], end)
                 writer.finish(end)
                 self.is_done = True
         finally:

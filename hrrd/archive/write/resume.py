@@ -22,7 +22,7 @@ _LOCK_PATIENCE_S = 0.02  # a reader holds the lock for an instant
 
 
 @dataclass
-class Claim:
+class LockedFolder:
     """A locked folder without an `events.bin`. `earlier` describes the same process's data in it, if any."""
 
     folder: Folder
@@ -38,7 +38,7 @@ def lock(folder: Folder) -> None:
         time.sleep(0.005)
 
 
-def claim_folder(parent: Folder, name: str, process: ProcessId) -> Claim:
+def claim_folder(parent: Folder, name: str, process: ProcessId) -> LockedFolder:
     is_new = parent.make(name)
     folder = None
     try:
@@ -59,7 +59,7 @@ def claim_folder(parent: Folder, name: str, process: ProcessId) -> Claim:
     except OSError:
         abandon(parent, name, folder, is_new)
         raise
-    return Claim(folder, earlier, is_new)
+    return LockedFolder(folder, earlier, is_new)
 
 
 def create_marker(folder: Folder, process: ProcessId) -> None:

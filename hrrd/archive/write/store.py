@@ -13,7 +13,7 @@ from hrrd.archive.files.space import disk_size
 from hrrd.archive.format import layout
 from hrrd.archive.retention.housekeeper import Housekeeper
 from hrrd.archive.retention.policy import Budget
-from hrrd.archive.write.process_queue import Outlet
+from hrrd.archive.write.process_queue import ProcessQueue
 from hrrd.archive.write.syncer import Syncer
 from hrrd.archive.write.writer import WriterOptions
 from hrrd.errors import ArchiveError
@@ -56,8 +56,8 @@ class Store:
         self._disk_bytes = disk_size(self._base) or 2**63
         self._syncer = Syncer()
         self._housekeeper = Housekeeper(self._base, budget, self._options.reserve)
-        self._outlets: dict[Outlet, None] = {}
-        self._holders: dict[int, Outlet] = {}
+        self._queues: dict[ProcessQueue, None] = {}
+        self._folder_owners: dict[int, ProcessQueue] = {}
         self._waiting_rows = 0
         self._no_space: str | None = None
         self._closing = False
@@ -80,28 +80,28 @@ class Store:
         self._housekeeper.budget = budget
         self._housekeeper.notice(pressing=True)
 
-    def open(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> Outlet:
-        outlet = Outlet(process, capture, start_ns)
-        self._outlets[outlet] = None
-        return outlet
+    def open(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> ProcessQueue:
+        queue = ProcessQueue(process, capture, start_ns)
+        self._queues[queue] = None
+        return queue
 
-    def put(self, outlet: Outlet, batch: Batch) -> None:
+    def put(self, queue: ProcessQueue, batch: Batch) -> None:
         has_room = self._waiting_rows < MAX_WAITING_ROWS
-        outlet.put(batch, has_room=has_room)
+        queue.put(batch, has_room=has_room)
         if has_room:
             self._waiting_rows += len(batch)
         else:
             self.dropped_samples += len(batch.samples) + len(batch.python_samples) + len(batch.waits)
 
-    def finish(self, outlet: Outlet, end: Note) -> None:
-        outlet.close(end)
+    def finish(self, queue: ProcessQueue, end: Note) -> None:
+        queue.close(end)
 
     def wake(self) -> None:
         """Start on what has been put; until then it waits, so that one round of work serves many processes."""
         self._wake.set()
 
     def close(self) -> None:
-        """Write everything out. Every outlet must have been finished."""
+        """Write everything out. Every queue must have been finished."""
         self._closing = True
         self._wake.set()
         self._thread.join()
@@ -110,29 +110,29 @@ class Store:
         self._base.close()
 
     def _run(self) -> None:
-        urgent: list[Outlet] = []
+        urgent: list[ProcessQueue] = []
         next_round_s = time.monotonic() + _IDLE_INTERVAL_S
-        while not self._closing or self._outlets:
+        while not self._closing or self._queues:
             woken = self._wake.wait(_URGENT_INTERVAL_S if urgent or self._closing else _IDLE_INTERVAL_S)
             if woken or self._closing or time.monotonic() >= next_round_s:
                 self._wake.clear()
                 next_round_s = time.monotonic() + _IDLE_INTERVAL_S
-                urgent = self._round(list(self._outlets))
+                urgent = self._round(list(self._queues))
             else:
                 urgent = self._round(urgent)
 
-    def _round(self, outlets: list[Outlet]) -> list[Outlet]:
-        """Serve some outlets, and give those that should not wait for the next round."""
+    def _round(self, queues: list[ProcessQueue]) -> list[ProcessQueue]:
+        """Serve some queues, and give those that should not wait for the next round."""
         options, before = self._fitted_options(), self.bytes_written
-        problems = [problem for outlet in outlets if (problem := self._service(outlet, options))]
-        self._waiting_rows = sum([outlet.waiting_rows for outlet in list(self._outlets)])
+        problems = [problem for queue in queues if (problem := self._service(queue, options))]
+        self._waiting_rows = sum([queue.waiting_rows for queue in list(self._queues)])
         self._housekeeper.notice(self.bytes_written - before, pressing=bool(problems) and not self._no_space)
         if problems and not self._no_space:
             log.warning("Writing paused until there is room: %s", problems[0])
         elif self._no_space and not problems and not self._closing:
             log.warning("Writing resumed in %s", self.path)
         self._no_space = problems[0] if problems else None
-        return [] if problems else [outlet for outlet in outlets if outlet.is_urgent]
+        return [] if problems else [queue for queue in queues if queue.is_urgent]
 
     def _fitted_options(self) -> WriterOptions:
         """Only sealed segments can be pruned, so those being written must stay a small part of each budget."""
@@ -140,34 +140,34 @@ class Store:
         if budget is None:
             return options
         max_bytes = min(budget.max_bytes or self._disk_bytes, self._disk_bytes)
-        size = min(options.segment_bytes, max(_MIN_SEGMENT_BYTES, max_bytes // max(16, 4 * len(self._outlets))))
+        size = min(options.segment_bytes, max(_MIN_SEGMENT_BYTES, max_bytes // max(16, 4 * len(self._queues))))
         age_ns = min(options.segment_ns, max(10**9, (budget.max_age_ns or 2**63) // 8))
         if (size, age_ns) == (options.segment_bytes, options.segment_ns):
             return options
         return replace(options, segment_bytes=size, segment_ns=age_ns)
 
-    def _service(self, outlet: Outlet, options: WriterOptions) -> str | None:
-        """Gives the problem if the outlet is waiting for space."""
-        pid, before = outlet.process.id.pid, outlet.bytes_written
-        holder = self._holders.setdefault(pid, outlet)
-        if holder is not outlet and holder.is_closed:  # the pid's last owner still has the folder
-            holder.stop_waiting()
-            return holder.problem
+    def _service(self, queue: ProcessQueue, options: WriterOptions) -> str | None:
+        """Gives the problem if the queue is waiting for space."""
+        pid, before = queue.process.id.pid, queue.bytes_written
+        folder_owner = self._folder_owners.setdefault(pid, queue)
+        if folder_owner is not queue and folder_owner.is_closed:  # the pid's last owner still has the folder
+            folder_owner.stop_waiting()
+            return folder_owner.problem
         try:
-            outlet.service(self._base, options, self._syncer)
+            queue.service(self._base, options, self._syncer)
         except Exception as error:  # a fault in one capture must not stop the others
             log.debug("Unexpected failure", exc_info=True)
-            outlet.problem = describe(error) if isinstance(error, OSError) else f"internal error: {error!r}"
-            outlet.give_up()
-        hopeless = self._closing or (outlet.is_closed and self._waiting_rows >= MAX_WAITING_ROWS)
-        if outlet.problem and not outlet.is_done and hopeless:
-            outlet.give_up()
-        self.bytes_written += outlet.bytes_written - before
-        if not outlet.is_done:
-            return outlet.problem
-        self.failures += outlet.problem is not None
-        del self._outlets[outlet]
-        if holder is outlet:
-            del self._holders[pid]
+            queue.problem = describe(error) if isinstance(error, OSError) else f"internal error: {error!r}"
+            queue.give_up()
+        hopeless = self._closing or (queue.is_closed and self._waiting_rows >= MAX_WAITING_ROWS)
+        if queue.problem and not queue.is_done and hopeless:
+            queue.give_up()
+        self.bytes_written += queue.bytes_written - before
+        if not queue.is_done:
+            return queue.problem
+        self.failures += queue.problem is not None
+        del self._queues[queue]
+        if folder_owner is queue:
+            del self._folder_owners[pid]
         self._housekeeper.notice(index_changed=True)
         return None

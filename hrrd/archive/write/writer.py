@@ -37,7 +37,7 @@ class WriterOptions:
     hrr_version: int = framing.HRR_VERSION
 
 
-class _Unnamed(NamedTuple):
+class _SegmentAwaitingNames(NamedTuple):
     """A segment that was sealed before all its functions had names."""
 
     name: str
@@ -71,7 +71,7 @@ class ProcessWriter:
         self.options = options
         self._process, self._capture, self._syncer = process, capture, syncer
         self._waiting: deque[Batch] = deque()
-        self._unnamed: list[_Unnamed] = []
+        self._unnamed: list[_SegmentAwaitingNames] = []
         self._sealed_bytes = self._synced_size = 0
         self._synced_ns = time.monotonic_ns()
         self._unsynced_folders = ["..", "."]  # a new name reaches the disk only with the folder that holds it
@@ -229,7 +229,7 @@ class ProcessWriter:
             name = seal(self.folder, encoder.first_ns, encoder.last_ns, encoder.head.wall_offset_ns)
             self._unsynced_folders = sorted({*self._unsynced_folders, layout.SEGMENTS, "."})
             if encoder.awaits_names:
-                self._unnamed.append(_Unnamed(name, encoder, file, now_ns + NAMES_PATIENCE_NS))
+                self._unnamed.append(_SegmentAwaitingNames(name, encoder, file, now_ns + NAMES_PATIENCE_NS))
         self._start_segment()
         self._sealed_bytes += file.size
         self._sealing, self._synced_size = False, 0

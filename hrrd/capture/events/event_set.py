@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.events.plan import Plan
-from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.rings.ring_set import RingSet
 from hrrd.capture.strategies.unattributed import SHORT_LIVED, Remainder
 from hrrd.errors import PerfError
 from hrrd.perf import Attr, Event, parse_event
@@ -44,8 +44,8 @@ class Origin(NamedTuple):
 class Wiring:
     """What all attachments share. An id is kept for a while after its event, whose records may still be unread."""
 
-    rings: Rings
-    descriptors: Descriptors
+    rings: RingSet
+    descriptors: FdBudget
     origins: dict[int, Origin] = field(default_factory=dict)
     retired: deque[tuple[int, list[int]]] = field(default_factory=deque)
 

@@ -18,7 +18,7 @@ def raise_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-class Descriptors:
+class FdBudget:
     def __init__(self) -> None:
         self.used = 0
         self.set_budget(None)

@@ -10,9 +10,9 @@ import struct
 import subprocess
 import sys
 
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
-from hrrd.capture.rings.ring_set import Rings
+from hrrd.capture.rings.ring_set import RingSet
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import Procfs, process_cpu_ns
 from hrrd.perf import Decoder, Event, Mmap, RecordType, parse_event
@@ -39,8 +39,8 @@ def kernel_hides_mappings() -> bool:
     return False
 
 
-class Bystanders:
-    def __init__(self, descriptors: Descriptors) -> None:
+class HostMappingCache:
+    def __init__(self, descriptors: FdBudget) -> None:
         self._descriptors = descriptors
         self.ids: set[int] = set()
         self._attr = parse_event("dummy:u").attr(sample_type=COMMON_SAMPLE_TYPE, **COMMON_FIELDS, **SIDE_BAND)
@@ -49,7 +49,7 @@ class Bystanders:
         self._records: dict[int, tuple[bytes, ...]] = {}
         self._leaving: set[int] = set()
 
-    def open(self, rings: Rings) -> None:
+    def open(self, rings: RingSet) -> None:
         """Call it again when a CPU has come online. Raises PerfError."""
         old, self._events = self._events, []
         try:

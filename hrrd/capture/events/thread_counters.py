@@ -27,7 +27,7 @@ def _layout(plan: Plan) -> list[tuple[bool, list[tuple[int, EventSpec]]]]:
     return [(key[0], members) for key, members in layout.items()]
 
 
-class Meter:
+class ThreadCounters:
     def __init__(self, plan: Plan, tid: int, *, on_exec: bool = False) -> None:
         self.enabled_ns = self.running_ns = 0
         self._plan = plan

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hrrd.archive.write.process_queue import Outlet
+from hrrd.archive.write.process_queue import ProcessQueue
 from hrrd.archive.write.store import Store
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.output.metadata import Describer
 from hrrd.capture.strategies.cgroup import CgroupAttachment
 from hrrd.capture.tasks.process import CapturedProcess
@@ -38,7 +38,7 @@ class Tally:
 class Filing:
     """`on_batch` sees each batch that goes to a folder, with the rows that were rolled up into it."""
 
-    def __init__(self, store: Store, describer: Describer, descriptors: Descriptors, *, roll_up: bool) -> None:
+    def __init__(self, store: Store, describer: Describer, descriptors: FdBudget, *, roll_up: bool) -> None:
         self.store = store
         self.tally = Tally()
         self.host_sources: list[SourceStatus] = []
@@ -46,7 +46,7 @@ class Filing:
         self.on_batch: Callable[[CapturedProcess, Batch], None] = lambda process, batch: None
         self._describer, self._descriptors, self._roll_up = describer, descriptors, roll_up
         self._allowance, self._allowance_ns = float(_FOLDER_BURST), 0
-        self._closing: dict[int, Outlet] = {}
+        self._closing: dict[int, ProcessQueue] = {}
 
     @property
     def has_room(self) -> bool:

@@ -13,7 +13,7 @@ from operator import itemgetter
 
 from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
 from hrrd.capture.rings.cpu_ring import COPY_BELOW, LARGEST_RECORD, WRITE_NS, CpuRing
-from hrrd.capture.rings.sample_runs import SAMPLE, Raw, Samples
+from hrrd.capture.rings.sample_runs import SAMPLE, Raw, SampleRun
 from hrrd.errors import PerfError
 from hrrd.perf import Event, Ring, parse_event
 
@@ -27,14 +27,14 @@ _header = struct.Struct("I2xH").unpack_from
 _time = itemgetter(0)
 
 
-def _only_samples(cpu: int, ring: Ring, length: int) -> Samples | None:
+def _only_samples(cpu: int, ring: Ring, length: int) -> SampleRun | None:
     area, start = ring.peek()[0], ring.position
     if _header(area, start)[1] >= COPY_BELOW:
         return None
-    return Samples.of(cpu, b"".join((area[start : start + length], area[: max(0, start + length - ring.size)])))
+    return SampleRun.of(cpu, b"".join((area[start : start + length], area[: max(0, start + length - ring.size)])))
 
 
-class Rings:
+class RingSet:
     """Make it on the main thread: each ring belongs to a dummy event there, which ends when that thread does.
 
     `overflowed` is set when a ring was found full. The kernel's own word of that comes only with its next record.
@@ -115,7 +115,7 @@ class Rings:
         if self._pages * mmap.PAGESIZE < RING_BYTES:
             self.shortage = f"the rings hold only {self._pages * mmap.PAGESIZE >> 10} KiB each, as {why}"
 
-    def drain(self, dispatch: Callable[[list[Raw]], None], dispatch_run: Callable[[Samples], None]) -> int:
+    def drain(self, dispatch: Callable[[list[Raw]], None], dispatch_run: Callable[[SampleRun], None]) -> int:
         """Dispatch the records from before this call, in order, and give the time that they reach up to.
 
         A sample can need a FORK or MMAP2 record from another ring. Whatever is older than the moment at
@@ -167,7 +167,7 @@ class Rings:
             time.sleep(2 * WRITE_NS / 1e9)
         return is_needed
 
-    def _stretches(self, taken: list[tuple[int, CpuRing, int]], others: list[Raw]) -> list[Samples]:
+    def _stretches(self, taken: list[tuple[int, CpuRing, int]], others: list[Raw]) -> list[SampleRun]:
         if sum(length for _, _, length in taken) < _MANY_BYTES * len(taken) or self.for_waits:
             return []
         stretches = []

@@ -16,7 +16,7 @@ SAMPLE = RecordType.SAMPLE.value
 _ID, _TASK, TIME = 1, 3, 4  # words of a sample
 
 
-class Samples:
+class SampleRun:
     """Samples that follow each other in one CPU's ring. `bounds` has the word at which each starts, and the end."""
 
     def __init__(self, cpu: int, data: bytes, bounds: list[int]) -> None:
@@ -25,7 +25,7 @@ class Samples:
         self._pick = itemgetter(*bounds[:-1]) if len(bounds) > 2 else lambda words: [words[at] for at in bounds[:-1]]
 
     @classmethod
-    def of(cls, cpu: int, data: bytes) -> Samples | None:
+    def of(cls, cpu: int, data: bytes) -> SampleRun | None:
         """None if a record of another type is among them."""
         view, at, end, bounds = memoryview(data), 0, len(data) >> 3, [0]
         sizes, append = view.cast("H")[3::4], bounds.append
@@ -37,8 +37,8 @@ class Samples:
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def part(self, first: int, last: int | None = None) -> Samples:
-        return Samples(self.cpu, self._data, self._bounds[first : None if last is None else last + 1])
+    def part(self, first: int, last: int | None = None) -> SampleRun:
+        return SampleRun(self.cpu, self._data, self._bounds[first : None if last is None else last + 1])
 
     def column(self, word: int) -> Sequence[int]:
         column: Sequence[int] = self._pick(self._words[word:])
@@ -54,11 +54,11 @@ class Samples:
             (time_ns, self.cpu, SAMPLE, data) for time_ns, data in zip(self.column(TIME), self.tails(0), strict=True)
         ]
 
-    def split(self, time_ns: int) -> tuple[Samples, Samples]:
+    def split(self, time_ns: int) -> tuple[SampleRun, SampleRun]:
         cut = bisect.bisect_left(self._bounds, time_ns, hi=len(self), key=lambda at: self._words[at + TIME])
         return self.part(0, cut), self.part(cut)
 
-    def runs(self) -> Iterator[Samples]:
+    def runs(self) -> Iterator[SampleRun]:
         """Those of one thread and one event."""
         first = 0
         for _, run in groupby(zip(self.column(_ID), self.column(_TASK), strict=True)):

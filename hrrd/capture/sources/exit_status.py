@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.sources.memory import Vitals
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.exits import describe_status, status_by_pidfd, status_of_zombie
@@ -18,7 +18,7 @@ _REAP_PATIENCE_NS = 1_500_000_000
 
 
 class Endings:
-    def __init__(self, procfs: Procfs, descriptors: Descriptors, vitals: Vitals) -> None:
+    def __init__(self, procfs: Procfs, descriptors: FdBudget, vitals: Vitals) -> None:
         self._procfs, self._descriptors, self._vitals = procfs, descriptors, vitals
         self._pidfds: dict[CapturedProcess, int] = {}
 

@@ -18,10 +18,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.host.children import Child
+from hrrd.host.children import HelperProcess
 from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.host.syscalls import memfd_create
-from hrrd.records import Frame, Function, Module, Sample, SourceStatus, Stack, StackEnd, Thread
+from hrrd.records import Frame, Function, Module, SourceStatus, Stack, StackEnd, StackSample, Thread
 
 MAX_AT_ONCE = 16
 _WINDOW_S = 2
@@ -39,7 +39,7 @@ _NOT_INSTALLED = "this interpreter has no perf trampolines, and py-spy is not in
 
 @dataclass
 class _Window:
-    spy: Child
+    spy: HelperProcess
     output: int
     errors: int
     start_ns: int
@@ -115,7 +115,7 @@ class PySpy:
             files += [memfd_create("py-spy")]
             command = [self._program, "record", "--nonblocking", "--function", "--full-filenames", "-f", "speedscope"]
             command += ["-d", str(_WINDOW_S), "-r", str(rate), "-p", str(process.pid), "-o", "/dev/fd/3"]
-            spy = Child(command, {2: files[1], 3: files[0]})
+            spy = HelperProcess(command, {2: files[1], 3: files[0]})
         except OSError as error:
             for fd in files:
                 os.close(fd)
@@ -156,7 +156,7 @@ class PySpy:
         process.set_source(now_ns, SourceStatus(_SOURCE, "failed", reason))
 
 
-def _samples(found: Any, process: CapturedProcess, target: _Target, window: _Window, end_ns: int) -> list[Sample]:
+def _samples(found: Any, process: CapturedProcess, target: _Target, window: _Window, end_ns: int) -> list[StackSample]:
     if len(target.frames) > _MAX_FRAMES:
         target.frames = {}
     frames = []
@@ -173,5 +173,5 @@ def _samples(found: Any, process: CapturedProcess, target: _Target, window: _Win
             if places not in stacks:
                 stacks[places] = Stack(tuple(frames[place] for place in reversed(places)), StackEnd.COMPLETE)
             time_ns = window.start_ns + int((at + 0.5) * step_ns)
-            samples.append(Sample(time_ns, thread, stacks[places], 10**9 // window.rate, ()))
+            samples.append(StackSample(time_ns, thread, stacks[places], 10**9 // window.rate, ()))
     return samples

@@ -8,12 +8,12 @@ from itertools import repeat
 from operator import sub
 
 from hrrd.capture.events.event_set import Origin
-from hrrd.capture.rings.sample_runs import TIME, Samples
+from hrrd.capture.rings.sample_runs import TIME, SampleRun
 from hrrd.capture.sources.waits import Sighting
 from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.capture.tasks.thread import Ledger
+from hrrd.capture.tasks.thread import ThreadState
 from hrrd.perf.abi import Misc
-from hrrd.records import Sample, SourceStatus, StackEnd, Thread
+from hrrd.records import SourceStatus, StackEnd, StackSample, Thread
 from hrrd.stacks.client.unwinder import Unwinder, by_frame_pointers
 from hrrd.stacks.protocol import USER
 from hrrd.stacks.unwind.machines import NATIVE
@@ -39,7 +39,13 @@ class Sampler:
         self._keep_every = 1
 
     def on_sample(
-        self, process: CapturedProcess, ledger: Ledger, origin: Origin, time_ns: int, cpu: int, data: bytes | memoryview
+        self,
+        process: CapturedProcess,
+        ledger: ThreadState,
+        origin: Origin,
+        time_ns: int,
+        cpu: int,
+        data: bytes | memoryview,
     ) -> None:
         plan, stream = process.plan, ledger.streams.get(cpu)
         if stream and stream[0] != origin.leader:
@@ -90,9 +96,9 @@ class Sampler:
             # Without a callchain, the instruction pointer is a chain of one.
             chain = bytes((plan.has_callchains and data[offset + 8 :]) or data[16:24])
             stack = maps.stacks.get(chain) or maps.stack(chain)
-        process.batch.samples.append(_new(Sample, (time_ns, ledger.thread, stack, weight, deltas)))
+        process.batch.samples.append(_new(StackSample, (time_ns, ledger.thread, stack, weight, deltas)))
 
-    def on_run(self, process: CapturedProcess, ledger: Ledger, run: Samples) -> bool:
+    def on_run(self, process: CapturedProcess, ledger: ThreadState, run: SampleRun) -> bool:
         """The samples that follow one which `on_sample` kept. False if they must go there too, one by one."""
         plan, (leader, values), word = process.plan, ledger.streams[run.cpu], _BODY // 8
         if plan.unwinds or plan.is_watch or plan.period is None or not plan.has_callchains:
@@ -115,7 +121,7 @@ class Sampler:
         stacks = [known(chain) or maps.stack(chain) for chain in chains]
         ledger.weight += plan.period * len(run)
         rows = zip(run.column(TIME), repeat(ledger.thread), stacks, repeat(plan.period), deltas, strict=False)
-        process.batch.samples += map(_new, repeat(Sample), rows)
+        process.batch.samples += map(_new, repeat(StackSample), rows)
         return True
 
     def on_wait(self, process: CapturedProcess, data: bytes | memoryview) -> Sighting:
@@ -136,7 +142,7 @@ class Sampler:
             else:
                 process, time_ns, thread, weight, deltas = token
                 process.awaited -= 1
-                process.batch.samples.append(_new(Sample, (time_ns, thread, stack, weight, deltas)))
+                process.batch.samples.append(_new(StackSample, (time_ns, thread, stack, weight, deltas)))
         fullness = self.unwinder.fullness
         self._keep_every = next(every for level, every in _THINNING if fullness >= level)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass, field
 
-from hrrd.capture.tasks.thread import Ledger
+from hrrd.capture.tasks.thread import ThreadState
 from hrrd.records import Stack, Thread, Wait
 
 _UNKNOWN = Stack(())
@@ -43,30 +43,30 @@ class Waits:
     def __init__(self, period_ns: int) -> None:
         self.seen = self.estimated = 0
         self._period_ns = period_ns
-        self._states: dict[Ledger, _State] = {}
+        self._states: dict[ThreadState, _State] = {}
         self._rows: list[tuple[int, int, Thread, Sighting | None, int, bool]] = []
 
     @property
     def awaits_stacks(self) -> bool:
         return bool(self._rows)
 
-    def knows(self, ledger: Ledger) -> bool:
+    def knows(self, ledger: ThreadState) -> bool:
         return ledger in self._states
 
-    def start(self, ledger: Ledger, asleep_since_ns: int = 0) -> _State:
+    def start(self, ledger: ThreadState, asleep_since_ns: int = 0) -> _State:
         state = self._states[ledger] = _State(asleep_since_ns, asleep_since_ns, credit_ns=self._jitter())
         return state
 
-    def on_stack(self, ledger: Ledger, sighting: Sighting) -> None:
+    def on_stack(self, ledger: ThreadState, sighting: Sighting) -> None:
         if sighting.stack is not _UNKNOWN:
             (self._states.get(ledger) or self.start(ledger)).sighting = sighting
 
-    def on_out(self, ledger: Ledger, time_ns: int, preempted: bool) -> None:
+    def on_out(self, ledger: ThreadState, time_ns: int, preempted: bool) -> None:
         state = self._states.get(ledger) or self.start(ledger)
         state.out_ns = state.written_ns = time_ns
         state.preempted = preempted
 
-    def on_in(self, ledger: Ledger, time_ns: int) -> None:
+    def on_in(self, ledger: ThreadState, time_ns: int) -> None:
         state = self._states.get(ledger) or self.start(ledger)
         if state.out_ns:
             self._write(ledger, state, time_ns, is_over=True)
@@ -94,7 +94,7 @@ class Waits:
                 waits.append(Wait(time_ns, span_ns, thread, stack, weight_ns, preempted))
         return waits
 
-    def _write(self, ledger: Ledger, state: _State, time_ns: int, *, is_over: bool) -> None:
+    def _write(self, ledger: ThreadState, state: _State, time_ns: int, *, is_over: bool) -> None:
         # Lengths within a factor of four are alike.
         kind, sighting = (time_ns - state.out_ns).bit_length() & ~1 | state.preempted, state.sighting
         if sighting and is_over:

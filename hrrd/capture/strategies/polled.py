@@ -13,7 +13,7 @@ from operator import add, sub
 
 from hrrd.capture.strategies.unattributed import SHORT_LIVED, SHORT_LIVED_THREADS, Remainder
 from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.capture.tasks.thread import Ledger
+from hrrd.capture.tasks.thread import ThreadState
 from hrrd.capture.tasks.tracker import Tracker
 from hrrd.errors import PerfError
 from hrrd.host.procfs import Procfs, Stat, process_cpu_ns
@@ -31,7 +31,7 @@ class _Sums:
     children: Remainder
     beyond_totals: list[int]
     ended_children: list[int]
-    busy_at_ns: dict[Ledger, int] = field(default_factory=dict)
+    busy_at_ns: dict[ThreadState, int] = field(default_factory=dict)
 
 
 class Polling:
@@ -90,7 +90,7 @@ class Polling:
         self._sums.pop(process, None)
         self._exited.discard(process)
 
-    def _cover_busy(self, process: CapturedProcess, busy_at_ns: dict[Ledger, int], now_ns: int) -> None:
+    def _cover_busy(self, process: CapturedProcess, busy_at_ns: dict[ThreadState, int], now_ns: int) -> None:
         busy = [ledger for ledger in process.threads.values() if ledger.recent_ns >= _BUSY_NS and not ledger.exit_ns]
         had_none = not busy_at_ns
         busy_at_ns.update((ledger, now_ns) for ledger in busy if ledger in busy_at_ns)
@@ -104,7 +104,9 @@ class Polling:
             # No record has told what the threads without events mapped meanwhile, or of an exec.
             self._tracker.read_maps(process, now_ns, anew=had_none)
 
-    def _cover(self, process: CapturedProcess, waiting: list[Ledger], busy: dict[Ledger, int], now_ns: int) -> bool:
+    def _cover(
+        self, process: CapturedProcess, waiting: list[ThreadState], busy: dict[ThreadState, int], now_ns: int
+    ) -> bool:
         attachment, before = process.attachment, len(busy)
         for ledger in waiting:
             try:

@@ -13,7 +13,7 @@ from hrrd.capture.strategies.unattributed import SHORT_LIVED
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.cgroups import UNIFIED
 from hrrd.records import Note
-from hrrd.stacks.client.maps import AddressSpace, Files
+from hrrd.stacks.client.maps import AddressSpace, MappedFiles
 
 _FIRST_CGROUP_PID = 1 << 22  # above every real pid
 
@@ -24,7 +24,7 @@ def _has_content(host: CapturedProcess) -> bool:
 
 
 class StandIns:
-    def __init__(self, files: Files, describer: Describer, filing: Filing) -> None:
+    def __init__(self, files: MappedFiles, describer: Describer, filing: Filing) -> None:
         self._files, self._describer, self._filing = files, describer, filing
 
     def add_to(self, attachment: CgroupAttachment) -> None:

@@ -7,13 +7,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from operator import add
 
-from hrrd.archive.write.process_queue import Outlet
+from hrrd.archive.write.process_queue import ProcessQueue
 from hrrd.capture.events.event_set import Attachment
 from hrrd.capture.events.exit_records import WITHOUT_EXIT_RECORDS
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.sources.waits import Waits
-from hrrd.capture.tasks.thread import Ledger
-from hrrd.discovery.rules import Claim
+from hrrd.capture.tasks.thread import ThreadState
+from hrrd.discovery.rules import CaptureReason
 from hrrd.host.procfs import TICK_NS, Procfs, process_cpu_ns, ticks_at
 from hrrd.records import Batch, Counts, Note, SourceStatus, Thread
 from hrrd.stacks.client.maps import AddressSpace
@@ -40,15 +40,15 @@ class CapturedProcess:
     maps: AddressSpace
     start_ns: int
     parent: CapturedProcess | None = None
-    threads: dict[int, Ledger] = field(default_factory=dict)
+    threads: dict[int, ThreadState] = field(default_factory=dict)
     batch: Batch = field(default_factory=Batch)
     sources: dict[str, SourceStatus] = field(default_factory=dict)
     uid: int | None = None
     cgroups: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     workload: str = ""
-    claim: Claim | None = None
-    outlet: Outlet | None = None
+    claim: CaptureReason | None = None
+    outlet: ProcessQueue | None = None
     rollups: dict[str, Thread] = field(default_factory=dict)
     rolled_up: Counter[str] = field(default_factory=Counter)
     end: Note | None = None
@@ -96,11 +96,11 @@ class CapturedProcess:
         self.totals = [0] * len(self.plan.counters)
         self.waits = Waits(self.plan.wait_period_ns) if self.plan.follows_waits else None
 
-    def add_thread(self, tid: int, name: str, start_ns: int, covered_ns: int | None) -> Ledger:
-        ledger = self.threads[tid] = Ledger(Thread(tid, name), self.plan, start_ns, covered_ns)
+    def add_thread(self, tid: int, name: str, start_ns: int, covered_ns: int | None) -> ThreadState:
+        ledger = self.threads[tid] = ThreadState(Thread(tid, name), self.plan, start_ns, covered_ns)
         return ledger
 
-    def meet_thread(self, tid: int, procfs: Procfs, now_ns: int, covered_ns: int | None) -> Ledger:
+    def meet_thread(self, tid: int, procfs: Procfs, now_ns: int, covered_ns: int | None) -> ThreadState:
         """A thread whose birth no record told of. It counts from then, unless that was long before the capture."""
         stat = procfs.stat(self.pid, tid)
         ledger = self.add_thread(tid, stat.comm if stat else self.comm, now_ns, covered_ns)
@@ -109,7 +109,7 @@ class CapturedProcess:
             ledger.start_from(usage)
         return ledger
 
-    def retire(self, tid: int, now_ns: int, descriptors: Descriptors) -> None:
+    def retire(self, tid: int, now_ns: int, descriptors: FdBudget) -> None:
         """Take a thread's last counts and forget it."""
         ledger = self.threads.pop(tid)
         self.last_exit_ns = max(self.last_exit_ns, ledger.exit_ns or now_ns)
@@ -129,7 +129,7 @@ class CapturedProcess:
             self.batch.notes.append(Note(time_ns, "source", status._asdict()))
             self.needs_describing = True
 
-    def account(self, now_ns: int, procfs: Procfs, descriptors: Descriptors, *, last: bool = False) -> None:
+    def account(self, now_ns: int, procfs: Procfs, descriptors: FdBudget, *, last: bool = False) -> None:
         """Bring the totals up to date, and retire the threads that have exited.
 
         Threads that were quiet last time are read only if the others leave part of the process's time unexplained.
@@ -163,24 +163,24 @@ class CapturedProcess:
         elif quiet:
             self._has_unread = True
 
-    def give_meters(self, now_ns: int, procfs: Procfs, descriptors: Descriptors) -> None:
+    def give_meters(self, now_ns: int, procfs: Procfs, descriptors: FdBudget) -> None:
         """Sooner than `account` would, for where exit records cannot be relied on."""
         for ledger in self.threads.values():
             is_wanting = ledger.is_unread and not ledger.has_meter and ledger.exit_ns is None
             if is_wanting and now_ns - ledger.start_ns >= _METER_AFTER_NS:
                 self._catch_up(ledger, now_ns, procfs, descriptors)
 
-    def open_meters(self, now_ns: int, procfs: Procfs, descriptors: Descriptors) -> None:
+    def open_meters(self, now_ns: int, procfs: Procfs, descriptors: FdBudget) -> None:
         for ledger in self.threads.values():
             if not ledger.has_meter and ledger.exit_ns is None:
                 self._catch_up(ledger, now_ns, procfs, descriptors)
 
-    def _read(self, ledger: Ledger, now_ns: int, procfs: Procfs, descriptors: Descriptors | None) -> None:
+    def _read(self, ledger: ThreadState, now_ns: int, procfs: Procfs, descriptors: FdBudget | None) -> None:
         if not ledger.has_meter:
             self._catch_up(ledger, now_ns, procfs, descriptors)
         self.count(ledger.take(now_ns))
 
-    def _catch_up(self, ledger: Ledger, now_ns: int, procfs: Procfs, descriptors: Descriptors | None) -> None:
+    def _catch_up(self, ledger: ThreadState, now_ns: int, procfs: Procfs, descriptors: FdBudget | None) -> None:
         usage = procfs.thread_usage(self.pid, ledger.thread.tid)
         if usage is None:
             ledger.exit_ns = now_ns
@@ -189,7 +189,7 @@ class CapturedProcess:
         if descriptors:
             self.open_late_meter(ledger, procfs, descriptors)
 
-    def open_late_meter(self, ledger: Ledger, procfs: Procfs, descriptors: Descriptors) -> None:
+    def open_late_meter(self, ledger: ThreadState, procfs: Procfs, descriptors: FdBudget) -> None:
         """For a thread that procfs has stood in for so far. It runs on while the meter is being opened.
 
         What it does between our reading of procfs and of the meter is missed, so a slow reading is repeated.

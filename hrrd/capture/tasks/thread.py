@@ -17,9 +17,9 @@ import contextlib
 from collections.abc import Sequence
 from operator import add, sub
 
-from hrrd.capture.events.fd_budget import Descriptors
+from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.events.plan import Plan
-from hrrd.capture.events.thread_counters import Meter
+from hrrd.capture.events.thread_counters import ThreadCounters
 from hrrd.errors import PerfError
 from hrrd.host.procfs import ThreadUsage
 from hrrd.records import Counts, Thread
@@ -29,7 +29,7 @@ _QUIET_NS = 200_000
 _FASTEST_EVENT_NS = 50
 
 
-class Ledger:
+class ThreadState:
     """`covered_ns` is the time from which the thread surely has every event, or None if it may lack some."""
 
     def __init__(self, thread: Thread, plan: Plan, start_ns: int, covered_ns: int | None) -> None:
@@ -51,7 +51,7 @@ class Ledger:
         self._plan = plan
         self._zeros = [0] * len(plan.counters)
         self._totals = self._before_meter = self._origin = self._zeros
-        self._meter: Meter | None = None
+        self._meter: ThreadCounters | None = None
         self._final: dict[int, list[int]] = {}
         self._times = (0, 0)
         self._counted_until_ns = start_ns
@@ -84,20 +84,20 @@ class Ledger:
     def _since_origin(self, usage: ThreadUsage) -> list[int]:
         return list(map(sub, self._plan.from_procfs(*usage), self._origin))
 
-    def open_meter(self, descriptors: Descriptors, *, on_exec: bool = False) -> None:
+    def open_meter(self, descriptors: FdBudget, *, on_exec: bool = False) -> None:
         """Without room or permission for one, procfs goes on standing in for it."""
-        needed = Meter.descriptors(self._plan)
+        needed = ThreadCounters.descriptors(self._plan)
         if self._meter is None and needed and descriptors.has_room(needed, METER_SHARE):
             with contextlib.suppress(PerfError):
-                self._meter = Meter(self._plan, self.thread.tid, on_exec=on_exec)
+                self._meter = ThreadCounters(self._plan, self.thread.tid, on_exec=on_exec)
                 descriptors.take(needed)
                 self._before_meter = list(map(max, self._before_meter, self._sampled()))
 
-    def close(self, descriptors: Descriptors) -> None:
+    def close(self, descriptors: FdBudget) -> None:
         self.is_closed = True
         if self._meter:
             self._meter.close()
-            descriptors.give_back(Meter.descriptors(self._plan))
+            descriptors.give_back(ThreadCounters.descriptors(self._plan))
             self._meter = None
 
     def note_exit_record(self, cpu: int, values: dict[int, int], enabled_ns: int, running_ns: int) -> None:

@@ -6,8 +6,8 @@ import os
 import struct
 
 from hrrd.capture.events.event_set import Attachment, Wiring
-from hrrd.capture.events.host_mappings import Bystanders
-from hrrd.capture.rings.sample_runs import SAMPLE, Raw, Samples
+from hrrd.capture.events.host_mappings import HostMappingCache
+from hrrd.capture.rings.sample_runs import SAMPLE, Raw, SampleRun
 from hrrd.capture.sources.samples import Sampler
 from hrrd.capture.strategies.cgroup import CgroupAttachment
 from hrrd.capture.tasks.process import CapturedProcess
@@ -16,7 +16,7 @@ from hrrd.host.procfs import TICK_NS, Mapping, Procfs, Stat, ticks_at
 from hrrd.perf import Comm, Exit, Fork, Lost, Mmap, Read, Record, RecordType, Throttle
 from hrrd.perf.abi import Misc
 from hrrd.records import Note, SourceStatus, Thread
-from hrrd.stacks.client.maps import AddressSpace, Files
+from hrrd.stacks.client.maps import AddressSpace, MappedFiles
 
 # A clone copies the events first and writes its FORK record last. One that ends this soon after its
 # parent was attached may have begun before.
@@ -42,12 +42,12 @@ def _takes_all(attachment: Attachment, pid: int) -> bool:
 
 
 class Tracker:
-    def __init__(self, procfs: Procfs, files: Files, wiring: Wiring, sampler: Sampler) -> None:
+    def __init__(self, procfs: Procfs, files: MappedFiles, wiring: Wiring, sampler: Sampler) -> None:
         self.records = 0
         self._sampler = sampler
         self.processes: dict[int, CapturedProcess] = {}
         self.origins = wiring.origins
-        self.bystanders: Bystanders | None = None
+        self.bystanders: HostMappingCache | None = None
         self.born: list[CapturedProcess] = []
         self.replaced: list[CapturedProcess] = []
         """Processes whose pid another has taken before they were finished."""
@@ -131,7 +131,7 @@ class Tracker:
                 else:
                     waits.on_in(ledger, time_ns)
 
-    def dispatch_run(self, run: Samples) -> None:
+    def dispatch_run(self, run: SampleRun) -> None:
         """The first sample goes the usual way. If it is kept, so are the others."""
         if len(run) < _SHORTEST_RUN:
             self.dispatch(run.records())

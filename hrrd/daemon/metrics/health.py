@@ -52,7 +52,7 @@ class Snapshot:
     taken_s: float = field(default_factory=time.monotonic)
 
 
-class Health(Collector):
+class HealthCollector(Collector):
     def __init__(self, procfs: Procfs) -> None:
         self.snapshot = Snapshot()
         self._procfs = procfs

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hrrd.daemon.metrics.totals import CHILDREN_CPU, CPU, GPU_BUSY, LOST, SAMPLES, Book, Page
+from hrrd.daemon.metrics.totals import CHILDREN_CPU, CPU, GPU_BUSY, LOST, SAMPLES, MetricTotals, SeriesSet
 
 # For each total: the metric's name after its prefix, the factor to its unit, and what it is.
 _SHARED = {
@@ -32,7 +32,7 @@ def _families(prefix: str, table: dict[str, tuple[str, float, str]], whose: str)
 class ProcessCollector(Collector):
     """Runs on a scrape's thread. It copies what the loop last published, and takes no lock that the drain needs."""
 
-    def __init__(self, book: Book) -> None:
+    def __init__(self, book: MetricTotals) -> None:
         self._book = book
 
     def collect(self) -> Iterable[Metric]:
@@ -42,7 +42,7 @@ class ProcessCollector(Collector):
             *self._of_workloads([*book.workloads.copy().values(), book.other_workloads]),
         ]
 
-    def _of_processes(self, pages: list[Page]) -> Iterable[Metric]:
+    def _of_processes(self, pages: list[SeriesSet]) -> Iterable[Metric]:
         families = _families("hrrd_process", _OF_PROCESSES, "a process, since its capture began")
         events = CounterMetricFamily("hrrd_process_events", "Other perf counters of a process.")
         resident = GaugeMetricFamily("hrrd_process_resident_bytes", "Resident memory of a living process.")
@@ -62,7 +62,7 @@ class ProcessCollector(Collector):
                 info.add_sample(info.name, page.labels, 1)
         return [*families.values(), events, resident, info]
 
-    def _of_workloads(self, pages: list[Page]) -> Iterable[Metric]:
+    def _of_workloads(self, pages: list[SeriesSet]) -> Iterable[Metric]:
         families = _families("hrrd_workload", _OF_WORKLOADS, "a pod, job, container or unit, dead processes included")
         processes = GaugeMetricFamily("hrrd_workload_processes", "Its living processes that have a folder.")
         for page in pages:

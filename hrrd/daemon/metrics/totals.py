@@ -26,7 +26,7 @@ Labels = tuple[str, ...]
 
 
 @dataclass(eq=False)
-class Page:
+class SeriesSet:
     """`totals` is replaced whole, so that a scrape's thread can read it. `cost` is in series."""
 
     labels: dict[str, str]
@@ -42,17 +42,17 @@ class Page:
         self.totals = totals
 
 
-class Book:
+class MetricTotals:
     """What does not fit under `max_series` is added to a page named `[other]`."""
 
     def __init__(self, max_series: int, grace_s: float) -> None:
         self.max_series, self.grace_s = max_series, grace_s
         self.series = 0
-        self.processes: dict[tuple[int, str], Page] = {}
-        self.workloads: dict[Labels, Page] = {}
-        self.other_processes = Page({"pid": "other", "comm": OTHER}, 0)
-        self.other_workloads = Page(dict.fromkeys(WORKLOAD_LABELS, "") | {"unit": OTHER}, 0)
-        self._open: dict[CapturedProcess, tuple[tuple[str, dict[str, str]], Page, Page]] = {}
+        self.processes: dict[tuple[int, str], SeriesSet] = {}
+        self.workloads: dict[Labels, SeriesSet] = {}
+        self.other_processes = SeriesSet({"pid": "other", "comm": OTHER}, 0)
+        self.other_workloads = SeriesSet(dict.fromkeys(WORKLOAD_LABELS, "") | {"unit": OTHER}, 0)
+        self._open: dict[CapturedProcess, tuple[tuple[str, dict[str, str]], SeriesSet, SeriesSet]] = {}
         self._comms: dict[int, str] = {}
         self._dropped_workloads: OrderedDict[Labels, Counter[str]] = OrderedDict()
 
@@ -87,7 +87,7 @@ class Book:
             if len(self._dropped_workloads) > _REMEMBERED_WORKLOADS:
                 self._dropped_workloads.popitem(last=False)
 
-    def _turn_to(self, process: CapturedProcess) -> tuple[Page, Page]:
+    def _turn_to(self, process: CapturedProcess) -> tuple[SeriesSet, SeriesSet]:
         self._leave(process)
         pages = (self._process_page(process), self._workload_page(process))
         for page in pages:
@@ -102,18 +102,18 @@ class Book:
             for page in found[1:]:
                 page.members, page.ended_s = page.members - 1, time.monotonic()
 
-    def _process_page(self, process: CapturedProcess) -> Page:
+    def _process_page(self, process: CapturedProcess) -> SeriesSet:
         key = (process.pid, process.comm)
         if key not in self.processes:
             cost = len(process.plan.counters) + _SERIES_BESIDE_COUNTERS + _SERIES_FOR_A_GPU_USER * process.uses_gpu
             if not self._take(cost, uses_gpu=process.uses_gpu):
                 return self.other_processes
-            self.processes[key] = Page({}, cost)
+            self.processes[key] = SeriesSet({}, cost)
         self.processes[key].labels = {"pid": str(process.pid), "comm": process.comm, **process.labels}
         self._comms[process.pid] = process.comm
         return self.processes[key]
 
-    def _workload_page(self, process: CapturedProcess) -> Page:
+    def _workload_page(self, process: CapturedProcess) -> SeriesSet:
         labels = dict(process.labels)
         if labels.keys() & {"pod", "pod_uid", "slurm_job"}:
             labels.pop("container", None)
@@ -122,7 +122,7 @@ class Book:
             if not self._take(SERIES_FOR_A_WORKLOAD, uses_gpu=True):
                 return self.other_workloads
             totals = self._dropped_workloads.pop(key, Counter())
-            self.workloads[key] = Page(dict(zip(WORKLOAD_LABELS, key, strict=True)), SERIES_FOR_A_WORKLOAD, totals)
+            self.workloads[key] = SeriesSet(dict(zip(WORKLOAD_LABELS, key, strict=True)), SERIES_FOR_A_WORKLOAD, totals)
         return self.workloads[key]
 
     def _take(self, cost: int, *, uses_gpu: bool) -> bool:

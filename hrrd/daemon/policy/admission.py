@@ -12,9 +12,9 @@ from hrrd.capture.recorder import Recorder
 from hrrd.capture.strategies.cgroup import CgroupAttachment
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.config.settings import Settings
-from hrrd.daemon.policy.strategy import Governor
-from hrrd.discovery.poller import Poller, Sighting
-from hrrd.discovery.rules import Claim, Facts, first_match
+from hrrd.daemon.policy.strategy import StrategyPolicy
+from hrrd.discovery.poller import Candidate, Poller
+from hrrd.discovery.rules import CaptureReason, Facts, first_match
 from hrrd.errors import PerfError
 from hrrd.gpu.processes.users import GpuUsers
 from hrrd.host.procfs import Stat
@@ -29,14 +29,14 @@ _WALK_COST_FACTOR = 1000
 class Admission:
     """`skipped` holds the processes that are wanted, but for which there is no room."""
 
-    def __init__(self, recorder: Recorder, describer: Describer, governor: Governor, gpu_users: GpuUsers) -> None:
+    def __init__(self, recorder: Recorder, describer: Describer, governor: StrategyPolicy, gpu_users: GpuUsers) -> None:
         self.poller = Poller(describer.procfs)
         self.skipped: set[int] = set()
         self.skipped_total = self.failures = 0
         self._recorder, self._describer, self._procfs = recorder, describer, describer.procfs
         self._governor, self._gpu_users = governor, gpu_users
         self._named: dict[int, int] = {}
-        self._waiting: dict[int, Sighting] = {}
+        self._waiting: dict[int, Candidate] = {}
         self._broken: set[int] = set()
         self._look_at_all = True
         self._walk_due_s = 0.0
@@ -76,7 +76,7 @@ class Admission:
         """For processes of which there is news before the next poll."""
         for pid in pids:
             if pid not in self._waiting and (stat := self.poller.eligible(pid)):
-                self._waiting[pid] = Sighting(stat, is_busy)
+                self._waiting[pid] = Candidate(stat, is_busy)
 
     def admit(self) -> None:
         """Attach to what the last looks found."""
@@ -114,13 +114,13 @@ class Admission:
             for cgroup, rule in found:
                 self._governor.take_cgroup(cgroup, rule)
 
-    def _consider(self, sighting: Sighting) -> None:
+    def _consider(self, sighting: Candidate) -> None:
         stat = sighting.stat
         facts = Facts(self._procfs, stat.pid, stat.comm, self._gpu_users.has)
         parent = self._recorder.processes.get(stat.parent_pid)
         claim = self._own_claim(facts, stat.start_ticks) or (parent.claim if parent else None)
         if claim is None and sighting.is_busy and not self._settings.has_rules:
-            claim = Claim("busy", stat.pid)
+            claim = CaptureReason("busy", stat.pid)
         if claim is None or self._is_excluded(facts, claim):
             return
         self._recorder.drain()  # a record may tell that it has inherited events already
@@ -136,15 +136,15 @@ class Admission:
         if claim.pid == stat.pid:
             self._recorder.open_folder(process)
 
-    def _own_claim(self, facts: Facts, start_ticks: int) -> Claim | None:
+    def _own_claim(self, facts: Facts, start_ticks: int) -> CaptureReason | None:
         if self._named.get(facts.pid) == start_ticks:
-            return Claim("pid", facts.pid)
+            return CaptureReason("pid", facts.pid)
         if rule := first_match(self._settings.include, facts):
-            return Claim("rule", facts.pid, rule)
-        return Claim("gpu", facts.pid) if not self._settings.has_rules and facts.uses_gpu else None
+            return CaptureReason("rule", facts.pid, rule)
+        return CaptureReason("gpu", facts.pid) if not self._settings.has_rules and facts.uses_gpu else None
 
-    def _is_excluded(self, facts: Facts, claim: Claim) -> bool:
-        return claim != Claim("pid", facts.pid) and first_match(self._settings.exclude, facts) is not None
+    def _is_excluded(self, facts: Facts, claim: CaptureReason) -> bool:
+        return claim != CaptureReason("pid", facts.pid) and first_match(self._settings.exclude, facts) is not None
 
     def _has_room(self, facts: Facts) -> bool:
         """A GPU user takes the place of the capture that has been idle longest and uses none."""
@@ -179,7 +179,7 @@ class Admission:
             return False
         return not process.is_ignored or self._recorder.filing.has_room
 
-    def _renewed(self, process: CapturedProcess, facts: Facts) -> Claim | None:
+    def _renewed(self, process: CapturedProcess, facts: Facts) -> CaptureReason | None:
         claim = process.claim
         if claim and not process.threads and self._is_in_force(claim):
             return claim
@@ -193,7 +193,7 @@ class Admission:
             return self._own_claim(facts, process.start_ticks)
         return None
 
-    def _is_in_force(self, claim: Claim) -> bool:
+    def _is_in_force(self, claim: CaptureReason) -> bool:
         if claim.why == "pid":
             return claim.pid in self._settings.pids
         return claim.rule in self._settings.include if claim.rule else not self._settings.has_rules

@@ -23,7 +23,7 @@ _LEFT_OUT = {
 
 
 @dataclass
-class Choice:
+class StrategyChoice:
     """`why` says why it is not the usual strategy. `wanted` is what was asked for when it was made."""
 
     attachment: Attachment

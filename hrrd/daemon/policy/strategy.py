@@ -16,11 +16,11 @@ from hrrd.capture.strategies.cgroup import CgroupAttachment
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import Settings
-from hrrd.daemon.policy.choice import Choice
+from hrrd.daemon.policy.choice import StrategyChoice
 from hrrd.daemon.policy.family import Family, holds_us
-from hrrd.daemon.policy.throttle import Throttle
+from hrrd.daemon.policy.throttle import CpuThrottle
 from hrrd.discovery.poller import Poller
-from hrrd.discovery.rules import Claim, Rule
+from hrrd.discovery.rules import CaptureReason, Rule
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup, perf_path
 from hrrd.host.procfs import Stat
@@ -35,18 +35,18 @@ _RETRY_AFTER_S = 600
 _PAUSED = "hrrd is paused"
 
 
-class Governor:
+class StrategyPolicy:
     def __init__(self, recorder: Recorder, describer: Describer, planner: Planner, settings: Settings) -> None:
         self.settings = settings
-        self.throttle = Throttle()
+        self.throttle = CpuThrottle()
         self.events = 0
         self.paused_ns: int | None = None
         self._recorder, self._describer, self._planner = recorder, describer, planner
-        self._choices: dict[Attachment, Choice] = {}
+        self._choices: dict[Attachment, StrategyChoice] = {}
         self._refused_cgroups: dict[Cgroup, str] = {}
         self._reviewed_s = time.monotonic()
 
-    def attach(self, stat: Stat, claim: Claim, poller: Poller, *, uses_gpu: bool) -> CapturedProcess:
+    def attach(self, stat: Stat, claim: CaptureReason, poller: Poller, *, uses_gpu: bool) -> CapturedProcess:
         """Capture a process and its descendants in the best way that fits. Raises PerfError if it is gone."""
         stats = [stat, *(child for child in poller.descendants(stat) if child.pid not in self._recorder.processes)]
         family = Family([s.pid for s in stats], sum(s.thread_count for s in stats), claim.rule, uses_gpu)
@@ -109,7 +109,7 @@ class Governor:
                 choice.attachment, choice.births = choice.attachment.successor, 0
         self._choices = {c.attachment: c for c in self._choices.values() if not c.attachment.is_closed}
 
-    def _review(self, choice: Choice, family: Family, elapsed_s: float) -> None:
+    def _review(self, choice: StrategyChoice, family: Family, elapsed_s: float) -> None:
         attachment, members = choice.attachment, list(choice.attachment.members)
         wanted = self._wanted(family.rule, uses_gpu=family.uses_gpu)
         births, choice.births = attachment.births - choice.births, attachment.births
@@ -137,7 +137,7 @@ class Governor:
             self._move_each([p for p in members if p.cgroups and not attachment.cgroup.holds(perf_path(p.cgroups))])
         self._tell(choice, [process for process in members if process.attachment is attachment], quietly=True)
 
-    def _has_outgrown(self, choice: Choice, family: Family) -> bool:
+    def _has_outgrown(self, choice: StrategyChoice, family: Family) -> bool:
         attachment = choice.attachment
         if choice.wanted.strategy != "auto":
             return False
@@ -159,13 +159,13 @@ class Governor:
         options = replace(options, off_cpu=uses_gpu if options.off_cpu is None else options.off_cpu)
         return self.throttle.apply(options, uses_gpu=uses_gpu)
 
-    def _family_of(self, choice: Choice, members: list[CapturedProcess] | None = None) -> Family:
+    def _family_of(self, choice: StrategyChoice, members: list[CapturedProcess] | None = None) -> Family:
         members = list(choice.attachment.members) if members is None else members
         rule = choice.whole_rule or next((p.claim.rule for p in members if p.claim and not p.is_ignored), None)
         threads = sum(len(process.threads) for process in members)
         return Family([p.pid for p in members], threads, rule, any(process.uses_gpu for process in members))
 
-    def _choose(self, family: Family, leaving: Attachment | None = None) -> Choice:
+    def _choose(self, family: Family, leaving: Attachment | None = None) -> StrategyChoice:
         wanted = self._wanted(family.rule, uses_gpu=family.uses_gpu)
         why = _PAUSED if self.paused_ns is not None else self._planner.refusal
         if wanted.strategy not in ("auto", "cgroup"):
@@ -213,7 +213,7 @@ class Governor:
 
     def _on_cgroup(
         self, wanted: CaptureOptions, cgroup: Cgroup, why: str | None, *, whole: bool = False
-    ) -> Choice | None:
+    ) -> StrategyChoice | None:
         for choice, known in self._on_cgroups():
             if known == cgroup and choice.wanted == wanted and not whole:
                 return choice
@@ -231,14 +231,14 @@ class Governor:
         self.events += attachment.events
         return self._remember(attachment, wanted, why)
 
-    def _on_cgroups(self) -> list[tuple[Choice, Cgroup]]:
+    def _on_cgroups(self) -> list[tuple[StrategyChoice, Cgroup]]:
         pairs = ((choice, choice.attachment) for choice in self._choices.values())
         return [(choice, a.cgroup) for choice, a in pairs if isinstance(a, CgroupAttachment) and not a.is_closed]
 
-    def _whole_holding(self, path: str) -> Choice | None:
+    def _whole_holding(self, path: str) -> StrategyChoice | None:
         return next((c for c, at in self._on_cgroups() if c.whole_rule and at.holds(path) and at.exists()), None)
 
-    def _joinable(self, stat: Stat, claim: Claim) -> Choice | None:
+    def _joinable(self, stat: Stat, claim: CaptureReason) -> StrategyChoice | None:
         """The events that already reach a process, or are its parent's and cost nothing more."""
         self._adopt_reopened()
         if choice := self._whole_holding(perf_path(self._describer.procfs.cgroups(stat.pid))):
@@ -246,7 +246,7 @@ class Governor:
         parent = self._recorder.processes.get(stat.parent_pid)
         return self._choices.get(parent.attachment) if parent and parent.claim == claim else None
 
-    def _make(self, wanted: CaptureOptions, strategy: str, why: str | None) -> Choice:
+    def _make(self, wanted: CaptureOptions, strategy: str, why: str | None) -> StrategyChoice:
         try:
             attachment = self._recorder.new_attachment(self._planner.plan(wanted, strategy))
         except PerfError as error:  # no ring could be had
@@ -254,11 +254,11 @@ class Governor:
         attachment.max_events = min(MAX_EVENTS, max(0, self.settings.max_events - self.events))
         return self._remember(attachment, wanted, why)
 
-    def _remember(self, attachment: Attachment, wanted: CaptureOptions, why: str | None) -> Choice:
-        self._choices[attachment] = Choice(attachment, wanted, why, time.monotonic())
+    def _remember(self, attachment: Attachment, wanted: CaptureOptions, why: str | None) -> StrategyChoice:
+        self._choices[attachment] = StrategyChoice(attachment, wanted, why, time.monotonic())
         return self._choices[attachment]
 
-    def _move(self, processes: list[CapturedProcess], choice: Choice) -> None:
+    def _move(self, processes: list[CapturedProcess], choice: StrategyChoice) -> None:
         if processes:
             self._recorder.move(processes, choice.attachment)
             self.events += choice.attachment.events * choice.attachment.plan.inherits
@@ -266,7 +266,7 @@ class Governor:
 
     def _move_each(self, processes: list[CapturedProcess]) -> None:
         """Out of a cgroup's events, a family for each claim."""
-        by_claim: dict[Claim | None, list[CapturedProcess]] = {}
+        by_claim: dict[CaptureReason | None, list[CapturedProcess]] = {}
         for process in processes:
             by_claim.setdefault(process.claim, []).append(process)
         for claim, members in by_claim.items():
@@ -274,6 +274,6 @@ class Governor:
             family = Family(pids, threads, claim and claim.rule, any(p.uses_gpu for p in members))
             self._move(members, self._choose(family))
 
-    def _tell(self, choice: Choice, processes: list[CapturedProcess], *, quietly: bool = False) -> None:
+    def _tell(self, choice: StrategyChoice, processes: list[CapturedProcess], *, quietly: bool = False) -> None:
         usual = self.settings.options_for(self._family_of(choice).rule)
         choice.tell(processes, usual, quietly=quietly or choice.why in (None, _PAUSED, self._planner.refusal))

@@ -21,7 +21,7 @@ _WORTH_THINNING_A_SECOND = 20
 _PATIENCE_S = (30.0, 1800.0)
 
 
-class Throttle:
+class CpuThrottle:
     """Each level halves the rates, until only counting is left."""
 
     def __init__(self) -> None:

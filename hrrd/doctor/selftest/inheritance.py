@@ -26,7 +26,7 @@ def _take_faults(pages: int = _PAGES) -> None:
             memory[page * mmap.PAGESIZE] = 1
 
 
-class _Sampler:
+class _FaultSampler:
     """Samples every fault of this thread and its heirs. That takes a ring for each CPU, so it keeps to two."""
 
     def __init__(self, trial: Trial, *, on: bool = True, values: bool = False, **fields: int) -> None:
@@ -105,7 +105,7 @@ class _Child:
 
 
 def _fork_keeps(trial: Trial) -> str:
-    sampler = _Sampler(trial, remove_on_exec=1)
+    sampler = _FaultSampler(trial, remove_on_exec=1)
     child = _Child()
     kept = child.pid in sampler.tids()
     child.exec()
@@ -115,7 +115,7 @@ def _fork_keeps(trial: Trial) -> str:
 
 
 def _exec_removes(trial: Trial, *, enabled_first: bool) -> str:
-    sampler = _Sampler(trial, remove_on_exec=1, on=enabled_first)
+    sampler = _FaultSampler(trial, remove_on_exec=1, on=enabled_first)
     child = _Child()
     child.exec()
     expect((child.pid in sampler.tids()) == enabled_first, "before its exec, the child's event was in the wrong state")
@@ -127,7 +127,7 @@ def _exec_removes(trial: Trial, *, enabled_first: bool) -> str:
 
 
 def _exec_while_toggled(trial: Trial) -> str:
-    sampler = _Sampler(trial, remove_on_exec=1)
+    sampler = _FaultSampler(trial, remove_on_exec=1)
     children = [_Child() for _ in range(_CHILDREN)]
     execing: list[_Child] = []
     waiting, toggles = list(children), 0
@@ -150,7 +150,7 @@ def _exec_while_toggled(trial: Trial) -> str:
 
 
 def _exec_enables(trial: Trial) -> str:
-    sampler = _Sampler(trial, on=False, enable_on_exec=1)
+    sampler = _FaultSampler(trial, on=False, enable_on_exec=1)
     child = _Child()
     early = sampler.tids()
     child.exec()
@@ -161,7 +161,7 @@ def _exec_enables(trial: Trial) -> str:
 
 
 def _only_threads_inherit(trial: Trial) -> str:
-    sampler = _Sampler(trial, inherit_thread=1)
+    sampler = _FaultSampler(trial, inherit_thread=1)
     child = _Child()
     child.exec()
     child.finish()
@@ -175,7 +175,7 @@ def _only_threads_inherit(trial: Trial) -> str:
 
 
 def _group_reads(trial: Trial) -> str:
-    sampler = _Sampler(trial, values=True, read_format=ReadFormat.GROUP)
+    sampler = _FaultSampler(trial, values=True, read_format=ReadFormat.GROUP)
     together = threading.Barrier(THREADS)
 
     def work(rounds: int) -> None:

@@ -19,7 +19,7 @@ _MOVED = 64
 Seen = Counter[Trap | None]
 
 
-class _Rig:
+class _WatchedThreads:
     """The breakpoint, the threads that write, and one that inherited it but never writes."""
 
     def __init__(self, trial: Trial, *, disabled: bool = False) -> None:
@@ -64,19 +64,19 @@ def _describe(seen: Seen) -> str:
 
 
 def _disabled(trial: Trial) -> str:
-    _Rig(trial, disabled=True).expect_each_gets(None)
+    _WatchedThreads(trial, disabled=True).expect_each_gets(None)
     return f"a disabled event signals none of {THREADS} threads"
 
 
 def _enabled(trial: Trial) -> str:
-    rig = _Rig(trial, disabled=True)
+    rig = _WatchedThreads(trial, disabled=True)
     rig.event.enable()
     rig.expect_each_gets(rig.trap)
     return f"each of {THREADS} threads gets its own signal, with the right address and sig_data"
 
 
 def _modified(trial: Trial) -> str:
-    rig = _Rig(trial)
+    rig = _WatchedThreads(trial)
     moved = rig.trap._replace(address=rig.address + _MOVED, sig_data=_SECOND_DATA)
     rig.event.modify(**trial.kept(bp_addr=moved.address, sig_data=moved.sig_data))
     rig.expect_each_gets(moved, offset=_MOVED)
@@ -85,7 +85,7 @@ def _modified(trial: Trial) -> str:
 
 
 def _counted(trial: Trial) -> str:
-    rig = _Rig(trial)
+    rig = _WatchedThreads(trial)
     rig.expect_each_gets(rig.trap, _ACCESSES)
     count = rig.event.read().values[0]
     expect(count == THREADS * _ACCESSES, f"the event counted {count:,} of {THREADS * _ACCESSES:,} accesses")
@@ -93,7 +93,7 @@ def _counted(trial: Trial) -> str:
 
 
 def _toggled(trial: Trial) -> str:
-    rig = _Rig(trial)
+    rig = _WatchedThreads(trial)
     futures, toggles = rig.start(lambda: rig.write(_ACCESSES)), 0
     while not all(future.done() for future in futures):
         rig.event.disable()

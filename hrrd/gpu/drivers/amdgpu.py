@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from hrrd.gpu.counters import BusyCounter, Usage
 from hrrd.gpu.devices import Device, list_folder
-from hrrd.gpu.drivers.base import ASLEEP, WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.base import ASLEEP, WORKING, Driver, DriverSettings, DriverState
 from hrrd.gpu.drivers.power import PowerGate
 from hrrd.gpu.drivers.sensors import Sensor, file_sensor, hwmon_energy, hwmon_folders
 from hrrd.gpu.engines import Engine
@@ -19,7 +19,7 @@ _ENGINE = Engine("gpu", "gpu", sampled=True)  # the firmware's one figure, for g
 
 
 class Amdgpu(Driver):
-    def __init__(self, device: Device, settings: Settings) -> None:
+    def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
         self.engines = [_ENGINE]
         self.health = ASLEEP
@@ -69,7 +69,7 @@ class Amdgpu(Driver):
             percent = int(read_bytes(self.device.path / "gpu_busy_percent"))
         except (OSError, ValueError) as error:
             reason = f"cannot read gpu_busy_percent: {error}"
-            self.health = Health("absent" if isinstance(error, FileNotFoundError) else "failed", reason)
+            self.health = DriverState("absent" if isinstance(error, FileNotFoundError) else "failed", reason)
             return []
         self.health = WORKING
         return self.sampled_busy(_ENGINE, now_ns, percent)

@@ -21,20 +21,20 @@ _INITIAL_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 _LONGEST_SAMPLE_NS = 2 * SECOND_NS
 
 
-class Settings(NamedTuple):
+class DriverSettings(NamedTuple):
     interval_s: float
     proc_root: Path
     sys_root: Path
     hold_xe: bool
 
 
-class Health(NamedTuple):
+class DriverState(NamedTuple):
     state: Literal["working", "absent", "failed"]
     reason: str = ""
 
 
-WORKING = Health("working")
-ASLEEP = Health("absent", "the device is suspended, and hrrd does not wake it")
+WORKING = DriverState("working")
+ASLEEP = DriverState("absent", "the device is suspended, and hrrd does not wake it")
 
 
 def part_name(series: Series) -> str:
@@ -51,12 +51,12 @@ class Driver:
 
     fdinfo_wakes_device = False
 
-    def __init__(self, device: Device, settings: Settings) -> None:
+    def __init__(self, device: Device, settings: DriverSettings) -> None:
         self.device = device
         self.settings = settings
         self.corrections: Counter[str] = Counter()
         self.engines: list[Engine] = []
-        self.health = Health("absent", f"the {device.driver} driver has no device-wide engine counters")
+        self.health = DriverState("absent", f"the {device.driver} driver has no device-wide engine counters")
         self.process_health = WORKING
         self.named_pids: set[int] = set()
         """Every process that the driver itself lists as a user, watched or not."""
@@ -108,14 +108,14 @@ class Driver:
             span_ns = min(span_ns, SECOND_NS // 10)
         return [Reading(now_ns, span_ns, series, span_ns * min(max(percent, 0), 100) // 100)] if span_ns else []
 
-    def host_pid_problem(self, source: str) -> Health | None:
+    def host_pid_problem(self, source: str) -> DriverState | None:
         """Why the pids of a source that speaks in the host's pids cannot be trusted here, if they cannot."""
         try:
             if os.readlink(self.settings.proc_root / "self/ns/pid") == _INITIAL_PID_NAMESPACE:
                 return None
         except OSError:  # a kernel without pid namespaces
             return None
-        return Health(
+        return DriverState(
             "absent",
             f"{source} names processes by their pids on the host, and hrrd is in another pid namespace; share the "
             "host's (Docker: --pid=host; Kubernetes: hostPID). Its figures are kept only for the whole device",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.devices import Device
-from hrrd.gpu.drivers.base import WORKING, Driver, Health, Settings, part_name
+from hrrd.gpu.drivers.base import WORKING, Driver, DriverSettings, DriverState, part_name
 from hrrd.gpu.drivers.events import EngineEvents
 from hrrd.gpu.drivers.power import PowerGate
 from hrrd.gpu.drivers.sensors import EventSensor, Sensor, hwmon_energy
@@ -26,16 +26,16 @@ def pmu_name(device: Device) -> str:
 
 
 class IntelDriver(Driver):
-    def __init__(self, device: Device, settings: Settings) -> None:
+    def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
         self._groups: list[EngineEvents] = []
 
     def find_pmu(self, advice: str) -> Pmu | None:
         pmu = Pmu.find(pmu_name(self.device), self.settings.sys_root)
         if pmu is None and (parent := self.device.physical_function):
-            self.health = Health("absent", f"an SR-IOV virtual function has no PMU; its card is {parent}")
+            self.health = DriverState("absent", f"an SR-IOV virtual function has no PMU; its card is {parent}")
         elif pmu is None:
-            self.health = Health("absent", f"sysfs has no PMU named {pmu_name(self.device)}; {advice}")
+            self.health = DriverState("absent", f"sysfs has no PMU named {pmu_name(self.device)}; {advice}")
         return pmu
 
     def adopt(self, group: EngineEvents, engines: list[Engine], failures: dict[str, str]) -> None:
@@ -48,16 +48,16 @@ class IntelDriver(Driver):
             self._groups.append(group)
             self.health = WORKING
         elif failures:
-            self.health = Health("failed", next(iter(failures.values())))
+            self.health = DriverState("failed", next(iter(failures.values())))
         else:
-            self.health = Health("absent", f"the PMU {pmu_name(self.device)} offers no engine")
+            self.health = DriverState("absent", f"the PMU {pmu_name(self.device)} offers no engine")
 
     def read_engines(self, now_ns: int, gate: PowerGate) -> list[Reading]:
         try:
             return [reading for group in self._groups for reading in group.read()]
         except PerfError as error:
             self.close_engines()
-            self.health = Health("failed", str(error))
+            self.health = DriverState("failed", str(error))
             return []
 
     def open_sensor(self, series: Series, create: Callable[[], Sensor]) -> Iterator[Sensor]:

@@ -9,7 +9,7 @@ from typing import Any
 from hrrd.errors import HrrdError
 from hrrd.gpu.counters import Usage
 from hrrd.gpu.devices import Device
-from hrrd.gpu.drivers.base import ASLEEP, WORKING, Driver, Health, Settings
+from hrrd.gpu.drivers.base import ASLEEP, WORKING, Driver, DriverSettings, DriverState
 from hrrd.gpu.drivers.power import PowerGate
 from hrrd.gpu.drivers.sensors import Sensor
 from hrrd.gpu.engines import Engine
@@ -51,7 +51,7 @@ class _Throttling(Sensor):
 
 
 class Nvidia(Driver):
-    def __init__(self, device: Device, settings: Settings) -> None:
+    def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
         self.health = self.process_health = ASLEEP
         self._nvml: Any = None
@@ -76,25 +76,27 @@ class Nvidia(Driver):
         if self._handle is not None and not gate.suspended:
             super().refresh(gate)
 
-    def _connect(self) -> Health:
+    def _connect(self) -> DriverState:
         try:
             import pynvml
         except ImportError:
-            return Health("absent", "NVIDIA GPUs are read through NVML; install it with: pip install 'hrrd[nvidia]'")
+            return DriverState(
+                "absent", "NVIDIA GPUs are read through NVML; install it with: pip install 'hrrd[nvidia]'"
+            )
         self._nvml = pynvml
         try:
             self._call("nvmlInit")
         except _NvmlError as error:
             if error.code == "LIBRARY_NOT_FOUND":
                 advice = "install the driver's utilities (containers: NVIDIA_DRIVER_CAPABILITIES=utility)"
-                return Health("absent", f"libnvidia-ml.so.1 was not found; {advice}")
-            return Health("failed", f"{error}; check that nvidia-smi works for this user")
+                return DriverState("absent", f"libnvidia-ml.so.1 was not found; {advice}")
+            return DriverState("failed", f"{error}; check that nvidia-smi works for this user")
         try:
             self._handle = self._call("nvmlDeviceGetHandleByPciBusId", self.device.pci_bdf)
         except _NvmlError as error:
             self._shut_down()
             advice = "a container sees only the GPUs that it was given"
-            return Health("absent" if error.code == "NOT_FOUND" else "failed", f"{error}; {advice}")
+            return DriverState("absent" if error.code == "NOT_FOUND" else "failed", f"{error}; {advice}")
         self.engines = _ENGINES
         return WORKING
 
@@ -139,9 +141,9 @@ class Nvidia(Driver):
         if len(errors) < len(_ENGINES):
             self.health = WORKING
         elif errors[0].code == "NOT_SUPPORTED":
-            self.health = Health("absent", f"{errors[0]}, as it does in MIG mode")
+            self.health = DriverState("absent", f"{errors[0]}, as it does in MIG mode")
         else:
-            self.health = Health("failed", str(errors[0]))
+            self.health = DriverState("failed", str(errors[0]))
         if any(reading.value for reading in readings):
             self._busy_ns = now_ns
         return readings
@@ -157,7 +159,7 @@ class Nvidia(Driver):
             # A process that both computes and draws is in both lists, with the same memory.
             listed = self._ask("ComputeRunningProcesses") + self._ask("GraphicsRunningProcesses")
         except _NvmlError as error:
-            self.process_health = Health("failed", f"{error}. Only device-wide figures are kept")
+            self.process_health = DriverState("failed", f"{error}. Only device-wide figures are kept")
             return []
         self.named_pids = {process.pid for process in listed}
         memory = {process.pid: process.usedGpuMemory for process in listed if process.pid in pids}

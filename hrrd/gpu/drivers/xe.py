@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.devices import Device, list_folder, numbered, virtual_functions
-from hrrd.gpu.drivers.base import ASLEEP, WORKING, Health, Settings
+from hrrd.gpu.drivers.base import ASLEEP, WORKING, DriverSettings, DriverState
 from hrrd.gpu.drivers.events import EngineEvents
 from hrrd.gpu.drivers.intel import IntelDriver
 from hrrd.gpu.drivers.power import PowerGate
@@ -52,7 +52,7 @@ def _errno(error: HrrdError) -> int | None:
 class Xe(IntelDriver):
     fdinfo_wakes_device = True
 
-    def __init__(self, device: Device, settings: Settings) -> None:
+    def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
         self.health = ASLEEP
         self._functions: dict[int, str] = {}
@@ -100,7 +100,9 @@ class Xe(IntelDriver):
         if pmu is None:
             return
         if not set(_TICKS) <= set(pmu.events()):
-            self.health = Health("absent", f"the PMU {pmu.name} has no engine events; they need newer GuC firmware")
+            self.health = DriverState(
+                "absent", f"the PMU {pmu.name} has no engine events; they need newer GuC firmware"
+            )
         elif gate.may_touch:
             self._open_functions(pmu, self._probe(pmu, classes))
         elif self.health.state == "absent":

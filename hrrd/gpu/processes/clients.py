@@ -11,7 +11,7 @@ from hrrd.gpu.counters import BusyCounter, Usage
 from hrrd.gpu.devices import Device
 from hrrd.gpu.engines import INTEL_CLASSES
 from hrrd.gpu.processes.fdinfo import EngineTime, Fdinfo, parse_fdinfo
-from hrrd.gpu.processes.scanner import Holder, links_to_gpu, read_fdinfo
+from hrrd.gpu.processes.scanner import DrmOpener, links_to_gpu, read_fdinfo
 
 
 class ClientEngine(NamedTuple):
@@ -44,59 +44,59 @@ class Client:
 
 
 @dataclass
-class _Account:
+class _ClientCounters:
     read_ns: int
     counters: dict[str, BusyCounter] = field(default_factory=dict)
     usage: dict[str, Usage] = field(default_factory=dict)
 
 
-class Ledger:
+class ClientTable:
     """The counters belong to the client, not to a process, so that a change of owner causes no spike."""
 
     def __init__(self, device: Device, corrections: Counter[str]) -> None:
         self._device = device
         self._corrections = corrections
-        self._accounts: dict[int | str, _Account] = {}
-        self._keys: dict[Holder, int | str] = {}
+        self._accounts: dict[int | str, _ClientCounters] = {}
+        self._keys: dict[DrmOpener, int | str] = {}
         self.found_silent_client = False
 
-    def read(self, now_ns: int, holders: Sequence[Holder], *, verify: bool) -> list[Client]:
-        """The first holder of a client is charged. Its other descriptors are read again only to `verify` them."""
+    def read(self, now_ns: int, openers: Sequence[DrmOpener], *, verify: bool) -> list[Client]:
+        """The first opener of a client is charged. Its other descriptors are read again only to `verify` them."""
         clients: dict[int | str, Client] = {}
-        keys: dict[Holder, int | str] = {}
-        for holder in holders:
-            pid, key = holder.watch.pid, self._keys.get(holder)
+        keys: dict[DrmOpener, int | str] = {}
+        for opener in openers:
+            pid, key = opener.watch.pid, self._keys.get(opener)
             if verify or key not in clients:
-                info = self._read_fdinfo(holder)
+                info = self._read_fdinfo(opener)
                 if info is None:
                     continue
-                key = holder.fdinfo_path if info.client_id is None else info.client_id
+                key = opener.fdinfo_path if info.client_id is None else info.client_id
                 if key not in clients:
                     clients[key] = Client(pid, info.client_id, self._account(now_ns, key, info), info.memory)
             assert key is not None
-            keys[holder] = key
+            keys[opener] = key
             if pid != clients[key].pid and pid not in clients[key].shared_with:
                 clients[key].shared_with.append(pid)
         self._keys = keys
         self._accounts = {key: self._accounts[key] for key in clients}
         return list(clients.values())
 
-    def _read_fdinfo(self, holder: Holder) -> Fdinfo | None:
-        text = read_fdinfo(holder.fdinfo_path)
+    def _read_fdinfo(self, opener: DrmOpener) -> Fdinfo | None:
+        text = read_fdinfo(opener.fdinfo_path)
         info = parse_fdinfo(text)
         if info and info.pci_bdf in (None, self._device.pci_bdf):
             # amdgpu leaves out the engines that a client has not used yet.
             if info.engines or info.driver != "amdgpu":
                 self.found_silent_client = not info.engines
             return info
-        if text and info is None and links_to_gpu(holder.fdinfo_path):
+        if text and info is None and links_to_gpu(opener.fdinfo_path):
             self.found_silent_client = True
         else:  # closed, or its number now stands for another file
-            holder.watch.descriptors.pop(holder.fdinfo_path, None)
+            opener.watch.descriptors.pop(opener.fdinfo_path, None)
         return None
 
     def _account(self, now_ns: int, key: int | str, info: Fdinfo) -> dict[str, ClientEngine]:
-        account = self._accounts.setdefault(key, _Account(now_ns))
+        account = self._accounts.setdefault(key, _ClientCounters(now_ns))
         engines = {}
         for name, time in info.engines.items():
             counter = account.counters.get(name)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from hrrd.gpu.devices import Device
 from hrrd.gpu.processes.fdinfo import parse_fdinfo
 from hrrd.gpu.series import SECOND_NS
-from hrrd.gpu.threads import Worker, start_thread
+from hrrd.gpu.threads import PeriodicThread, start_thread
 from hrrd.host.files import to_text
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import Procfs
@@ -31,7 +31,7 @@ BROKERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")
 
 
 @dataclass(eq=False, slots=True)
-class Watch:
+class WatchedProcess:
     """One process, from `watch` to `unwatch`. Compared by identity, since its pid may be used again.
 
     `descriptors` maps the fdinfo path of each DRM descriptor to its GPU. `refusal` says why they are unknown.
@@ -47,8 +47,8 @@ class Watch:
     cost_ns: int = 0
 
 
-class Holder(NamedTuple):
-    watch: Watch
+class DrmOpener(NamedTuple):
+    watch: WatchedProcess
     fdinfo_path: str
 
 
@@ -75,16 +75,16 @@ def links_to_gpu(fdinfo_path: str) -> bool | None:
     return "/dri/" in target or "/accel/" in target
 
 
-class Scanner(Worker):
+class DrmScanner(PeriodicThread):
     """A new process is scanned often and an old one seldom, because programs open their GPUs early."""
 
-    def __init__(self, watches: Mapping[int, Watch], proc_root: Path, devices: Sequence[Device]) -> None:
+    def __init__(self, watches: Mapping[int, WatchedProcess], proc_root: Path, devices: Sequence[Device]) -> None:
         super().__init__("hrrd-gpu-scan", 0.1)
         self._watches = watches
         self._procfs = Procfs(proc_root)
-        self._blocked: dict[Watch, threading.Thread] = {}
+        self._blocked: dict[WatchedProcess, threading.Thread] = {}
         self.devices = devices
-        self.holders: dict[str, list[Holder]] = {}
+        self.openers: dict[str, list[DrmOpener]] = {}
         self.refusal: str | None = None
 
     def step(self, forced: bool) -> None:
@@ -99,14 +99,14 @@ class Scanner(Worker):
                 self._scan(watch)
                 watch.cost_ns += time.thread_time_ns() - started_ns
                 watch.due_ns = now_ns + min(max((now_ns - watch.since_ns) // 4, 20 * watch.cost_ns), longest_ns)
-        holders: dict[str, list[Holder]] = {}
+        openers: dict[str, list[DrmOpener]] = {}
         for watch in sorted((watch for watch in watches if watch.descriptors), key=lambda watch: watch.rank):
             for path, pci_bdf in list(watch.descriptors.items()):
-                holders.setdefault(pci_bdf, []).append(Holder(watch, path))
-        self.holders = holders
+                openers.setdefault(pci_bdf, []).append(DrmOpener(watch, path))
+        self.openers = openers
         self.refusal = next((watch.refusal for watch in watches if watch.refusal), None)
 
-    def _scan(self, watch: Watch) -> None:
+    def _scan(self, watch: WatchedProcess) -> None:
         try:
             paths = self._fdinfo_paths(watch.pid)
         except OSError as error:
@@ -155,7 +155,7 @@ class Scanner(Worker):
         number = node.st_rdev if stat.S_ISCHR(node.st_mode) else None
         return next((device.pci_bdf for device in self.devices if number in device.device_numbers), None)
 
-    def _identify(self, watch: Watch, paths: list[str]) -> None:
+    def _identify(self, watch: WatchedProcess, paths: list[str]) -> None:
         for path in paths:
             info = parse_fdinfo(read_fdinfo(path))
             if info is None or len(watch.descriptors) >= MAX_CLIENTS:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hrrd.gpu.processes.scanner import BROKERS, MAX_DESCRIPTORS, read_fdinfo
-from hrrd.gpu.threads import Worker, start_thread
+from hrrd.gpu.threads import PeriodicThread, start_thread
 from hrrd.host.files import read_bytes
 from hrrd.host.procfs import Procfs, process_cpu_ns
 from hrrd.records import SourceStatus
@@ -27,7 +27,7 @@ _MAX_BLOCKED = 16
 _MAX_ROUNDS_BEHIND = 200
 
 
-class GpuUsers(Worker):
+class GpuUsers(PeriodicThread):
     """Works on a thread of its own, as a hung GPU or a busy process can block a look. `named` gives the pids that the
     drivers themselves list, and `mapped_paths` what is known of the mappings that procfs hides."""
 

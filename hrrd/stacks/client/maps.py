@@ -13,13 +13,13 @@ from typing import NamedTuple
 from hrrd.host.files import to_text
 from hrrd.host.procfs import Mapping
 from hrrd.records import Frame, Function, Module, Stack, StackEnd
-from hrrd.stacks.protocol import KERNEL, MARKERS, USER, VDSO, Author, FileIdentity, Region, Whereabouts
+from hrrd.stacks.protocol import KERNEL, MARKERS, USER, VDSO, FileIdentity, MappedFileRef, PerfMapOwner, Region
 
 _DELETED = b" (deleted)"
 _SHARED_ANONYMOUS = (b"/dev/zero", b"/anon_hugepage", b"/memfd:doublemapper")
 _KERNEL_HALF = 2**63
 _MAX_FRAMES = 100_000
-_MAX_AUTHORS = 4
+_MAX_PERF_MAP_OWNERS = 4
 _CACHE_BYTES = 12 << 20
 _ENTRY_BYTES = 200
 _SHARE_NS = 5 * 10**9
@@ -29,15 +29,15 @@ _serials = itertools.count()
 
 @dataclass(eq=False)
 class MappedFile:
-    """`identity` is None for code that no file backs. `authors` may have named such code in a perf map."""
+    """`identity` is None for code that no file backs. `perf_map_owners` may have named such code in a perf map."""
 
     module: Module
     identity: FileIdentity | None
-    authors: tuple[Author, ...] = ()
+    perf_map_owners: tuple[PerfMapOwner, ...] = ()
     frames: dict[int, Frame] = field(default_factory=dict)
 
 
-class Unnamed(NamedTuple):
+class UnnamedFrame(NamedTuple):
     """A frame that needs a name, its place in the file or in memory, and a process's mapping of the file."""
 
     file: MappedFile
@@ -48,18 +48,18 @@ class Unnamed(NamedTuple):
     end: int
 
 
-class Files:
+class MappedFiles:
     """Lets processes that map the same file at about the same time share its frames and their names."""
 
     def __init__(self, *, kernel_names: bool) -> None:
-        self.unnamed: list[Unnamed] = []
+        self.unnamed: list[UnnamedFrame] = []
         problem = None if kernel_names else "kernel function names need CAP_SYSLOG and kernel.kptr_restrict below 2"
         identity = FileIdentity(KERNEL, 0, 0, 0) if kernel_names else None
         self.kernel = MappedFile(Module(to_text(KERNEL), problem=problem), identity)
         self.unknown = MappedFile(Module("[unknown]"), None)
         self._recent: dict[tuple[bytes, int, int, int], MappedFile] = {}
         self._recent_since_ns = 0
-        self._caching: weakref.WeakSet[Layout] = weakref.WeakSet()
+        self._caching: weakref.WeakSet[MappingTable] = weakref.WeakSet()
         self._cached_bytes = 0
 
     def get(self, mapping: Mapping, generation: int = 0) -> MappedFile | None:
@@ -75,7 +75,7 @@ class Files:
             self._recent[key] = MappedFile(Module(to_text(path)), FileIdentity(*key[:3], now_ns))
         return self._recent[key]
 
-    def make_room(self, layout: Layout, size_bytes: int) -> None:
+    def make_room(self, layout: MappingTable, size_bytes: int) -> None:
         """The stacks that all processes have cached share one budget."""
         self._cached_bytes += size_bytes
         if self._cached_bytes > _CACHE_BYTES:
@@ -93,15 +93,15 @@ class _Range(NamedTuple):
     file: MappedFile | None
 
 
-class Layout:
+class MappingTable:
     """Mappings that only grow: what it says of an address, it says for good. So a sample can be unwound later."""
 
-    def __init__(self, files: Files, generated: MappedFile, ranges: list[_Range]) -> None:
+    def __init__(self, files: MappedFiles, generated: MappedFile, ranges: list[_Range]) -> None:
         self.serial, self.version = next(_serials), 0
         self.stacks: dict[bytes, Stack] = {}
         self.generated, self.ranges = generated, ranges
         self.starts = [piece.start for piece in ranges]
-        self._files, self._pid = files, generated.authors[0].pid
+        self._files, self._pid = files, generated.perf_map_owners[0].pid
         self._callers: dict[int, Frame] = {}
         self._tails: dict[bytes, Stack] = {}
 
@@ -111,7 +111,7 @@ class Layout:
                 start,
                 end,
                 offset,
-                Whereabouts(file.identity, (self._pid,), start, end) if file and file.identity else None,
+                MappedFileRef(file.identity, (self._pid,), start, end) if file and file.identity else None,
             )
             for start, end, offset, file in self.ranges.copy()
         ]
@@ -175,7 +175,7 @@ class Layout:
         return self._frame(file, address - start + file_offset, start, end)
 
     def _frame(self, file: MappedFile, place: int, start: int = 0, end: int = 0) -> Frame:
-        has_names = file.identity or file.authors
+        has_names = file.identity or file.perf_map_owners
         frame = file.frames.get(place if has_names else 0)
         if frame is None:
             if len(file.frames) >= _MAX_FRAMES:
@@ -185,18 +185,20 @@ class Layout:
                 file.module, place % _KERNEL_HALF if file.identity else 0
             )
             if has_names:
-                self._files.unnamed.append(Unnamed(file, frame, place, self._pid, start, end))
+                self._files.unnamed.append(UnnamedFrame(file, frame, place, self._pid, start, end))
             else:
                 frame.function = Function(0, None)
         return frame
 
 
 class AddressSpace:
-    def __init__(self, files: Files, pid: int, parent: Layout | None = None) -> None:
+    def __init__(self, files: MappedFiles, pid: int, parent: MappingTable | None = None) -> None:
         self._files = files
-        authors = (Author(pid, time.time_ns()), *(parent.generated.authors if parent else ()))[:_MAX_AUTHORS]
-        generated = MappedFile(Module("[anonymous]"), None, authors)
-        self.layout = Layout(files, generated, parent.ranges.copy() if parent else [])
+        perf_map_owners = (PerfMapOwner(pid, time.time_ns()), *(parent.generated.perf_map_owners if parent else ()))[
+            :_MAX_PERF_MAP_OWNERS
+        ]
+        generated = MappedFile(Module("[anonymous]"), None, perf_map_owners)
+        self.layout = MappingTable(files, generated, parent.ranges.copy() if parent else [])
 
     def fork(self, pid: int) -> AddressSpace:
         return AddressSpace(self._files, pid, self.layout)
@@ -215,7 +217,7 @@ class AddressSpace:
         if covered := layout.ranges[first:last]:
             left, right = covered[0], covered[-1]
             if not all(_agree(old, new) for old in covered):
-                layout = self.layout = Layout(self._files, layout.generated, layout.ranges.copy())
+                layout = self.layout = MappingTable(self._files, layout.generated, layout.ranges.copy())
             elif left.start <= start and end <= left.end:
                 return  # a JIT that switches its code between writable and executable reports it each time
             if left.start < start:

@@ -6,9 +6,9 @@ import queue
 import threading
 from collections import defaultdict
 
-from hrrd.stacks.client.maps import MappedFile, Unnamed
-from hrrd.stacks.client.worker_process import IDLE_S, NAMES, Worker, WorkerError
-from hrrd.stacks.protocol import Names, NamesRequest, Whereabouts
+from hrrd.stacks.client.maps import MappedFile, UnnamedFrame
+from hrrd.stacks.client.worker_process import IDLE_S, NAMES, WorkerError, WorkerProcess
+from hrrd.stacks.protocol import MappedFileRef, NamesReply, NamesRequest
 
 _MAX_WAITING_FRAMES = 200_000
 
@@ -16,23 +16,23 @@ _MAX_WAITING_FRAMES = 200_000
 class Namer:
     """Sets `function` on every frame that it is given, if only to say that there is no name."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerProcess) -> None:
         self._worker = worker
-        self._jobs: queue.SimpleQueue[tuple[NamesRequest, list[Unnamed]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[NamesRequest, list[UnnamedFrame]] | None] = queue.SimpleQueue()
         self._submitted = self._answered = 0
         self._thread = threading.Thread(target=self._run, name="names", daemon=True)
         self._thread.start()
 
-    def submit(self, unnamed: list[Unnamed]) -> None:
-        by_file: dict[MappedFile, list[Unnamed]] = defaultdict(list)
+    def submit(self, unnamed: list[UnnamedFrame]) -> None:
+        by_file: dict[MappedFile, list[UnnamedFrame]] = defaultdict(list)
         for item in unnamed:
             by_file[item.file].append(item)
         for file, items in by_file.items():
             pids = tuple(dict.fromkeys(item.pid for item in reversed(items)))[:4]
-            where = Whereabouts(file.identity, pids, items[-1].start, items[-1].end) if file.identity else None
-            request = NamesRequest(where, [item.place for item in items], file.authors)
+            where = MappedFileRef(file.identity, pids, items[-1].start, items[-1].end) if file.identity else None
+            request = NamesRequest(where, [item.place for item in items], file.perf_map_owners)
             if self._submitted - self._answered > _MAX_WAITING_FRAMES:
-                _apply(Names.none(request, "the stacks worker fell behind"), items)
+                _apply(NamesReply.none(request, "the stacks worker fell behind"), items)
             else:
                 self._submitted += len(items)
                 self._jobs.put((request, items))
@@ -55,15 +55,15 @@ class Namer:
             _apply(self._ask(request), items)
             self._answered += len(items)
 
-    def _ask(self, request: NamesRequest) -> Names:
+    def _ask(self, request: NamesRequest) -> NamesReply:
         try:
-            names: Names = self._worker.ask(NAMES, lambda _: request)
+            names: NamesReply = self._worker.ask(NAMES, lambda _: request)
         except WorkerError as error:
-            return Names.none(request, str(error))
+            return NamesReply.none(request, str(error))
         return names
 
 
-def _apply(names: Names, items: list[Unnamed]) -> None:
+def _apply(names: NamesReply, items: list[UnnamedFrame]) -> None:
     module = items[0].file.module
     module.build_id, module.problem = names.build_id or module.build_id, names.problem or module.problem
     for item, function in zip(items, names.functions, strict=True):

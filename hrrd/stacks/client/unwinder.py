@@ -17,8 +17,8 @@ from typing import Generic, TypeVar
 
 from hrrd.host.syscalls import memfd_create
 from hrrd.records import Stack, StackEnd
-from hrrd.stacks.client.maps import Layout
-from hrrd.stacks.client.worker_process import UNWIND, Worker, WorkerError
+from hrrd.stacks.client.maps import MappingTable
+from hrrd.stacks.client.worker_process import UNWIND, WorkerError, WorkerProcess
 from hrrd.stacks.protocol import END_MARKERS, USER, Region, UnwindRequest
 
 T = TypeVar("T")
@@ -38,11 +38,11 @@ class _Block(Generic[T]):
     number: int
     used: int
     rows: list[tuple[int, int, int]] = field(default_factory=list)
-    items: list[tuple[T, Layout, bytes]] = field(default_factory=list)
+    items: list[tuple[T, MappingTable, bytes]] = field(default_factory=list)
     chains: list[bytes] | None = None
 
 
-def by_frame_pointers(layout: Layout, chain: bytes, end: StackEnd) -> Stack:
+def by_frame_pointers(layout: MappingTable, chain: bytes, end: StackEnd) -> Stack:
     """The kernel's own chain, for a sample that is not unwound."""
     return layout.stack(chain + (b"" if USER in chain else USER) + END_MARKERS[end])
 
@@ -63,7 +63,7 @@ class Unwinder(Generic[T]):
             self._memory = mmap.mmap(self._fd, 0)
             self._memory.madvise(mmap.MADV_DONTDUMP)
             self._free = list(range(_BLOCKS))
-        self.worker = Worker(self._fd)
+        self.worker = WorkerProcess(self._fd)
         self._filling: _Block[T] | None = None
         self._under_way = 0
         self._crowded_s: float | None = None
@@ -77,7 +77,7 @@ class Unwinder(Generic[T]):
     def fullness(self) -> float:
         return self._under_way / _BLOCKS
 
-    def submit(self, token: T, layout: Layout, chain: bytes, copy: bytes | memoryview) -> bool:
+    def submit(self, token: T, layout: MappingTable, chain: bytes, copy: bytes | memoryview) -> bool:
         """`chain` is the kernel's. `copy` has the registers, one word more, and the stack. False if it is full."""
         block = self._filling
         if block is None or block.used + len(copy) > (block.number + 1) * self._block_bytes:

@@ -28,7 +28,7 @@ class WorkerError(Exception):
     """The message says why there is no answer, for the report."""
 
 
-class _Process:
+class _Connection:
     def __init__(self, copies_fd: int) -> None:
         self.pipes = []
         theirs: list[int] = []
@@ -70,12 +70,12 @@ def _await(fd: int, event: int) -> None:
         raise TimeoutError
 
 
-class Worker:
+class WorkerProcess:
     """Each channel is for one thread, which waits for the answers. `copies_fd` is memory to share with it."""
 
     def __init__(self, copies_fd: int = -1) -> None:
         self._copies_fd = copies_fd
-        self._process: _Process | None = None
+        self._process: _Connection | None = None
         self._lock = threading.Lock()
         self._used_s = 0.0
         self._is_closed = False
@@ -103,15 +103,15 @@ class Worker:
         self._is_closed = True
         self._stop(self._process)
 
-    def _start(self) -> _Process:
+    def _start(self) -> _Connection:
         with self._lock:
             if self._is_closed:
                 raise EOFError
-            self._process = self._process or _Process(self._copies_fd)
+            self._process = self._process or _Connection(self._copies_fd)
             self._used_s = time.monotonic()
             return self._process
 
-    def _stop(self, process: _Process | None) -> None:
+    def _stop(self, process: _Connection | None) -> None:
         with self._lock:
             if self._process is process:
                 self._process = None

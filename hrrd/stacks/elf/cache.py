@@ -18,7 +18,7 @@ class Sized(Protocol):
 T = TypeVar("T", bound=Sized)
 
 
-class Cache(Generic[T]):
+class TableCache(Generic[T]):
     """The entries that were used longest ago go first. The newest stays, however large it is."""
 
     def __init__(self, limit_bytes: int) -> None:

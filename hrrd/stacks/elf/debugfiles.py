@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 
-from hrrd.stacks.elf.cache import Cache
+from hrrd.stacks.elf.cache import TableCache
 from hrrd.stacks.elf.file import Elf, ElfError, memory_reader
 from hrrd.stacks.elf.locate import open_regular
 from hrrd.stacks.elf.symbols import Symbols, SymbolTable
@@ -57,9 +57,9 @@ class _Checksum:
 
 class SymbolFinder:
     def __init__(self) -> None:
-        self._tables: Cache[SymbolTable] = Cache(_CACHE_BYTES)
-        self._minis: Cache[_MiniDebugInfo] = Cache(_CACHE_BYTES // 4)
-        self._checksums: Cache[_Checksum] = Cache(_CACHE_BYTES // 4)
+        self._tables: TableCache[SymbolTable] = TableCache(_CACHE_BYTES)
+        self._minis: TableCache[_MiniDebugInfo] = TableCache(_CACHE_BYTES // 4)
+        self._checksums: TableCache[_Checksum] = TableCache(_CACHE_BYTES // 4)
 
     def own(self, elf: Elf) -> Symbols:
         return Symbols(self._tables.get(elf.key, lambda: SymbolTable(elf)), elf.read_at)

@@ -27,7 +27,7 @@ class ElfError(ValueError):
     pass
 
 
-class Segment(NamedTuple):
+class ProgramHeader(NamedTuple):
     type: int
     flags: int
     file_offset: int
@@ -76,7 +76,9 @@ class Elf:
         self.machine: int = fields[2]
         self.entry: int = fields[4]
         self._sections_at, self._section_count, self._names_section = fields[6], fields[12], fields[13]
-        self.segments = [Segment(*row) for row in self._table(_SEGMENT, fields[5], min(fields[10], _MAX_SEGMENTS))]
+        self.segments = [
+            ProgramHeader(*row) for row in self._table(_SEGMENT, fields[5], min(fields[10], _MAX_SEGMENTS))
+        ]
 
     @classmethod
     def of_file(cls, file: io.FileIO) -> Elf:
@@ -127,7 +129,7 @@ class Elf:
                 offset = start + (size + 3) // 4 * 4
         return None
 
-    def original_segments(self) -> list[Segment]:
+    def original_segments(self) -> list[ProgramHeader]:
         """The loaded segments as the binary had them, even if this is only its debug file.
 
         objcopy keeps their addresses and sizes but not their file offsets. Every linker puts a segment at the
@@ -149,7 +151,7 @@ def content_key(file: io.FileIO) -> tuple[int, ...]:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def address_of(segments: list[Segment], file_offset: int) -> int | None:
+def address_of(segments: list[ProgramHeader], file_offset: int) -> int | None:
     """lld packs segments so that two share a page of the file; only an exact range tells them apart."""
     for segment in segments:
         if segment.type == PT_LOAD and 0 <= file_offset - segment.file_offset < segment.file_size:

@@ -15,7 +15,7 @@ import struct
 from hrrd.host.files import read_bytes
 from hrrd.host.procfs import parse_mappings
 from hrrd.stacks.elf.file import Elf, ElfError
-from hrrd.stacks.protocol import FileIdentity, Whereabouts
+from hrrd.stacks.protocol import FileIdentity, MappedFileRef
 
 _QUERY = struct.Struct("=3Q40xQ12xI8xQ")  # procmap_query: size, flags, address; inode; build id's size and buffer
 _PROCMAP_QUERY = 3 << 30 | _QUERY.size << 16 | ord("f") << 8 | 17
@@ -47,7 +47,7 @@ def open_regular(path: bytes, flags: int = 0) -> io.FileIO:
         os.close(handle)
 
 
-def open_mapped(where: Whereabouts) -> io.FileIO:
+def open_mapped(where: MappedFileRef) -> io.FileIO:
     identity, pids, start, end = where
     candidates = [b"/proc/%d/root%s" % (pid, identity.path) for pid in pids]
     candidates += [identity.path, b"/proc/%d/exe" % pids[0], b"/proc/%d/map_files/%x-%x" % (pids[0], start, end)]
@@ -73,7 +73,7 @@ def open_mapped(where: Whereabouts) -> io.FileIO:
     raise NotFoundError(reason, build_id)
 
 
-def _mapped_build_id(where: Whereabouts) -> str | None:
+def _mapped_build_id(where: MappedFileRef) -> str | None:
     """From Linux 6.11, whoever may read a process's mappings may ask for their build ids."""
     found = ctypes.create_string_buffer(64)
     query = bytearray(_QUERY.pack(_QUERY.size, 0, where.start, 0, len(found), ctypes.addressof(found)))

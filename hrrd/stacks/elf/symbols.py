@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hrrd.host.files import to_text
 from hrrd.records import Function
-from hrrd.stacks.elf.file import SHT_DYNSYM, SHT_SYMTAB, Elf, ReadAt, Segment, address_of
+from hrrd.stacks.elf.file import SHT_DYNSYM, SHT_SYMTAB, Elf, ProgramHeader, ReadAt, address_of
 
 MAX_SYMBOLS = 3_000_000
 _SYMBOL = struct.Struct("<IBBHQQ")
@@ -23,7 +23,7 @@ _MAX_NAME_BYTES = 4096
 _MAX_FUNCTION_BYTES = 2**31 - 1
 
 
-class _Run(NamedTuple):
+class _SortedRun(NamedTuple):
     """A part of the table, by address. `numbers` count entries from `file_offset`."""
 
     starts: Sequence[int]
@@ -44,7 +44,7 @@ class SymbolTable:
         self.is_full = bool(tables) and tables[0].type == SHT_SYMTAB
         self.size_bytes = 0
         self._strings_at = 0
-        self._runs: list[_Run] = []
+        self._runs: list[_SortedRun] = []
         if tables and tables[0].link < len(elf.sections):
             table = tables[0]
             self._strings_at = elf.sections[table.link].file_offset
@@ -61,7 +61,9 @@ class SymbolTable:
         numbers = compress(compress(range(len(sizes)), is_function), compress(sizes, is_function))
         if order := sorted(numbers, key=addresses.__getitem__):
             starts = array("Q", map(addresses.__getitem__, order))
-            self._runs.append(_Run(starts, array("I", map(sizes.__getitem__, order)), array("H", order), file_offset))
+            self._runs.append(
+                _SortedRun(starts, array("I", map(sizes.__getitem__, order)), array("H", order), file_offset)
+            )
             self.size_bytes += 14 * len(order)
 
     def find(self, read_at: ReadAt, address: int) -> tuple[int, str] | None:
@@ -98,7 +100,7 @@ class Symbols(NamedTuple):
 
 
 def name_offset(
-    offset: int, segments: list[Segment], sources: list[Symbols], start_of: Callable[[int], int | None]
+    offset: int, segments: list[ProgramHeader], sources: list[Symbols], start_of: Callable[[int], int | None]
 ) -> Function:
     """Nameless code is grouped by `start_of`, which gives the start of the function around an address."""
     address = address_of(segments, offset)

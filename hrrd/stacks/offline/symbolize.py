@@ -27,7 +27,7 @@ _MAX_SEARCHED_FILES = 200_000
 _BUILD_ID = re.compile("[0-9a-f]{4,128}")
 
 
-class LateNames:
+class Symbolizer:
     """Raises UsageError for a folder that is not there, or a URL that is not one."""
 
     def __init__(self, folders: Sequence[str | os.PathLike[str]] = (), debuginfod_urls: Sequence[str] = ()) -> None:

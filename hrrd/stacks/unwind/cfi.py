@@ -15,7 +15,7 @@ _MAX_REMEMBERED = 64
 _MAX_EXPRESSION_BYTES = 256
 
 
-class Rule(NamedTuple):
+class CfiRule(NamedTuple):
     """The canonical frame address (CFA) is the caller's stack pointer. A register not in `saved` is unchanged."""
 
     cfa_register: int
@@ -59,10 +59,10 @@ class Cie:
             fde.block(fde.uleb())
         return start, end
 
-    def rule(self, instructions: Reader, start: int, end: int, address: int) -> tuple[int, int, Rule]:
+    def rule(self, instructions: Reader, start: int, end: int, address: int) -> tuple[int, int, CfiRule]:
         """The rule at an address, and the range of addresses that it holds for."""
         cfa, saved, low, high = self._run(instructions, start, address)
-        return low, high or end, Rule(*cfa, tuple(saved.items()), self.return_register, self.is_signal_frame)
+        return low, high or end, CfiRule(*cfa, tuple(saved.items()), self.return_register, self.is_signal_frame)
 
     def _run(
         self, reader: Reader, location: int, address: int

@@ -9,8 +9,8 @@ from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from hrrd.stacks.elf.file import Elf, address_of
-from hrrd.stacks.protocol import Region, Whereabouts
-from hrrd.stacks.unwind.cfi import AT_OFFSET, UNDEFINED, Rule
+from hrrd.stacks.protocol import MappedFileRef, Region
+from hrrd.stacks.unwind.cfi import AT_OFFSET, UNDEFINED, CfiRule
 from hrrd.stacks.unwind.eh_frame import FrameTable
 from hrrd.stacks.unwind.machines import CALL_BYTES, INDIRECT, Machine
 
@@ -42,13 +42,13 @@ class Call(IntEnum):
     DIRECT = 3
 
 
-Step = tuple[int, int, int, Rule | Stop]
+Step = tuple[int, int, int, CfiRule | Stop]
 """A rule, after its short form in words: the CFA's distance from the stack pointer or, negated, from the frame
 pointer; and how far below the CFA the return address and the frame pointer are. The first is 0 if it has none."""
 
 
 @functools.lru_cache(maxsize=4096)
-def step_of(rule: Rule | Stop, machine: Machine) -> Step:
+def step_of(rule: CfiRule | Stop, machine: Machine) -> Step:
     if isinstance(rule, Stop):
         return 0, 0, 0, rule
     saved = dict(rule.saved)
@@ -78,7 +78,7 @@ def step_of(rule: Rule | Stop, machine: Machine) -> Step:
 class Code:
     """`steps` is keyed by return address, so its rule is that of the byte before. `open_binary` may give None."""
 
-    def __init__(self, machine: Machine, open_binary: Callable[[Whereabouts], Binary | None]) -> None:
+    def __init__(self, machine: Machine, open_binary: Callable[[MappedFileRef], Binary | None]) -> None:
         self.machine = machine
         self.steps: dict[int, Step] = {}
         self.calls: dict[int, Call] = {}
@@ -108,7 +108,7 @@ class Code:
         step = self.steps[return_address] = step_of(self._rule(region, return_address - 1), self.machine)
         return step
 
-    def _rule(self, region: Region, runtime_address: int) -> Rule | Stop:
+    def _rule(self, region: Region, runtime_address: int) -> CfiRule | Stop:
         if region.where is None:
             return Stop.NO_RULE
         binary = self._binary(region)

@@ -8,7 +8,7 @@ import struct
 from array import array
 
 from hrrd.stacks.elf.file import PT_GNU_EH_FRAME, Elf
-from hrrd.stacks.unwind.cfi import Cie, Rule
+from hrrd.stacks.unwind.cfi import CfiRule, Cie
 from hrrd.stacks.unwind.dwarf import DwarfError, Reader
 
 _USUAL_HEADER = b"\x01\x1b\x03\x3b"  # version 1, with a sorted table of 32-bit offsets
@@ -33,8 +33,8 @@ class FrameTable:
         self._base = 0
         self._starts, self._entries = array("i"), array("i")
         self._cies: dict[int, Cie] = {}
-        self._rows: dict[int, list[tuple[int, int, Rule | None]]] = {}
-        self._rules: dict[Rule, Rule] = {}
+        self._rows: dict[int, list[tuple[int, int, CfiRule | None]]] = {}
+        self._rules: dict[CfiRule, CfiRule] = {}
         self._row_count = 0
         self._effort_left = _EFFORT_BYTES
         with contextlib.suppress(*_MALFORMED):
@@ -101,7 +101,7 @@ class FrameTable:
                 return start if start <= address < end else None
         return None
 
-    def rule(self, elf: Elf, address: int) -> Rule | None:
+    def rule(self, elf: Elf, address: int) -> CfiRule | None:
         at = bisect.bisect_right(self._starts, address - self._base) - 1
         if at < 0:
             return None
@@ -115,7 +115,7 @@ class FrameTable:
         self._row_count += 1
         return row[2]
 
-    def _decode(self, elf: Elf, at: int, address: int) -> tuple[int, int, Rule | None]:
+    def _decode(self, elf: Elf, at: int, address: int) -> tuple[int, int, CfiRule | None]:
         try:
             cie, instructions, start, end = self._function(elf, self._base + self._entries[at], whole=True)
             if not start <= address < end:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, Rule
+from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, CfiRule
 
 INDIRECT = 0
 CALL_BYTES = 8
@@ -34,8 +34,8 @@ class Machine:
     call_target: Callable[[bytes, int], int | None]
     is_stub: Callable[[bytes], bool]
     signal_return: bytes
-    signal_rule: Rule
-    trampoline_rules: tuple[Rule, Rule]
+    signal_rule: CfiRule
+    trampoline_rules: tuple[CfiRule, CfiRule]
     """For CPython's perf trampolines while they call: without a frame pointer of their own, and with one."""
 
     @functools.cached_property
@@ -73,19 +73,19 @@ def _arm_is_stub(code: bytes) -> bool:
     return first & 0x9F00001F == 0x90000010  # adrp x16
 
 
-def _signal_rule(sp: int, pc: int, first_offset: int, registers: tuple[int, ...]) -> Rule:
+def _signal_rule(sp: int, pc: int, first_offset: int, registers: tuple[int, ...]) -> CfiRule:
     """The kernel has stored `registers` one after the other, from `first_offset` above the stack pointer."""
     places = {}
     for position, register in enumerate(registers):
         offset = first_offset + 8 * position
         places[register] = bytes([0x70 + sp, offset & 127 | 128, offset >> 7])  # DW_OP_breg
     cfa = places.pop(sp) + b"\x06"  # DW_OP_deref
-    return Rule(sp, 0, cfa, tuple((register, (AT_EXPRESSION, 0, at)) for register, at in places.items()), pc, True)
+    return CfiRule(sp, 0, cfa, tuple((register, (AT_EXPRESSION, 0, at)) for register, at in places.items()), pc, True)
 
 
-def _two_words(sp: int, return_register: int, *others: int) -> Rule:
+def _two_words(sp: int, return_register: int, *others: int) -> CfiRule:
     saved = ((register, (AT_OFFSET, -8 * slot, b"")) for slot, register in enumerate((return_register, *others), 1))
-    return Rule(sp, 16, b"", tuple(saved), return_register)
+    return CfiRule(sp, 16, b"", tuple(saved), return_register)
 
 
 X86_64 = Machine(

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hrrd.records import StackEnd
-from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, IN_REGISTER, IS_EXPRESSION, IS_OFFSET, Rule
+from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, IN_REGISTER, IS_EXPRESSION, IS_OFFSET, CfiRule
 from hrrd.stacks.unwind.code import Call, Code, Stop, step_of
 from hrrd.stacks.unwind.dwarf import WORD_MASK, DwarfError, evaluate
 
@@ -74,7 +74,7 @@ class _Walk:
                         return Stop.BROKEN
                 else:
                     self.at, self.fp = at, fp
-                    if isinstance(rule, Rule):
+                    if isinstance(rule, CfiRule):
                         if stop := self._full_step():
                             return stop
                         at, fp, address = self.at, self.fp, chain[-1]
@@ -120,7 +120,7 @@ class _Walk:
                 registers = self._caller_of(registers, rule)
         except (KeyError, DwarfError):
             return Stop.BROKEN
-        assert isinstance(rule, Rule)
+        assert isinstance(rule, CfiRule)
         at, odd = divmod(registers[machine.sp] - self._sp, 8)
         chain.append(registers[machine.pc] + rule.is_signal_frame)
         # Only an interrupted function can have no frame at all. A signal may have come from another stack.
@@ -134,7 +134,7 @@ class _Walk:
             self._interrupted = len(chain)
         return None
 
-    def _caller_of(self, registers: dict[int, int], rule: Rule) -> dict[int, int]:
+    def _caller_of(self, registers: dict[int, int], rule: CfiRule) -> dict[int, int]:
         machine, load = self.code.machine, self._load
         if rule.cfa_expression:
             cfa = evaluate(rule.cfa_expression, registers, load)

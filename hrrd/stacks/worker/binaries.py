@@ -9,12 +9,12 @@ import os
 from typing import NamedTuple
 
 from hrrd.host.procfs import Procfs
-from hrrd.stacks.elf.cache import Cache
+from hrrd.stacks.elf.cache import TableCache
 from hrrd.stacks.elf.file import Elf, memory_reader
 from hrrd.stacks.elf.locate import NotFoundError, open_mapped, was_rewritten
-from hrrd.stacks.protocol import VDSO, Whereabouts
+from hrrd.stacks.protocol import VDSO, MappedFileRef
 from hrrd.stacks.unwind.eh_frame import FrameTable
-from hrrd.stacks.worker.open_files import Holder
+from hrrd.stacks.worker.open_files import OpenFileCache
 
 _TABLE_CACHE_BYTES = 16 << 20
 
@@ -35,23 +35,23 @@ def _own_vdso() -> Elf:
 class Binaries:
     """Shared by the worker's threads."""
 
-    def __init__(self, holder: Holder[Opened]) -> None:
-        self.tables: Cache[FrameTable] = Cache(_TABLE_CACHE_BYTES)
-        self.holder = holder
+    def __init__(self, open_files: OpenFileCache[Opened]) -> None:
+        self.tables: TableCache[FrameTable] = TableCache(_TABLE_CACHE_BYTES)
+        self.open_files = open_files
 
-    def open(self, where: Whereabouts) -> Elf:
+    def open(self, where: MappedFileRef) -> Elf:
         """Raises NotFoundError, ElfError or OSError. The file stays open while the result is referred to."""
         identity, pid = where.identity, where.pids[0]
         if identity.path == VDSO:
             if where.start < 2**32:
                 raise NotFoundError("it is a 32-bit process's")
             return _own_vdso()
-        opened = self.holder.get(identity)
+        opened = self.open_files.get(identity)
         if opened is None or was_rewritten(os.fstat(opened.file.fileno()), identity):
             file = open_mapped(where)
             opened = Opened(file, Elf.of_file(file), not is_at(file, identity.path))
-        if not self.holder.is_held_for(pid, identity):
-            self.holder.hold(pid, identity, opened, identity.inode, lingers=opened.only_through_process)
+        if not self.open_files.is_held_for(pid, identity):
+            self.open_files.hold(pid, identity, opened, identity.inode, lingers=opened.only_through_process)
         assert opened.elf
         return opened.elf
 

@@ -23,12 +23,12 @@ from hrrd.stacks.elf.file import ElfError
 from hrrd.stacks.elf.locate import NotFoundError
 from hrrd.stacks.elf.symbols import name_offset
 from hrrd.stacks.kernel import KernelSymbols
-from hrrd.stacks.protocol import END_MARKERS, KERNEL, USER, Names, NamesRequest, UnwindRequest, Whereabouts
+from hrrd.stacks.protocol import END_MARKERS, KERNEL, USER, MappedFileRef, NamesReply, NamesRequest, UnwindRequest
 from hrrd.stacks.unwind.code import Binary, Code
 from hrrd.stacks.unwind.machines import NATIVE
 from hrrd.stacks.unwind.walk import unwind
 from hrrd.stacks.worker.binaries import Binaries, Opened
-from hrrd.stacks.worker.open_files import Holder
+from hrrd.stacks.worker.open_files import OpenFileCache
 from hrrd.stacks.worker.perfmap import PerfMaps
 
 _MEMORY_LIMIT = 1 << 30
@@ -42,24 +42,24 @@ class Naming:
     def __init__(self, binaries: Binaries) -> None:
         self._binaries = binaries
         self._finder = SymbolFinder()
-        self._perf_maps = PerfMaps(binaries.holder)
+        self._perf_maps = PerfMaps(binaries.open_files)
         self._kernel: KernelSymbols | None = None
 
-    def answer(self, request: NamesRequest) -> Names:
+    def answer(self, request: NamesRequest) -> NamesReply:
         try:
             if request.where is None:
-                names, problem = self._perf_maps.names(request.authors, request.places)
-                return Names([Function(0, name) for name in names], problem=problem)
+                names, problem = self._perf_maps.names(request.perf_map_owners, request.places)
+                return NamesReply([Function(0, name) for name in names], problem=problem)
             if request.where.identity.path == KERNEL:
                 self._kernel = self._kernel or KernelSymbols()
-                return Names([self._kernel.find(offset) for offset in request.places])
+                return NamesReply([self._kernel.find(offset) for offset in request.places])
             return self._from_file(request, request.where)
         except ElfError as error:
-            return Names.none(request, str(error))
+            return NamesReply.none(request, str(error))
         except _READ_ERRORS as error:
-            return Names.none(request, f"reading it failed: {error!r}")
+            return NamesReply.none(request, f"reading it failed: {error!r}")
 
-    def _from_file(self, request: NamesRequest, where: Whereabouts) -> Names:
+    def _from_file(self, request: NamesRequest, where: MappedFileRef) -> NamesReply:
         roots, problem = (b"/proc/%d/root" % where.pids[0], b""), None
         try:
             elf = self._binaries.open(where)
@@ -67,21 +67,23 @@ class Naming:
         except NotFoundError as error:
             debug = next(installed_debug_files(error.build_id, roots), None) if error.build_id else None
             if debug is None:
-                return Names.none(request, str(error), error.build_id)
+                return NamesReply.none(request, str(error), error.build_id)
             elf, segments, problem = debug, debug.original_segments(), str(error)
         sources = self._finder.best(elf, where.identity.path, roots)
 
         def start_of(address: int) -> int | None:
             return self._binaries.frames(elf).start_of(elf, address)
 
-        return Names([name_offset(at, segments, sources, start_of) for at in request.places], elf.build_id, problem)
+        return NamesReply(
+            [name_offset(at, segments, sources, start_of) for at in request.places], elf.build_id, problem
+        )
 
 
 class Unwinding:
     def __init__(self, binaries: Binaries, words: memoryview) -> None:
         self._binaries, self._words = binaries, words
         self._layouts: dict[int, Code] = {}
-        self._open: dict[Whereabouts, Binary | None] = {}
+        self._open: dict[MappedFileRef, Binary | None] = {}
 
     def answer(self, request: UnwindRequest) -> list[bytes]:
         layouts, words, count = self._layouts, self._words, len(NATIVE.sampled)
@@ -99,7 +101,7 @@ class Unwinding:
             self._trim()
         return chains
 
-    def _open_binary(self, where: Whereabouts) -> Binary | None:
+    def _open_binary(self, where: MappedFileRef) -> Binary | None:
         if where not in self._open:
             self._open[where] = None
             with contextlib.suppress(NotFoundError, ElfError, *_READ_ERRORS):
@@ -133,8 +135,10 @@ def serve(names_in: int, names_out: int, unwind_in: int, unwind_out: int, copies
     """Answer requests on two pairs of pipes until they end. `copies` is the shared memory, or -1."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    holder: Holder[Opened] = Holder(min(_MAX_HELD_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2))
-    binaries = Binaries(holder)
+    open_files: OpenFileCache[Opened] = OpenFileCache(
+        min(_MAX_HELD_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    )
+    binaries = Binaries(open_files)
     shared = memoryview(mmap.mmap(copies, 0, prot=mmap.PROT_READ) if copies >= 0 else b"").cast("Q")
     gc.freeze()
     for arguments in (
@@ -142,5 +146,5 @@ def serve(names_in: int, names_out: int, unwind_in: int, unwind_out: int, copies
         (unwind_in, unwind_out, Unwinding(binaries, shared).answer),
     ):
         threading.Thread(target=_answer_all, args=arguments, daemon=True).start()
-    holder.watch(until_closed=names_in)
+    open_files.watch(until_closed=names_in)
     os._exit(0)

@@ -27,7 +27,7 @@ class _Held(NamedTuple):
     lingers: bool
 
 
-class Holder(Generic[T]):
+class OpenFileCache(Generic[T]):
     """Holds references; a file closes with its last one. `capacity` is the number of descriptors that it may use."""
 
     def __init__(self, capacity: int) -> None:

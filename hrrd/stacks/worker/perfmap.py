@@ -9,11 +9,11 @@ from array import array
 
 from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Procfs
-from hrrd.stacks.elf.cache import Cache
+from hrrd.stacks.elf.cache import TableCache
 from hrrd.stacks.elf.locate import open_regular
-from hrrd.stacks.protocol import Author
+from hrrd.stacks.protocol import PerfMapOwner
 from hrrd.stacks.worker.binaries import Opened, is_at
-from hrrd.stacks.worker.open_files import Holder
+from hrrd.stacks.worker.open_files import OpenFileCache
 
 _CACHE_BYTES = 16 << 20
 _MAX_ROWS = 1_000_000
@@ -67,23 +67,25 @@ class _Index:
 
 
 class PerfMaps:
-    def __init__(self, holder: Holder[Opened]) -> None:
-        self._holder, self._procfs = holder, Procfs()
-        self._indexes: Cache[_Index] = Cache(_CACHE_BYTES)
+    def __init__(self, open_files: OpenFileCache[Opened]) -> None:
+        self._open_files, self._procfs = open_files, Procfs()
+        self._indexes: TableCache[_Index] = TableCache(_CACHE_BYTES)
 
-    def names(self, authors: tuple[Author, ...], addresses: list[int]) -> tuple[list[str | None], str | None]:
-        """`authors` are the process and then those that it was forked from. Also gives any problem."""
+    def names(
+        self, perf_map_owners: tuple[PerfMapOwner, ...], addresses: list[int]
+    ) -> tuple[list[str | None], str | None]:
+        """`perf_map_owners` are the process and then those that it was forked from. Also gives any problem."""
         names: list[str | None] = [None] * len(addresses)
         problem = None
-        for author in authors:
+        for owner in perf_map_owners:
             try:
-                file = self._open(author)
+                file = self._open(owner)
             except PermissionError:
                 problem = "its perf map, if any, may not be read; that needs CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
                 continue
             if file:
                 fd = file.fileno()
-                index = self._indexes.get((author, os.fstat(fd).st_ino), _Index)
+                index = self._indexes.get((owner, os.fstat(fd).st_ino), _Index)
                 index.catch_up(fd)
                 names = [name or index.find(fd, address) for name, address in zip(names, addresses, strict=True)]
             if all(names):
@@ -91,11 +93,11 @@ class PerfMaps:
         self._indexes.trim()
         return names, None if all(names) else problem
 
-    def _open(self, author: Author) -> io.FileIO | None:
-        held = self._holder.get(author)
+    def _open(self, owner: PerfMapOwner) -> io.FileIO | None:
+        held = self._open_files.get(owner)
         if held and os.fstat(held.file.fileno()).st_nlink:
             return held.file
-        pid, ids = author.pid, self._procfs.effective_ids(author.pid)
+        pid, ids = owner.pid, self._procfs.effective_ids(owner.pid)
         here = b"/tmp/perf-%d.map" % pid
         denied = None
         for path in (b"/proc/%d/root/tmp/perf-%d.map" % (pid, self._procfs.inner_pid(pid)), here):
@@ -109,14 +111,14 @@ class PerfMaps:
             # Anyone may put a file in /tmp, and an earlier owner of the pid may have left one.
             found = os.fstat(file.fileno())
             is_own = ids is None or found.st_uid in (0, ids[0])
-            if is_own and found.st_mtime_ns > self._start_wall_ns(author) - _CLOCK_SLACK_NS:
-                self._holder.hold(pid, author, Opened(file), None, lingers=not is_at(file, here))
+            if is_own and found.st_mtime_ns > self._start_wall_ns(owner) - _CLOCK_SLACK_NS:
+                self._open_files.hold(pid, owner, Opened(file), None, lingers=not is_at(file, here))
                 return file
         if denied and not held:
             raise denied
         return held.file if held else None
 
-    def _start_wall_ns(self, author: Author) -> int:
-        stat = self._procfs.stat(author.pid)
+    def _start_wall_ns(self, owner: PerfMapOwner) -> int:
+        stat = self._procfs.stat(owner.pid)
         boot_wall_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
-        return min(author.seen_wall_ns, boot_wall_ns + stat.start_ticks * TICK_NS) if stat else author.seen_wall_ns
+        return min(owner.seen_wall_ns, boot_wall_ns + stat.start_ticks * TICK_NS) if stat else owner.seen_wall_ns
