@@ -4,7 +4,7 @@ import re
 import subprocess
 from collections import Counter
 
-from hrrd.capture.sources.python import find_py_spy
+from hrrd.capture.host_checks import find_py_spy
 from tests.running import overflows
 from tests.support import HRRD, report
 

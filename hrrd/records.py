@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -15,6 +16,19 @@ class ProcessId(NamedTuple):
     pid: int
     start_ticks: int
 
+
+CPU_TIME = "task-clock"
+FIRST_CGROUP_PID = 1 << 22
+"""A pid from this one up stands for a cgroup. The kernel's PID_MAX_LIMIT keeps real ones below it."""
+ROLLUP_TID = 0
+"""The tid of all the short-lived children of one name, added up."""
+UNKNOWN_TID = -1
+"""The tid of threads that cannot be told apart."""
+
+_PYTHON_INTERPRETER = re.compile(r"(^|/)((lib)?python[23](\.[0-9]+)?[a-z]*(\.so[.0-9]*)?|python)( \(deleted\))?$")
+
+GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY = "gpu_process_busy", "gpu_process_memory"
+"""The series of a process's own use of a GPU. All other GPU series describe a whole device."""
 
 SHORT_THREADS = "short threads"
 """The source that is absent where a thread has ended with counts unknown."""
@@ -80,6 +94,11 @@ class Module:
     problem: str | None = None
 
 
+def is_python_interpreter(path: str) -> bool:
+    """Whether a module is CPython's program or its shared library, going by its name."""
+    return _PYTHON_INTERPRETER.search(path) is not None
+
+
 class Function(NamedTuple):
     """A function at a file offset of its module. `name` is mangled, and None where no symbol covers it."""
 
@@ -116,7 +135,7 @@ class Stack:
 
 @dataclass(eq=False, slots=True)
 class Thread:
-    """A thread or, with `tid` 0, all the short-lived children of one name rolled up."""
+    """A thread or, with ROLLUP_TID, all the short-lived children of one name rolled up."""
 
     tid: int
     name: str
@@ -181,6 +200,13 @@ class Series(NamedTuple):
     labels: tuple[tuple[str, str], ...] = ()
 
 
+def is_of_a_gpu_process(series_name: str) -> bool:
+    return series_name in (GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY)
+
+
+RESIDENT = Series("process_resident", "gauge", "bytes")
+
+
 class Reading(NamedTuple):
     """A counter's rise, or a gauge's level, over the `span_ns` that end at `time_ns`. Never negative.
 
@@ -225,6 +251,11 @@ class Batch:
     def __len__(self) -> int:
         samples = len(self.samples) + len(self.waits) + len(self.python_samples)
         return samples + len(self.counts) + len(self.readings) + len(self.notes)
+
+    def drop_stacks_from(self, time_ns: int) -> None:
+        self.samples = [sample for sample in self.samples if sample.time_ns < time_ns]
+        self.python_samples = [sample for sample in self.python_samples if sample.time_ns < time_ns]
+        self.waits = [wait for wait in self.waits if wait.time_ns < time_ns]
 
     def time_range(self) -> tuple[int, int]:
         """The earliest and the latest time of a batch that is not empty."""

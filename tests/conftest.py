@@ -15,6 +15,8 @@ from tests.cgroups import own_cgroup
 from tests.running import Daemon, unique_name
 from tests.support import IN_GUEST, require, require_program
 
+pytest_plugins = ["tests.fakes.fixtures"]
+
 os.environ["HRRD_NETLINK"] = "false"  # as root the daemon would listen to the whole host; the lab tests that
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

@@ -12,12 +12,11 @@ import numpy as np
 
 from hrrd.analysis.demangle import demangle
 from hrrd.archive.format.segment import Definitions, FrameLocation, Ints
-from hrrd.records import Function, Module
+from hrrd.records import Function, Module, is_python_interpreter
 
 MAX_FUNCTIONS = 200_000
 _MAX_UNNAMED_MODULES = 1000
 _PYTHON_PREFIX = "py::"
-_INTERPRETER = re.compile(r"(lib)?python[23](\.[0-9]+)?[a-z]*(\.so[.0-9]*)?( \(deleted\))?$|python$")
 _SYSTEM = re.compile(r"(libc|libpthread|librt|libstdc\+\+|libc\+\+|ld-musl)[-.]|\[vdso\]")
 _PLUMBING = re.compile(
     r"_?PyEval_(Eval|Vector)|_?Py[A-Za-z]+_\w*([Vv]ector[Cc]all|Call|call_prepend)|_Py_\w*Call|py_trampoline"
@@ -115,7 +114,7 @@ def _describe(place: FrameLocation) -> Callee:
 def _role(symbol: str | None, module: str) -> Role:
     if symbol and symbol.startswith("_PyEval_EvalFrameDefault"):
         return Role.EVALUATOR
-    if _INTERPRETER.match(module):
+    if is_python_interpreter(module):
         # In a stripped interpreter, the plumbing is most of what has no name.
         return Role.PLUMBING if not symbol or _PLUMBING.match(symbol) else Role.INTERPRETER
     return Role.KERNEL if module == "[kernel]" else Role.SYSTEM if _SYSTEM.match(module) else Role.PLAIN

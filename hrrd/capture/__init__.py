@@ -1,1 +1,4 @@
-"""The life of captured processes: attach, drain, account, write, detach."""
+"""The capture engine: from the kernel's records to batches of rows for each process.
+
+Code outside uses only `recorder`, `interfaces`, `planner` and `host_checks`. docs/architecture.md has the design.
+"""

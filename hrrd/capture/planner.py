@@ -1,32 +1,129 @@
-"""Plans by options, each worked out once, and what to do where perf_event is refused."""
+"""Works out, by asking the kernel, which events and rings a user's options come to."""
 
 from __future__ import annotations
 
 import errno
+import os
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
-from hrrd.capture.events.plan import Plan
+from hrrd.capture.events.counters import choose_counters, may_count_kernel, procfs_counters
+from hrrd.capture.events.exit_records import has_exit_records
+from hrrd.capture.events.plan import KernelSupport, Plan, WatchpointPlan
+from hrrd.capture.rings.ring_set import RING_BYTES, RingSet
+from hrrd.capture.strategies.inherited import FALLBACK, GROUP_READ
+from hrrd.capture.strategies.table import KINDS
 from hrrd.config.capture import CaptureOptions
 from hrrd.errors import PerfError, UsageError
+from hrrd.host.cpus import online_cpus
+from hrrd.host.files import PROC_ROOT, SYS_ROOT, read_text
+from hrrd.perf import Event, Group
+from hrrd.perf.explain import max_sample_rate, sample_rate_problem
 from hrrd.records import SourceStatus
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ETIME)
+_SHIFTED_CLOCK = "a time namespace shifts the monotonic clock away from the kernel's records; run hrrd outside it"
+_ALL_RINGS_BYTES = 128 << 20
+_LARGEST_RING_BYTES = 8 << 20
+_SMALL_SAMPLE_BYTES = 512
+
+
+def make_plan(options: CaptureOptions, may_lower_rate: bool = False, sys_root: Path = SYS_ROOT) -> Plan:
+    """The best plan that the kernel accepts, tried on hrrd itself. Raises PerfError or UsageError.
+
+    A rate above the kernel's limit is a UsageError, unless it may be lowered.
+    """
+    kinds = (GROUP_READ, FALLBACK) if options.strategy == "auto" else (KINDS[options.strategy],)
+    if not kinds[0].layout.uses_perf:
+        return Plan(options, kinds[0].layout, procfs_counters(), None)
+    if problem := clock_problem():
+        raise PerfError(errno.ETIME, problem)
+    counters, absent = choose_counters(options.events, sys_root)
+    trigger, rate_problem = counters[0], None
+    if kinds[0].layout.samples:
+        options, rate_problem = _within_max_sample_rate(options, is_clock=trigger.info.is_time)
+    if rate_problem and not may_lower_rate:
+        raise UsageError(rate_problem)
+    period = options.period or (10**9 // options.frequency_hz if trigger.info.is_time else None)
+    plan_class = WatchpointPlan if period == 1 and trigger.is_breakpoint else Plan
+    support = KernelSupport(exit_records=has_exit_records(), kernel_mode=may_count_kernel())
+    *preferred, plainest = (
+        plan_class(options, kind.layout, counters, period, support._replace(format_lost=lost), absent, rate_problem)
+        for kind in kinds
+        for lost in (True, False)
+    )
+    for plan in preferred:
+        try:
+            return _tried(plan)
+        except PerfError as error:
+            if error.errno != errno.EINVAL:
+                raise
+    return _tried(plainest)
+
+
+def _tried(plan: Plan) -> Plan:
+    trigger = plan.counters[0]
+    cpu = min(trigger.variants[0].cpus or os.sched_getaffinity(0))
+    if members := plan.members(cpu, on_exec=False):
+        Event(members[0][1], cpu=cpu, name=f"{trigger.info.name} for sampling").close()
+        Group((attr for _, attr in members), cpu=cpu).close()
+    return plan
+
+
+def _within_max_sample_rate(options: CaptureOptions, *, is_clock: bool) -> tuple[CaptureOptions, str | None]:
+    """The options with a rate that the kernel allows and, if that is a lower one, the reason."""
+    if not (limit := max_sample_rate()):
+        return options, None
+    if options.period is None:
+        problem = sample_rate_problem(options.frequency_hz, limit)
+        return replace(options, frequency_hz=min(options.frequency_hz, limit)), problem
+    if is_clock and (problem := sample_rate_problem(10**9 // options.period, limit)):
+        return replace(options, period=10**9 // limit), f"a period of {options.period} ns is too short: {problem}"
+    return options, None
+
+
+def clock_problem() -> str | None:
+    """Records bear the host's time, which must be ours for them to be put in order."""
+    offsets = (read_text(PROC_ROOT / "self/timens_offsets") or "").split()
+    return _SHIFTED_CLOCK if offsets[:1] == ["monotonic"] and offsets[1:3] != ["0", "0"] else None
+
+
+def left_out_by(plan: Plan) -> str | None:
+    """What a user should know that the plan's strategy does not record."""
+    return KINDS[plan.strategy].left_out
+
+
+def rings_for_one_plan(plan: Plan, step_s: float) -> RingSet:
+    """Rings that are large enough for a step's samples. Some events come in bursts, at no rate that is known."""
+    options = plan.options
+    wanted = step_s * options.frequency_hz * (options.stack_bytes if plan.unwinds else _SMALL_SAMPLE_BYTES)
+    if options.period or plan.period is None or (plan.has_wait_stacks and not plan.wait_period_ns):
+        wanted = _LARGEST_RING_BYTES
+    size = RING_BYTES
+    while size < min(2 * wanted, _LARGEST_RING_BYTES) and 2 * size * len(online_cpus()) <= _ALL_RINGS_BYTES:
+        size *= 2
+    return RingSet(size, rationed=plan.wait_period_ns > 0)
+
+
+def rings_for_any_plan(max_locked_bytes: int | None) -> RingSet:
+    """Rings of the usual size, for a daemon that does not know what it will capture."""
+    return RingSet(max_bytes=max_locked_bytes, rationed=True)
 
 
 class Planner:
-    """`refusal` says why perf_event cannot be used at all, if it cannot."""
+    """Makes a daemon's plans, each once. `refusal` says why perf_event cannot be used at all, if it cannot."""
 
-    def __init__(self) -> None:
+    def __init__(self, make: Callable[[CaptureOptions, bool], Plan] = make_plan) -> None:
         self.refusal: str | None = None
+        self._make = make
         self._plans: dict[CaptureOptions, Plan] = {}
         self._absent: dict[str, str] = {}
 
     def check(self, options: CaptureOptions) -> None:
         """Raises HrrdError if options ask for what this host can never give, such as an unknown event."""
         try:
-            if options not in self._plans:
-                self._plans[options] = Plan.make(options)
-            self._absent |= self._plans[options].absent
+            self._absent |= self._plan(options, may_lower_rate=False).absent
             self.refusal = None
         except PerfError as error:
             if error.errno not in _REFUSALS:
@@ -35,16 +132,18 @@ class Planner:
 
     def plan(self, options: CaptureOptions, strategy: str | None = None) -> Plan:
         """For options that have passed `check`. The host may have changed since, which is a PerfError at worst."""
-        options = replace(options, strategy=strategy or options.strategy)
-        if options not in self._plans:
-            try:
-                self._plans[options] = Plan.make(options, may_lower_rate=True)
-            except UsageError as error:  # as when the PMU of an event has gone
-                raise PerfError(errno.EINVAL, str(error)) from None
-        return self._plans[options]
+        try:
+            return self._plan(replace(options, strategy=strategy or options.strategy), may_lower_rate=True)
+        except UsageError as error:  # as when the PMU of an event has gone
+            raise PerfError(errno.EINVAL, str(error)) from None
 
     def statuses(self) -> list[SourceStatus]:
         if self.refusal:
             return [SourceStatus("perf", "failed", f"{self.refusal}. Until then only procfs and fdinfo are read")]
         absent = (SourceStatus(f"counter {name}", "absent", reason) for name, reason in self._absent.items())
         return [SourceStatus("perf", "working"), *absent]
+
+    def _plan(self, options: CaptureOptions, *, may_lower_rate: bool) -> Plan:
+        if options not in self._plans:
+            self._plans[options] = self._make(options, may_lower_rate)
+        return self._plans[options]

@@ -1,310 +1,368 @@
-"""The engine behind both `record` and `serve`. Call `step` a few times a second, and whenever a ring fills."""
+"""The capture engine's one entry point, for `record`, `watch` and `serve` alike."""
 
 from __future__ import annotations
 
 import errno
 import functools
 import logging
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from hrrd.archive.write.store import Store
 from hrrd.capture.attacher import Attacher, FindDescendants
-from hrrd.capture.events.event_set import Attachment, Wiring
-from hrrd.capture.events.fd_budget import FdBudget
+from hrrd.capture.drain import Drainer
+from hrrd.capture.events.fd_budget import SAMPLING_SHARE
 from hrrd.capture.events.host_mappings import HostMappingCache
-from hrrd.capture.events.plan import Plan
+from hrrd.capture.events.registry import EventRegistry
+from hrrd.capture.interfaces import CapturedProcess, Plan, Policy, RecorderSettings, Sink, Strategy
 from hrrd.capture.output.metadata import Describer
-from hrrd.capture.output.router import Filing
+from hrrd.capture.output.router import BatchRouter
 from hrrd.capture.rings.ring_set import RingSet
-from hrrd.capture.sources import off_cpu
-from hrrd.capture.sources.gpu import GpuFeed
-from hrrd.capture.sources.python import PySpy
-from hrrd.capture.sources.samples import Sampler
-from hrrd.capture.strategies.cgroup import CgroupAttachment
-from hrrd.capture.strategies.stand_ins import StandIns
-from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.capture.tasks.tracker import Tracker
-from hrrd.capture.upkeep import Upkeep
+from hrrd.capture.rounds import Rounds
+from hrrd.capture.sources.registry import Sources
+from hrrd.capture.strategies.base import StrategyContext
+from hrrd.capture.strategies.table import StrategyTable
+from hrrd.capture.tasks.table import ProcessTable
+from hrrd.capture.tracker import Tracker
 from hrrd.discovery.family import descendants
+from hrrd.discovery.netlink import Netlink
 from hrrd.errors import PerfError
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.cgroups import UNIFIED, Cgroup
-from hrrd.host.cpus import cpu_generations
-from hrrd.host.procfs import Stat, process_cpu_ns
-from hrrd.records import Note, gap
+from hrrd.host.procfs import Stat
+from hrrd.host.system import System
+from hrrd.perf import Ring
+from hrrd.records import SourceStatus, gap
 from hrrd.stacks.client.maps import MappedFiles
-from hrrd.stacks.client.namer import Namer
 from hrrd.stacks.kernel import kernel_names_visible
+from hrrd.status_log import StatusLog
 
 log = logging.getLogger(__name__)
 
-_FLUSH_NS = 900_000_000  # with a late step and the write itself, data is in the file within 2 s
-_SLOW_CHORES_EVERY_FLUSHES = 4
-_DESCRIPTORS_FOR_A_RING = 2  # its event's, and the copy that Python's mmap keeps
-_NOTICEABLE_NS = 100_000_000
-_MOVE_PATIENCE_S, _CLOSE_PATIENCE_S = 0.2, 20
+ROUND_NS = 900_000_000  # with a late step and the write itself, data is in the file within 2 s
+_CHORES_EVERY_NS = 2 * 10**9
+_NOTICEABLE_GAP_NS = 100_000_000
+_MOVE_PATIENCE_S = 0.2
+
+
+class RecorderCounts(NamedTuple):
+    """What a recorder has done so far, and what it holds now."""
+
+    records: int
+    samples: int
+    lost: int
+    cpu_ns: int
+    skipped_threads: int
+    failures: int
+    folders_opened: int
+    open_folders: int
+    descriptors: int
+    max_descriptors: int
+    locked_bytes: int
 
 
 class Recorder:
-    def __init__(self, store: Store, gpu: GpuMonitor, describer: Describer, rings: RingSet, *, roll_up: bool) -> None:
-        self._gpu, self._describer, self._procfs = gpu, describer, describer.procfs
-        self.descriptors = FdBudget()
-        self.rings = rings
-        self.cpus = cpu_generations()
-        self.attachments: list[Attachment] = []
-        self.after_drain: Callable[[], None] = lambda: None
-        """Runs in each step, once the kernel's records have been taken in."""
-        self._wiring = Wiring(self.rings, self.descriptors)
-        self._files = MappedFiles(kernel_names=kernel_names_visible())
-        self._sampler = Sampler()
-        self._namer = Namer(self._sampler.unwinder.worker)
-        self._pyspy = PySpy(self._procfs)
-        self._tracker = Tracker(self._procfs, self._files, self._wiring, self._sampler)
-        self._attacher = Attacher(self._tracker, self._procfs, self.descriptors, self.drain)
-        self.filing = Filing(store, describer, self.descriptors, roll_up=roll_up)
-        self._stand_ins = StandIns(self._files, describer, self.filing)
-        self.upkeep = Upkeep(self._tracker, self._attacher, self.filing, describer, self.descriptors)
-        self.processes = self._tracker.processes
-        self.tally = self.filing.tally
-        self._gpu_feed = GpuFeed(gpu, self._tracker, self.filing)
-        self._drained_ns = self._flushed_ns = time.monotonic_ns()
-        self._flushes = 0
-        self._records_were_lost = False
+    """Captures the processes that it is attached to, with their descendants, and hands their data to the sinks.
+
+    Call `step` a few times a second, and `drain` whenever one of `rings_to_poll` is ready. Use it from the main thread.
+    """
+
+    def __init__(
+        self,
+        system: System,
+        rings: RingSet,
+        gpu: GpuMonitor,
+        sinks: Sequence[Sink],
+        policy: Policy,
+        netlink: Netlink | None = None,
+    ) -> None:
+        self.cpus = system.cpus()
+        self._system, self._clock, self._rings = system, system.clock, rings
+        self._registry: EventRegistry[Strategy] = EventRegistry(rings, system.clock)
+        self._host_mappings = HostMappingCache(system.procfs, self._registry.fds)
+        files = MappedFiles(kernel_names=kernel_names_visible())
+        self._table = ProcessTable(system, files, self._host_mappings)
+        context = StrategyContext(self._table, self._registry, system)
+        self._strategies = strategies = StrategyTable(context)
+        self._sources = sources = Sources(context, strategies, files, gpu, netlink)
+        self._tracker = Tracker(context, strategies, sources, self._host_mappings)
+        self._drainer = Drainer(context, strategies, sources, self._tracker)
+        self._attacher = Attacher(context, strategies, self._drainer)
+        self._describer = Describer(self._table, system)
+        self._router = BatchRouter(
+            self._table, strategies, self._describer, self._registry.fds, sinks, rolls_up=policy.rolls_up
+        )
+        self._rounds = Rounds(context, strategies, sources, self._attacher, self._router, policy)
+        self._status_log = StatusLog(failure_level=logging.INFO)
+        self._round_ns = self._cpus_checked_ns = self._mounts_checked_ns = system.clock.now_ns()
+        self._router.set_host_statuses(self._host_statuses(), self._round_ns)
+
+    def configure(self, settings: RecorderSettings) -> None:
+        """Every process is then judged and described again."""
+        self._describer.configure(settings)
+        self._registry.fds.set_limit(settings.max_descriptors)
+        self._router.limit_folders(settings.max_folders)
+        for process in self._table.by_pid.values():
+            self._table.mark_changed(process)
+
+    # What there is
 
     @property
-    def records(self) -> int:
-        return self._tracker.records
+    def processes(self) -> Mapping[int, CapturedProcess]:
+        return self._table.by_pid
 
     @property
-    def skipped_threads(self) -> int:
-        return self._attacher.skipped_threads
+    def is_idle(self) -> bool:
+        return not self._strategies.all and not self._rings.by_cpu
 
-    def follow_bystanders(self) -> HostMappingCache:
-        """Start to remember every process's new mappings. Raises PerfError."""
-        self._open_rings()
-        bystanders = HostMappingCache(self.descriptors)
-        try:
-            bystanders.open(self.rings)
-        except PerfError:
-            bystanders.close()
-            raise
-        self._tracker.bystanders = bystanders
-        return bystanders
+    @property
+    def has_room(self) -> bool:
+        """Whether one more process can get a folder."""
+        return self._router.has_room
 
-    def new_attachment(self, plan: Plan, cgroup: Cgroup | None = None, *, whole: bool = False) -> Attachment:
-        """For processes to be attached or moved to. With `whole`, all that runs in the cgroup joins it by itself."""
+    @property
+    def descriptors_problem(self) -> str:
+        """What to tell a user when there are too few."""
+        return self._registry.fds.problem
+
+    @property
+    def rings_problem(self) -> str | None:
+        """Why the rings are smaller than is usual."""
+        return self._rings.shortage
+
+    def has_descriptors_for(self, events: int) -> bool:
+        return self._registry.fds.has_room(events, SAMPLING_SHARE)
+
+    def has_folder(self, process: CapturedProcess) -> bool:
+        return self._router.has_folder(process)
+
+    def strategy_of(self, process: CapturedProcess) -> Strategy:
+        return self._strategies.of(process)
+
+    def has_exited(self, process: CapturedProcess) -> bool:
+        """Known a little earlier than the process ends."""
+        if not process.all_threads_exited:
+            return False
+        return not (self._table.is_still_there(process) and self._system.procfs.living_tids(process.pid))
+
+    def mapped_paths(self, pid: int) -> bytes:
+        """After `follow_host_mappings`, text that holds the names of a process's files. Any thread may call it."""
+        return self._host_mappings.paths(pid)
+
+    def counts(self) -> RecorderCounts:
+        router, fds = self._router, self._registry.fds
+        return RecorderCounts(
+            records=self._tracker.records,
+            samples=router.samples,
+            lost=self._drainer.lost,
+            cpu_ns=router.cpu_ns,
+            skipped_threads=self._table.skipped_threads,
+            failures=self._rounds.failures,
+            folders_opened=router.folders_opened,
+            open_folders=router.open_folders,
+            descriptors=fds.used,
+            max_descriptors=fds.limit,
+            locked_bytes=self._rings.locked_bytes,
+        )
+
+    # Strategies
+
+    def new_strategy(self, plan: Plan, cgroup: Cgroup | None = None, *, whole: bool = False) -> Strategy:
+        """For processes to be attached or moved to. With `whole`, all that runs in the cgroup joins it by itself.
+
+        Raises PerfError.
+        """
         if plan.samples:
-            self._open_rings(for_waits=plan.has_wait_stacks, for_exits=plan.has_one_exit_record)
-        attachment = CgroupAttachment(plan, self._wiring, cgroup) if cgroup else Attachment(plan, self._wiring)
-        self.attachments.append(attachment)
-        if whole and isinstance(attachment, CgroupAttachment):
-            self._stand_ins.add_to(attachment)
-        return attachment
+            self._registry.open_rings(self.cpus, for_waits=plan.has_wait_stacks, for_exits=plan.has_one_exit_record)
+        strategy = self._strategies.create(plan, cgroup)
+        if whole and cgroup:
+            description = self._describer.of_cgroup(cgroup)
+            strategy.set_pseudo_process(self._table.new_pseudo_process(cgroup, plan, self._clock.now_ns(), description))
+        return strategy
 
-    def attach(
-        self, stat: Stat, attachment: Attachment, find: FindDescendants | None = None, *, before_exec: bool = False
-    ) -> CapturedProcess:
+    def move(self, processes: Iterable[CapturedProcess], strategy: Strategy) -> None:
+        """Give processes other events, in the same folders. A strategy that they leave empty is closed."""
+        moving = dict.fromkeys(processes)
+        left = {self._strategies.of(process) for process in moving}
+        emptied = [old for old in left if old.members.keys() <= moving.keys()]
+        self._move(moving, strategy, [old for old in emptied if old.is_closed or not old.pseudo_process])
+
+    def reopen(self, old: Strategy, plan: Plan) -> Strategy:
+        """Replace a strategy by one of the same kind with another plan, such as a lower rate. Raises PerfError."""
+        new = self.new_strategy(plan, old.cgroup)
+        new.limit_events(old.max_events)
+        self._move(old.members, new, [old])
+        if pseudo_process := old.pseudo_process:
+            self._rounds.route_pseudo_process(pseudo_process, self._clock.now_ns())
+            self._table.set_plan(pseudo_process, plan)
+            old.set_pseudo_process(None)
+            new.set_pseudo_process(pseudo_process)
+        return new
+
+    def release(self, strategy: Strategy) -> None:
+        """Close a strategy whose processes are all ignored, and forget them."""
+        for process in list(strategy.members):
+            self._rounds.end(process)
+        strategy.close()
+
+    def follow_cpus(self) -> dict[Strategy, Strategy]:
+        """Call it every second or so. When a CPU has come online, gives each strategy that it replaced, and by which.
+
+        A new CPU needs events, and one that was away has lost those of cgroups.
+        """
+        replaced: dict[Strategy, Strategy] = {}
+        if (now_ns := self._clock.now_ns()) - self._cpus_checked_ns < _CHORES_EVERY_NS:
+            return replaced
+        before, self.cpus, self._cpus_checked_ns = self.cpus, self._system.cpus(), now_ns
+        if not self._rings.by_cpu or self.cpus.items() <= before.items():
+            return replaced
+        log.info("A CPU has come online, so the events are opened anew")
+        try:
+            self._registry.open_rings(self.cpus)
+            if self._host_mappings.is_open:
+                self._host_mappings.open(self._rings)
+            for old in [old for old in self._strategies.all if old.plan.samples and not old.is_closed]:
+                replaced[old] = self.reopen(old, old.plan)
+        except PerfError as error:
+            log.warning("Not every CPU is sampled: %s", error)
+        return replaced
+
+    def follow_host_mappings(self) -> None:
+        """Start to remember every process's new mappings. Raises PerfError."""
+        self._registry.open_rings(self.cpus)
+        try:
+            self._host_mappings.open(self._rings)
+        except PerfError:
+            self._host_mappings.close()
+            raise
+
+    # Processes
+
+    def attach(self, stat: Stat, strategy: Strategy, find: FindDescendants | None = None) -> CapturedProcess:
         """Capture a process and its descendants, present and future. Raises PerfError if it is refused."""
-        if before_exec:
-            return self._attacher.attach_before_exec(stat, attachment)
-        return self._attacher.attach(stat, attachment, find or functools.partial(descendants, self._procfs))
+        return self._attacher.attach(stat, strategy, find or functools.partial(descendants, self._system.procfs))
+
+    def attach_before_exec(self, stat: Stat, strategy: Strategy) -> CapturedProcess:
+        """Capture a child of ours from its exec on. Raises PerfError."""
+        return self._attacher.attach_before_exec(stat, strategy)
 
     def open_folder(self, process: CapturedProcess) -> None:
-        """Make a process's folder now, rather than with its first batch."""
+        """Make the folder of a process that has just been attached now, rather than with its first batch."""
         self.drain()
-        if process.plan.options.until_exec:
-            process.open_meters(self._drained_ns, self._procfs, self.descriptors)
-        self.upkeep.open_folder(process)
-        self.filing.wake()
-
-    def move(self, processes: Iterable[CapturedProcess], attachment: Attachment) -> None:
-        """Give processes other events, in the same archives. An attachment that they leave empty is closed."""
-        moving = dict.fromkeys(processes)
-        emptied = {p.attachment for p in moving if p.attachment.members.keys() <= moving.keys()}
-        emptied = {old for old in emptied if not (isinstance(old, CgroupAttachment) and old.host and not old.is_closed)}
-        for old in emptied:
-            old.stop()
-        self.drain()
-        self._collect(_MOVE_PATIENCE_S)
-        self._note_losses(self._drained_ns)
-        moving |= dict.fromkeys(process for old in emptied for process in old.members)  # born meanwhile
-        family = [process for process in moving if self.processes.get(process.pid) is process]
-        start_ns = time.monotonic_ns()
-        self.upkeep.suspend(family, start_ns)
-        for old in emptied:
-            old.close()
-        for process in family:
-            process.join(attachment)
-        for process in family:
-            self._cover_again(process, start_ns)
-        self._attacher.begin_settling(attachment)
-
-    def release(self, attachment: Attachment) -> None:
-        """Close an attachment whose processes are no longer wanted, or have been moved."""
-        for process in list(attachment.members):
-            self.upkeep.forget(process)
-            self._gpu.unwatch(process.pid)
-        attachment.close()
+        self._strategies.of(process).after_attaching(process, self._drainer.horizon_ns)
+        self._rounds.open_folder(process, self._clock.now_ns())
+        self._router.flush()
 
     def discard(self, process: CapturedProcess) -> None:
         """Forget a process that never ran, and so has no folder."""
-        self._tracker.forget(process)
+        self._rounds.end(process)
 
-    def has_exited(self, process: CapturedProcess) -> bool:
-        """Known a little earlier than the process's end is filed."""
-        return process.is_leaving and not (
-            self._describer.is_still_there(process) and self._procfs.living_tids(process.pid)
-        )
+    def ignore(self, process: CapturedProcess) -> None:
+        """Close a process's folder. It gets one again if there is room when the policy next wants it."""
+        self._rounds.ignore(process, self._clock.now_ns())
+
+    def judge_again(self, process: CapturedProcess) -> None:
+        self._table.mark_changed(process)
+
+    def note_gpu_use(self, process: CapturedProcess) -> None:
+        self._table.note_gpu_use(process)
+
+    def note_gap(self, since_ns: int, reason: str) -> None:
+        """Record for every process that data is missing from then until now."""
+        for process in self._table.by_pid.values():
+            process.batch.notes.append(gap(max(since_ns, process.start_ns), self._clock.now_ns(), reason))
+
+    def note_exit_status(self, process: CapturedProcess, details: dict[str, int]) -> None:
+        """For a child of ours, whose status only the caller knows. They become the details of its `end` note."""
+        self._sources.exit_status.set_details(process, details)
+
+    def set_status(self, process: CapturedProcess, status: SourceStatus) -> bool:
+        """Gives whether that is a change."""
+        return self._table.set_status(process, self._clock.now_ns(), status)
+
+    # Running
+
+    def rings_to_poll(self) -> list[Ring]:
+        return self._rings.to_poll()
 
     def drain(self) -> None:
-        horizon_ns = self.rings.drain(self._tracker.dispatch, self._tracker.dispatch_run)
-        if self.rings.overflowed or self._tracker.saw_loss:
-            self.rings.overflowed = self._tracker.saw_loss = False
-            self._records_were_lost = True
-            self._note_losses(horizon_ns, "a ring overflowed")
-        if self.rings.spoilt:
-            self.rings.spoilt = False
-            self._note_to_all(gap(horizon_ns, horizon_ns, "the kernel wrote two records to one place in a ring"))
-        self._drained_ns = horizon_ns
-        for attachment in self.attachments:
-            if attachment.switch_records:
-                off_cpu.police(attachment, horizon_ns)
-        self._collect()
-
-    def _collect(self, wait_s: float = 0) -> None:
-        self._sampler.collect(wait_s)
-        if self._files.unnamed:
-            self._namer.submit(self._files.unnamed)
-            self._files.unnamed = []
+        self._drainer.drain()
 
     def step(self) -> None:
-        self.drain()
-        if self.rings.replace_stalled():
-            why = "a ring that the kernel had stalled was being replaced"
-            self._note_to_all(gap(self._drained_ns, time.monotonic_ns(), why))
-        self.rings.renew()
-        self._sampler.unwinder.flush()
-        self.after_drain()
+        self._drainer.drain_and_renew()
         self._attacher.settle()
-        wanting = [p for a in self.attachments if a.plan.options.python and a.plan.samples for p in a.members]
-        self._pyspy.step(wanting, self._drained_ns)
-        self._gpu_feed.take_readings()
-        if self._drained_ns - self._flushed_ns >= _FLUSH_NS:
-            self._flush(self._drained_ns)
-            return
-        for attachment in self.attachments:
-            if attachment.births and (attachment.plan.strategy == "fallback" or attachment.plan.loses_exits):
-                for process in attachment.members:
-                    process.give_meters(self._drained_ns, self._procfs, self.descriptors)
+        now_ns = self._drainer.horizon_ns
+        self._start_sources()
+        for source in self._sources.all:
+            source.step(now_ns)
+        if now_ns - self._round_ns >= ROUND_NS:
+            self._run_round(now_ns)
+        else:
+            for strategy in self._strategies.all:
+                strategy.step(now_ns)
 
     def close(self) -> None:
-        """Detach from everything, and hand the last batches to the store."""
-        for attachment in self.attachments:
-            attachment.stop()
-        self._gpu.flush()
-        self.drain()
-        if self.rings.wait_for_unannounced():
-            self.drain()
-        self._pyspy.close()
-        self._collect(_CLOSE_PATIENCE_S)
-        self.after_drain()
-        self._note_losses(self._drained_ns)
-        self._gpu_feed.take_readings()
-        self._flush(time.monotonic_ns(), last=True)
-        if self._tracker.bystanders:
-            self._tracker.bystanders.close()
-        self.filing.store.close()
-        self._namer.close()
-        self._sampler.unwinder.close()
-        self.rings.close()
+        """Detach from everything, and hand the last batches to the sinks."""
+        for strategy in self._strategies.all:
+            strategy.events.stop()
+        self._drainer.drain_to_the_end()
+        self._start_sources()
+        for source in self._sources.all:
+            source.flush(self._clock.now_ns())
+        self._run_round(self._clock.now_ns(), last=True)
+        self._host_mappings.close()
+        self._router.close()
+        for source in self._sources.all:
+            source.close()
+        self._rings.close()
 
-    def _open_rings(self, *, for_waits: bool = False, for_exits: bool = False) -> None:
-        before = len(self.rings)
-        self.rings.open(self.cpus, for_waits=for_waits)
-        if for_exits:
-            self.rings.open_for_exits()
-        self.descriptors.used += _DESCRIPTORS_FOR_A_RING * (len(self.rings) - before)
+    def _start_sources(self) -> None:
+        for process in self._table.take_born():
+            for source in self._sources.all:
+                source.start(process)
+
+    def _host_statuses(self) -> list[SourceStatus]:
+        return [status for source in self._sources.all for status in source.host_statuses()]
+
+    def _run_round(self, now_ns: int, *, last: bool = False) -> None:
+        self._round_ns = now_ns
+        if self._table.by_pid or not last:
+            self._status_log.update(statuses := self._host_statuses())
+            self._router.set_host_statuses(statuses, now_ns)
+        has_lost_records = self._drainer.take_has_lost_records()
+        self._rounds.run(now_ns, has_lost_records=has_lost_records, last=last)
+        self._router.flush()
+        self._registry.forget_closed(self._drainer.horizon_ns)
+        self._host_mappings.sweep(records_were_lost=has_lost_records)
+        if now_ns - self._mounts_checked_ns >= _CHORES_EVERY_NS:
+            self._mounts_checked_ns = now_ns
+            paths = (process.description.cgroups.get(UNIFIED, "") for process in self._table.by_pid.values())
+            self._system.cgroups.return_unused(paths)
+
+    def _move(self, processes: Iterable[CapturedProcess], new: Strategy, closing: Sequence[Strategy]) -> None:
+        moving = dict.fromkeys(processes)
+        for old in closing:
+            old.events.stop()
+        self.drain()
+        self._sources.stacks.receive(_MOVE_PATIENCE_S)
+        self._drainer.charge_silent_losses()
+        moving |= dict.fromkeys(process for old in closing for process in old.members)  # born meanwhile
+        family = [process for process in moving if self._table.owns_pid(process)]
+        start_ns = self._clock.now_ns()
+        self._rounds.suspend(family, start_ns)
+        for old in closing:
+            old.close()
+        for process in family:
+            self._strategies.join(process, new)
+        for process in family:
+            self._cover_again(process, start_ns)
+        self._attacher.begin_settling(new)
 
     def _cover_again(self, process: CapturedProcess, since_ns: int) -> None:
         try:
-            if self._describer.is_still_there(process):
-                self._attacher.reattach(process)
+            if self._table.is_still_there(process):
+                self._attacher.cover(process)
         except PerfError as error:
             if error.errno != errno.ESRCH:
                 log.warning("Process %d cannot be captured any more: %s", process.pid, error.reason)
-        if (now_ns := time.monotonic_ns()) - since_ns > _NOTICEABLE_NS:
+        if (now_ns := self._clock.now_ns()) - since_ns > _NOTICEABLE_GAP_NS:
             process.batch.notes.append(gap(since_ns, now_ns, "its events were being replaced"))
-
-    def _note_to_all(self, loss: Note) -> None:
-        """For records of which it is not known whose they were."""
-        self._records_were_lost = True
-        for process in self.processes.values():
-            if process.has_run or process_cpu_ns(process.pid) != process.cpu_ns:
-                process.batch.notes.append(loss)
-
-    def _note_losses(self, now_ns: int, why: str = "the kernel dropped samples, although its ring had room") -> None:
-        """The kernel counts lost records for a family, not a process; the one with most samples is charged."""
-        for attachment in self.attachments:
-            if lost := attachment.take_lost():
-                self.tally.lost += lost
-                self._records_were_lost = True
-                wanted = (process for process in attachment.members if not process.is_ignored)
-                busiest = max(wanted, key=lambda process: len(process.batch.samples), default=None)
-                if charged := busiest or (isinstance(attachment, CgroupAttachment) and attachment.host):
-                    charged.batch.notes.append(gap(self._drained_ns, now_ns, why, lost))
-
-    def _flush(self, now_ns: int, *, last: bool = False) -> None:
-        self._flushed_ns = now_ns
-        self._flushes += 1
-        if self.processes or not last:
-            self._gpu_feed.note_sources(now_ns)
-        lost, self._records_were_lost = self._records_were_lost, False
-        for process in self.upkeep.run(now_ns, records_were_lost=lost, last=last):
-            if process.pid not in self.processes:
-                self._gpu.unwatch(process.pid)
-        is_slow_turn = self._flushes % _SLOW_CHORES_EVERY_FLUSHES == 0
-        for attachment in self.attachments:
-            attachment.release_finished()
-            if attachment.members and all(process.is_past_exec for process in attachment.members):
-                attachment.stop()
-            is_over = last or attachment.is_over
-            self._stand_ins.file(attachment, now_ns, is_over=is_over, with_remainder=is_slow_turn)
-            if is_over:
-                attachment.close()
-        self.attachments = [a for a in self.attachments if a.members or not a.is_closed]
-        self._wiring.forget_retired(self._drained_ns)
-        if self._tracker.bystanders:
-            self._tracker.bystanders.sweep(records_were_lost=lost)
-        if is_slow_turn and not last:
-            self._describer.cgroups.return_unused(p.cgroups.get(UNIFIED, "") for p in self.processes.values())
-            self._follow_cpus()
-        self.filing.wake()
-
-    def _follow_cpus(self) -> None:
-        """A CPU that has come online needs events, and one that was away has lost those of cgroups."""
-        before, self.cpus = self.cpus, cpu_generations()
-        if not self.rings.by_cpu or self.cpus.items() <= before.items():
-            return
-        log.info("A CPU has come online, so the events are opened anew")
-        try:
-            self._open_rings()
-            if self._tracker.bystanders:
-                self._tracker.bystanders.open(self.rings)
-            for old in [attachment for attachment in self.attachments if attachment.plan.samples]:
-                self.reopen(old, old.plan)
-        except PerfError as error:
-            log.warning("Not every CPU is sampled: %s", error)
-
-    def reopen(self, old: Attachment, plan: Plan) -> Attachment:
-        """Replace an attachment by one with another plan of the same strategy, such as a lower rate."""
-        new = self.new_attachment(plan, old.cgroup if isinstance(old, CgroupAttachment) else None)
-        host = None
-        if isinstance(old, CgroupAttachment):
-            host, old.host = old.host, None
-        self.move(old.members, new)
-        old.close()
-        old.successor, new.max_events = new, old.max_events
-        if host and isinstance(new, CgroupAttachment):
-            self._stand_ins.hand_over(host, new)
-        return new

@@ -17,7 +17,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hrrd.host.files import SYS_ROOT, read_text
@@ -40,18 +39,12 @@ _TGID_AT = 368  # since Linux 5.19
 
 
 class ThreadExit(NamedTuple):
+    """The end of a thread, with its wait status. Only taskstats tells what it had used."""
+
     pid: int
     tid: int
     status: int
     usage: ThreadUsage | None = None
-
-
-@dataclass
-class News:
-    """`changed` are the processes that have started a program, or changed their name or user."""
-
-    changed: set[int] = field(default_factory=set)
-    exits: list[ThreadExit] = field(default_factory=list)
 
 
 def _connector() -> Any:
@@ -87,8 +80,11 @@ def subscribe() -> None:
 
 
 class Netlink:
+    """Listens to the process connector and to taskstats, where they work, and says why where they do not."""
+
     def __init__(self, *, wanted: bool) -> None:
         self.overflows = 0
+        self._changed: set[int] = set()
         self._sockets: dict[str, socket.socket] = {}
         privileges = Privileges.read()
         if not wanted or not privileges.has(Capability.NET_ADMIN):
@@ -104,17 +100,23 @@ class Netlink:
     def statuses(self) -> list[SourceStatus]:
         return list(self._statuses.values())
 
-    def take(self) -> News:
-        news = News()
+    def take_exits(self) -> list[ThreadExit]:
+        """Read all that the kernel has sent. What is not an exit is kept for `take_changed`."""
+        exits = []
         for message in self._messages(CONNECTOR):
             kind, tid, pid, status = _EVENT.unpack_from(message) if len(message) >= _EVENT.size else (0, 0, 0, 0)
             if kind == _EXIT:
-                news.exits.append(ThreadExit(pid, tid, status))
+                exits.append(ThreadExit(pid, tid, status))
             elif kind in (_EXEC, _UID, _COMM) and tid == pid:
-                news.changed.add(pid)
+                self._changed.add(pid)
         for message in self._messages(TASKSTATS):
-            news.exits += _task_exits(message)
-        return news
+            exits += _task_exits(message)
+        return exits
+
+    def take_changed(self) -> set[int]:
+        """The processes that have started a program, or changed their name or user."""
+        changed, self._changed = self._changed, set()
+        return changed
 
     def close(self) -> None:
         for channel in self._sockets.values():

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import time
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hrrd.host.files import read_text
-from hrrd.host.procfs import Procfs, Stat, process_cpu_ns, processes_cpu_ns
+from hrrd.discovery.family import walk_descendants
+from hrrd.host.procfs import Stat
+from hrrd.host.system import System
 
 BUSY_SHARE = 0.2
 BUSY_FOR_NS = 1_700_000_000
@@ -21,7 +21,7 @@ _LIST_EVERY = 30
 
 
 class Candidate(NamedTuple):
-    """`is_busy` means that it has used a fifth of a CPU at every look for about two seconds."""
+    """A process that is worth a new look. One that `is_busy` has used a fifth of a CPU for about two seconds."""
 
     stat: Stat
     is_busy: bool
@@ -29,6 +29,8 @@ class Candidate(NamedTuple):
 
 @dataclass(slots=True)
 class _Known:
+    """What the last look at a process found."""
+
     cpu_ns: int | None = None
     looked_ns: int = 0
     busy_since_ns: int = 0
@@ -37,13 +39,14 @@ class _Known:
 
 
 class Poller:
-    """A process that has not run cannot have called exec or changed its name or user, so it is not read again.
+    """Polls the host's processes, and gives those that are new or have run.
 
+    A process that has not run cannot have called exec or changed its name or user, so it is not read again.
     Only a move to another cgroup can happen to it, which is why each is still looked at now and then.
     """
 
-    def __init__(self, procfs: Procfs) -> None:
-        self._procfs = procfs
+    def __init__(self, system: System) -> None:
+        self._procfs, self._clock = system.procfs, system.clock
         self._known: dict[int, _Known] = {}
         self._active: dict[int, int] = {}
         """The round in which each young or lately running process was last seen to run."""
@@ -64,22 +67,22 @@ class Poller:
         if self._round % _IDLE_LOOK_EVERY == 0:
             turn = self._round // _IDLE_LOOK_EVERY % _FULL_LOOK_EVERY
             pids = {pid for pid, entry in known.items() if not entry.is_kernel_thread}
-            due.update([pid for pid, ns in zip(pids, processes_cpu_ns(pids), strict=True) if ns != known[pid].cpu_ns])
+            clocks = zip(pids, self._procfs.cpu_ns_of_each(pids), strict=True)
+            due.update([pid for pid, cpu_ns in clocks if cpu_ns != known[pid].cpu_ns])
             due.update([pid for pid in known if pid % _FULL_LOOK_EVERY == turn])
-        now_ns = time.monotonic_ns()
-        sightings = filter(None, [self._look(pid, known[pid], now_ns, pid in skip) for pid in due])
-        return sorted(sightings, key=lambda sighting: (sighting.stat.start_ticks, sighting.stat.pid))
+        now_ns = self._clock.now_ns()
+        candidates = filter(None, [self._look(pid, known[pid], now_ns, pid in skip) for pid in due])
+        return sorted(candidates, key=lambda candidate: (candidate.stat.start_ticks, candidate.stat.pid))
 
     def _find_new(self) -> None:
         """Pids are handed out in order, so it is usually cheaper to try the latest than to list them all.
 
         Each is tried in two rounds, since a process has its pid a moment before it can be found.
         """
-        text = (read_text(self._procfs.root / "loadavg") or "").rpartition(" ")[2]
-        (earlier, before), last = self._last_pids, int(text) if text.isdecimal() else 0
+        (earlier, before), last = self._last_pids, self._procfs.last_pid()
         self._last_pids = (before, last)
         if 0 < earlier <= before <= last < earlier + len(self._known) and self._round % _LIST_EVERY:
-            pids = {pid for pid in range(earlier + 1, last + 1) if process_cpu_ns(pid) is not None}
+            pids = {pid for pid in range(earlier + 1, last + 1) if self._procfs.cpu_ns(pid) is not None}
         else:
             pids = set(self._procfs.pids())
             for pid in self._known.keys() - pids:
@@ -92,7 +95,7 @@ class Poller:
         self._active.pop(pid, None)
 
     def _look(self, pid: int, entry: _Known, now_ns: int, skip: bool) -> Candidate | None:
-        cpu_ns = process_cpu_ns(pid)
+        cpu_ns = self._procfs.cpu_ns(pid)
         if cpu_ns is None and self._procfs.stat(pid) is None:
             self._forget(pid)
             return None
@@ -125,18 +128,14 @@ class Poller:
         """Our own children."""
         return [pid for pid in self._workers if pid in self._known]
 
-    def children(self, pid: int) -> list[int]:
-        """As of the last look."""
+    def descendants(self, root: Stat) -> list[Stat]:
+        """As of the last look. Those born since then come with the next."""
+        return walk_descendants(root, self._children_of)
+
+    def _children_of(self, pid: int) -> list[Stat]:
         if self._children is None:
             self._children = defaultdict(list)
             for child, entry in self._known.items():
                 self._children[entry.parent_pid].append(child)
-        return self._children.get(pid, [])
-
-    def descendants(self, root: Stat) -> list[Stat]:
-        """Parents before their children, and never ourselves. Those born since the last look come with the next."""
-        found = [root]
-        for parent in found:
-            stats = (self._procfs.stat(pid) for pid in self.children(parent.pid) if pid != os.getpid())
-            found += [stat for stat in stats if stat and stat.parent_pid == parent.pid and not stat.has_ended]
-        return found[1:]
+        stats = map(self._procfs.stat, self._children.get(pid, []))
+        return [stat for stat in stats if stat and stat.parent_pid == pid]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -22,12 +22,16 @@ class Facts:
         self.pid, self.comm = pid, comm
         self._procfs, self._uses_gpu = procfs, uses_gpu
 
+    def assume_gone(self, uid: int | None, cgroups: Mapping[str, str]) -> None:
+        """Use what was last known of a process, since procfs has nothing, or has the pid's next owner."""
+        self.uid, self.cgroups, self.command_line = uid, cgroups, None
+
     @functools.cached_property
     def uid(self) -> int | None:
         return (self._procfs.effective_ids(self.pid) or (None,))[0]
 
     @functools.cached_property
-    def cgroups(self) -> dict[str, str]:
+    def cgroups(self) -> Mapping[str, str]:
         return self._procfs.cgroups(self.pid)
 
     @functools.cached_property
@@ -42,7 +46,7 @@ class Facts:
 
 @dataclass(frozen=True)
 class Rule:
-    """A process must match every kind that is given, and any one value of each.
+    """One include or exclude rule. A process must match every kind that is given, and any one value of each.
 
     `options` are the capture options that it sets for those processes.
     """
@@ -70,7 +74,7 @@ class Rule:
             and (self.gpu is None or facts.uses_gpu == self.gpu)
         )
 
-    def _holds(self, cgroups: dict[str, str]) -> bool:
+    def _holds(self, cgroups: Mapping[str, str]) -> bool:
         paths = {main_path(cgroups), perf_path(cgroups)} if cgroups else ()
         return any(matches_glob(path, glob) for path in paths for glob in self.cgroup)
 

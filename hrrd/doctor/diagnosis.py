@@ -11,11 +11,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from hrrd import __version__
-from hrrd.capture.events.exit_records import WITHOUT_EXIT_RECORDS
-from hrrd.capture.events.host_mappings import kernel_hides_mappings
-from hrrd.capture.events.plan import Plan, clock_problem
-from hrrd.capture.rings.ring_set import RingSet
-from hrrd.capture.sources.python import find_py_spy
+from hrrd.capture.host_checks import WITHOUT_EXIT_RECORDS, find_py_spy, kernel_hides_mappings, try_rings
+from hrrd.capture.planner import clock_problem, make_plan
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import load_settings
 from hrrd.discovery.netlink import Netlink
@@ -84,20 +81,19 @@ def _try_capture(sys_root: Path) -> Iterator[SourceDiagnosis]:
     if not limited and not Privileges.read().may_monitor:
         limited = "other users' processes and whole GPUs need a capability; grant CAP_PERFMON"
     yield _source("perf", "degraded", limited and f"only your own processes can be captured: {limited}")
-    plan = Plan.make(CaptureOptions(), sys_root)
+    plan = make_plan(CaptureOptions(), may_lower_rate=True, sys_root=sys_root)
     missing = [name for name in ("cycles", "instructions") if name in plan.absent]
     reason = f"no {' or '.join(missing)}: {plan.absent[missing[0]]}" if missing else None
     yield _source("hardware counters", "off" if len(missing) == 2 else "degraded", reason)
     old = "only threads have counters, and functions none; that needs Linux 6.12"
-    yield _source("counters in samples", "degraded", None if plan.group_reads else old)
+    yield _source("counters in samples", "degraded", None if plan.sample_read else old)
     yield _source(WITHOUT_EXIT_RECORDS.source, "degraded", WITHOUT_EXIT_RECORDS.reason if plan.loses_exits else None)
-    with contextlib.closing(RingSet()) as rings:
-        try:
-            rings.open(online_cpus(sys_root), for_waits=True)
-            yield _source("rings", "degraded", rings.shortage)
-        except PerfError as error:
-            yield SourceDiagnosis("rings", "off", str(error))
-    yield _source("off-CPU stacks", "off", Plan.make(CaptureOptions(off_cpu=True), sys_root).waits_problem)
+    try:
+        yield _source("rings", "degraded", try_rings(sys_root))
+    except PerfError as error:
+        yield SourceDiagnosis("rings", "off", str(error))
+    with_waits = make_plan(CaptureOptions(off_cpu=True), may_lower_rate=True, sys_root=sys_root)
+    yield _source("off-CPU stacks", "off", with_waits.waits_problem)
 
 
 def _try_names() -> Iterator[SourceDiagnosis]:

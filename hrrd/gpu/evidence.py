@@ -8,8 +8,8 @@ from typing import Any
 
 from hrrd.gpu.devices import Device, list_folder
 from hrrd.gpu.drivers.intel import pmu_name
-from hrrd.gpu.threads import start_thread
 from hrrd.host.files import read_bytes, read_text, to_text
+from hrrd.host.threads import start_thread
 from hrrd.perf import Pmu
 
 _TIMEOUT_S = 5.0

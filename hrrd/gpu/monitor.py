@@ -17,8 +17,8 @@ from hrrd.gpu.processes.scanner import DrmOpener, DrmScanner, WatchedProcess
 from hrrd.gpu.routing import GpuUpdate, Router
 from hrrd.gpu.sampler import GpuSampler
 from hrrd.gpu.snapshot import Gpu
-from hrrd.gpu.threads import start_thread
 from hrrd.host.files import PROC_ROOT, SYS_ROOT
+from hrrd.host.threads import start_thread
 from hrrd.records import SourceStatus
 
 __all__ = ["GpuMonitor", "GpuUpdate"]

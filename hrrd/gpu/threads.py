@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import signal
 import threading
 import time
-from collections.abc import Callable
 
-
-def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    """A daemon thread, since a read can block for ever. It takes no signals: those are the program's."""
-    thread = threading.Thread(target=target, name=name, daemon=True)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        thread.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return thread
+from hrrd.host.threads import start_thread
 
 
 class PeriodicThread:

@@ -98,23 +98,30 @@ def process_cpu_ns(pid: int) -> int | None:
         return None
 
 
-def processes_cpu_ns(pids: Collection[int]) -> list[int | None]:
-    clock = time.clock_gettime_ns
-    try:
-        return [clock(~pid << 3 | 2) for pid in pids]
-    except OSError:
-        return [process_cpu_ns(pid) for pid in pids]
-
-
-def ticks_at(monotonic_ns: int) -> int:
-    """A recent moment on the clock of start times, which unlike CLOCK_MONOTONIC runs during suspend."""
-    suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - time.monotonic_ns()
-    return (monotonic_ns + suspended_ns) // TICK_NS
-
-
 class Procfs:
+    """Reads what the kernel tells of processes: their files under `root`, and their clocks."""
+
+    cpu_ns = staticmethod(process_cpu_ns)
+
     def __init__(self, root: Path = PROC_ROOT) -> None:
         self.root = root
+
+    def cpu_ns_of_each(self, pids: Collection[int]) -> list[int | None]:
+        clock = time.clock_gettime_ns
+        try:
+            return [clock(~pid << 3 | 2) for pid in pids]
+        except OSError:
+            return [process_cpu_ns(pid) for pid in pids]
+
+    def ticks_at(self, monotonic_ns: int) -> int:
+        """A recent moment on the clock of start times, which unlike CLOCK_MONOTONIC runs during suspend."""
+        suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - time.monotonic_ns()
+        return (monotonic_ns + suspended_ns) // TICK_NS
+
+    def last_pid(self) -> int:
+        """The pid that was handed out last, or 0 if that is unknown."""
+        text = (read_text(self.root / "loadavg") or "").rpartition(" ")[2]
+        return int(text) if text.isdecimal() else 0
 
     def boot_id(self) -> str:
         return read_text(self.root / "sys/kernel/random/boot_id") or ""

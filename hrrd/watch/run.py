@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hrrd.capture.events.plan import Plan
+from hrrd.capture.planner import make_plan
 from hrrd.discovery.targets import find_process
 from hrrd.errors import UsageError
 from hrrd.host.procfs import Procfs
@@ -38,7 +38,7 @@ class WatchCommand:
         launch = LoadedLaunch(command)
         try:
             settings = self._aim(launch.pid, settings, is_starting=True)
-            return record_launch(launch, Plan.make(settings.capture), settings, before_exec=False)
+            return record_launch(launch, make_plan(settings.capture), settings, before_exec=False)
         finally:
             launch.abandon()
 

@@ -59,7 +59,7 @@ class Running(logging.Handler):
 
     def open(self, info=None, start_ns=START_NS, hrr=None):
         queue = self.store.open(info or synthetic.process(), CAPTURE, start_ns)
-        queue.hrr = hrr
+        queue.describe(queue.process, hrr)
         self._queues.append(queue)
         return queue
 

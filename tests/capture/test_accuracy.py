@@ -88,7 +88,7 @@ def test_each_thread_leaves_its_own_faults(tmp_path, workload, strategy):
     counted = {
         thread["tid"]: thread["counters"]["page-faults"] for thread in process["threads"] if thread["tid"] in truth
     }
-    # Without exit records, what a thread does while its meter is being opened goes to no thread.
+    # Without exit records, what a thread does while its counters are being opened goes to no thread.
     assert counted == pytest.approx(truth, rel=0.02 if has_exit_records() else 0.1)
 
 

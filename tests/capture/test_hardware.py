@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from hrrd.capture.events.plan import Plan
 from hrrd.capture.events.thread_counters import ThreadCounters
+from hrrd.capture.planner import make_plan
 from hrrd.capture.tasks.thread import ThreadState
 from hrrd.config.capture import CaptureOptions
 from hrrd.perf import EventType, event
@@ -36,7 +36,7 @@ def hybrid(tmp_path, monkeypatch, may_count_kernel):
         return real(attr, pid, cpu, group_fd, flags)
 
     monkeypatch.setattr(event, "_perf_event_open", redirected)
-    return Plan.make(CaptureOptions(), tmp_path), cpus
+    return make_plan(CaptureOptions(), sys_root=tmp_path), cpus
 
 
 def test_only_counters_that_really_count_are_chosen(hybrid):
@@ -49,23 +49,23 @@ def test_only_counters_that_really_count_are_chosen(hybrid):
 def test_time_on_the_other_kind_of_core_is_not_taken_for_multiplexing(hybrid, workload, spawn):
     plan, cpus = hybrid
     target = spawn(workload, "obey", ready=True)
-    meter = ThreadCounters(plan, target.pid)
+    counters = ThreadCounters(plan, target.pid)
     for cpu, milliseconds in zip(cpus, (50, 150), strict=True):
         os.sched_setaffinity(target.pid, {cpu})
         ask(target, milliseconds)
     target.send_signal(signal.SIGKILL)
     target.wait()
-    totals = meter.read()
-    meter.close()
+    totals = counters.read()
+    counters.close()
     assert totals[-1] == pytest.approx(totals[0], rel=0.03)
-    assert meter.running_ns == pytest.approx(meter.enabled_ns, rel=0.03)
+    assert counters.running_ns == pytest.approx(counters.enabled_ns, rel=0.03)
 
 
 def test_multiplexed_exit_records_are_scaled_and_keep_their_share(hybrid):
     plan, _ = hybrid
     cycles = len(plan.counters) - 1
-    ledger = ThreadState(Thread(7, "t"), plan, 0, 0)
-    ledger.note_exit_record(0, {0: 100, cycles: 300}, enabled_ns=1000, running_ns=100)
-    ledger.note_exit_record(1, {0: 150, cycles: 200}, enabled_ns=1000, running_ns=150)
-    counts = ledger.take(5000)
+    thread = ThreadState(Thread(7, "t"), plan, 0, 0)
+    thread.note_exit_record(0, {0: 100, cycles: 300}, enabled_ns=1000, running_ns=100)
+    thread.note_exit_record(1, {0: 150, cycles: 200}, enabled_ns=1000, running_ns=150)
+    counts = thread.take(5000)
     assert (counts.deltas[0], counts.deltas[cycles], counts.enabled_ns, counts.running_ns) == (1000, 2000, 1000, 250)

@@ -1,4 +1,4 @@
-"""A ring whose head stands still, or that has a spoilt record. The kernel does both only in a race, so here the
+"""A ring whose head stands still, or that has a corrupt record. The kernel does both only in a race, so here the
 head and the records are read from copies."""
 
 import ctypes
@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
+from hrrd.capture.rings.record_format import COMMON_FIELDS, COMMON_SAMPLE_TYPE
 from hrrd.capture.rings.ring_set import RingSet
 from hrrd.perf import Event, SampleType, parse_event
 from tests.support import wait_for
@@ -28,8 +28,10 @@ def faults(may_count_kernel):
     attr = parse_event("page-faults:u").attr(sample_period=1, sample_type=_64_BYTES, disabled=1, **COMMON_FIELDS)
 
     def drain():
-        rings.drain(seen.extend, lambda run: seen.extend(run.records()))
+        drain.met_corruption |= rings.drain(seen.extend, lambda run: seen.extend(run.records())).was_corrupt
         return len(seen)
+
+    drain.met_corruption = False
 
     def take(count, read=True):
         with mmap.mmap(-1, count * mmap.PAGESIZE) as memory:
@@ -82,7 +84,7 @@ def test_the_records_of_an_earlier_lap_are_not_taken_for_a_stall(faults):
         take(190)
         count, until_s = drain(), time.monotonic() + 0.03
         wait_for(lambda until_s=until_s: time.monotonic() > until_s, "the records to be old")
-        assert drain() == count and not rings.by_cpu[cpu].stalled_ns and not rings.spoilt
+        assert drain() == count and not rings.by_cpu[cpu].stalled_ns and not drain.met_corruption
 
 
 @pytest.mark.parametrize("is_stalled", [False, True])
@@ -92,7 +94,7 @@ def test_the_records_of_an_earlier_lap_are_not_taken_for_a_stall(faults):
     [(0, bytes(64)), (6, struct.pack("H", 112)), (6, struct.pack("H", 48)), (32, struct.pack("Q", 7))],
     ids=["no header", "too long", "too short", "no time"],
 )
-def test_a_spoilt_record_costs_only_its_neighbours_and_is_told(faults, is_stalled, record, offset, damage):
+def test_a_corrupt_record_costs_only_its_neighbours_and_is_told(faults, is_stalled, record, offset, damage):
     rings, cpu, take, drain = faults
     take(20)
     total, ring = take(100, read=False), rings.by_cpu[cpu]
@@ -104,4 +106,4 @@ def test_a_spoilt_record_costs_only_its_neighbours_and_is_told(faults, is_stalle
     if is_stalled:
         ring._head_address = ctypes.addressof(frozen)
     wait_for(lambda: drain() >= total - 2, "the other samples")
-    assert rings.spoilt and bool(ring.stalled_ns) == is_stalled
+    assert drain.met_corruption and bool(ring.stalled_ns) == is_stalled

@@ -11,6 +11,7 @@ from hrrd.archive.files.folder import Folder, describe
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.retention.catalog import Catalog
 from hrrd.archive.retention.policy import Budget, prune, used_bytes
+from hrrd.host.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,7 @@ class Housekeeper:
         self._last_problem = ""
         self._changed = threading.Condition()
         self._is_due = self._is_pressed = self._is_stopping = False
-        self._thread = threading.Thread(target=self._run, name="housekeeping", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("housekeeping", self._run)
 
     def notice(self, written_bytes: int = 0, *, index_changed: bool = False, pressing: bool = False) -> None:
         """What is pressing is seen to within seconds, even in an archive that is costly to look through."""

@@ -57,7 +57,7 @@ class ProcessQueue:
 
     def __init__(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> None:
         self.process, self._first_capture, self._start_ns = process, capture, start_ns
-        self.hrr: HrrSearch | None = None
+        self._hrr: HrrSearch | None = None
         self.bytes_written = 0
         self.is_done = False
         self.problem: str | None = None
@@ -99,6 +99,10 @@ class ProcessQueue:
             else:
                 self._dropped = self._dropped or _Dropped(batch.time_range()[0], capture)
                 self._dropped.add(batch)
+
+    def describe(self, process: ProcessInfo, hrr: HrrSearch | None) -> None:
+        """Without `hrr`, the places that were given before are still searched."""
+        self.process, self._hrr = process, hrr or self._hrr
 
     def put_command_line(self, command_line: bytes) -> None:
         with self._lock:
@@ -159,7 +163,7 @@ class ProcessQueue:
         if command_line:
             self._command_line_blob = writer.add_blob(command_line)
         process = self.process
-        if note := self._hrr_copy.copy(batches, self.hrr, process, writer.options, syncer):
+        if note := self._hrr_copy.copy(batches, self._hrr, process, writer.options, syncer):
             writer.add(Batch(notes=[note]))
         if self._hrr_copy.path or self._command_line_blob:
             process = replace(process, hrr_path=self._hrr_copy.path, command_line=self._command_line_blob)

@@ -17,6 +17,7 @@ from hrrd.archive.write.process_queue import ProcessQueue
 from hrrd.archive.write.syncer import Syncer
 from hrrd.archive.write.writer import WriterOptions
 from hrrd.errors import ArchiveError
+from hrrd.host.threads import start_thread
 from hrrd.records import Batch, CaptureInfo, Note, ProcessInfo, SourceStatus
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,7 @@ class Store:
         self._no_space: str | None = None
         self._closing = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="archive", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("archive", self._run)
 
     @property
     def status(self) -> SourceStatus:
@@ -140,7 +140,7 @@ class Store:
         if budget is None:
             return options
         max_bytes = min(budget.max_bytes or self._disk_bytes, self._disk_bytes)
-        size = min(options.segment_bytes, max(_MIN_SEGMENT_BYTES, max_bytes // max(16, 4 * len(self._queues))))
+        size = min(options.segment_bytes, max(_MIN_SEGMENT_BYTES, max_bytes // max(32, 4 * len(self._queues))))
         age_ns = min(options.segment_ns, max(10**9, (budget.max_age_ns or 2**63) // 8))
         if (size, age_ns) == (options.segment_bytes, options.segment_ns):
             return options

@@ -6,8 +6,9 @@ import contextlib
 import errno
 import os
 import queue
-import threading
 from collections.abc import Callable
+
+from hrrd.host.threads import start_thread
 
 OnFailure = Callable[[OSError], None]
 
@@ -16,8 +17,7 @@ class Syncer:
     def __init__(self) -> None:
         # Each waiting job holds a descriptor, so the queue is short.
         self._jobs: queue.Queue[tuple[int, OnFailure] | None] = queue.Queue(32)
-        self._thread = threading.Thread(target=self._run, name="sync", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("sync", self._run)
 
     def sync_and_close(self, fd: int, on_failure: OnFailure) -> bool:
         """Take a descriptor over. False if the disk is so far behind that the file is left to the kernel."""

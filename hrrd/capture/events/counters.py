@@ -14,10 +14,9 @@ from hrrd.errors import PerfError, UsageError
 from hrrd.perf import Event, EventSpec, EventType, Group, parse_event
 from hrrd.perf.abi import Software
 from hrrd.perf.names import parse_event_variants
-from hrrd.records import CounterInfo
+from hrrd.records import CPU_TIME, CounterInfo
 
 MAX_COUNTERS = 16
-CPU_TIME = "task-clock"
 _DEFAULT_EVENTS = (CPU_TIME, "page-faults", "context-switches")
 _OPTIONAL_EVENTS = ("cycles", "instructions")
 _KERNEL_ONLY = (Software.CONTEXT_SWITCHES, Software.CPU_MIGRATIONS, Software.CGROUP_SWITCHES)
@@ -27,7 +26,7 @@ _TRIAL_NS = 20_000_000
 
 @dataclass(frozen=True)
 class Counter:
-    """`variants` has one event for each kind of core on a hybrid CPU, and otherwise just one."""
+    """One counter of a capture. `variants` has one event for each kind of core on a hybrid CPU, or else one."""
 
     info: CounterInfo
     variants: tuple[EventSpec, ...]

@@ -1,5 +1,6 @@
 """Whether a thread's inherited events report their counts when it exits. Many kernels accept `inherit_stat`, and
-then never do: Debian's 6.1 and 6.12 are among them."""
+then never do: Debian's 6.1 and 6.12 are among them. They mark the task as gone (TASK_TOMBSTONE) before they come to
+write the record (kernel/events/core.c, sync_child_event)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps events from using up the descriptors that writing and scraping need."""
+"""The budget of file descriptors."""
 
 from __future__ import annotations
 
@@ -8,25 +8,24 @@ import resource
 from hrrd.errors import PerfError
 
 _KEPT_FREE = 128
-_MAX_LIMIT = 1 << 20
 
-
-def raise_limit() -> None:
-    """Take the soft limit up to the hard one. Do it after forking a workload, which should keep its own."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MAX_LIMIT if hard == resource.RLIM_INFINITY else min(hard, _MAX_LIMIT)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+# How much of the budget may be in use when each kind of descriptor is opened. The least needed kind stops first.
+THREAD_COUNTERS_SHARE = 0.6  # procfs can replace a thread's counters, but nothing can replace sampling events
+SAMPLING_SHARE = 0.8
+PIDFD_SHARE = 0.9
 
 
 class FdBudget:
+    """Counts the descriptors that captures hold, so that they leave enough for writing and for scrapes."""
+
     def __init__(self) -> None:
         self.used = 0
-        self.set_budget(None)
+        self.set_limit(None)
 
-    def set_budget(self, budget: int | None) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.limit = min(limit, budget or limit)
-        cure = "ulimit -n; systemd: LimitNOFILE=" if self.limit == limit else "max_descriptors"
+    def set_limit(self, max_descriptors: int | None) -> None:
+        rlimit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.limit = min(rlimit, max_descriptors or rlimit)
+        cure = "ulimit -n; systemd: LimitNOFILE=" if self.limit == rlimit else "max_descriptors"
         self.problem = f"the limit of {self.limit} open files is reached; raise it ({cure})"
         self._available = self.limit - min(_KEPT_FREE, self.limit // 2)
 
@@ -35,8 +34,13 @@ class FdBudget:
         return self.used + count <= self._available * share
 
     def take(self, count: int, share: float = 1.0) -> None:
+        """Raises PerfError if there is no room."""
         if not self.has_room(count, share):
             raise PerfError(errno.EMFILE, self.problem)
+        self.used += count
+
+    def add(self, count: int) -> None:
+        """Count descriptors that are needed whether there is room or not."""
         self.used += count
 
     def give_back(self, count: int) -> None:

@@ -1,53 +1,41 @@
 """Remembers the mappings of processes that are not captured yet.
 
-Stock kernels such as 6.1 and 6.12 hide another user's /proc/PID/maps from CAP_PERFMON, but let it follow every new
-mapping on the host. The records are kept as they came, and decoded only for a process that gets captured.
+Stock kernels such as 6.1 and 6.12 hide another user's /proc/PID/maps from CAP_PERFMON (until commit 0c555a3c1bc9),
+but let it follow every new mapping on the host. The records are kept as they came, and decoded only for a process
+that gets captured.
 """
 
 from __future__ import annotations
 
 import struct
-import subprocess
-import sys
 
 from hrrd.capture.events.fd_budget import FdBudget
-from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
+from hrrd.capture.rings.record_format import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
 from hrrd.capture.rings.ring_set import RingSet
-from hrrd.host.privileges import Capability, Privileges
-from hrrd.host.procfs import Procfs, process_cpu_ns
+from hrrd.host.procfs import Procfs
 from hrrd.perf import Decoder, Event, Mmap, RecordType, parse_event
 from hrrd.perf.abi import Misc
 
 MAX_PROCESSES = 20_000
 MAX_MAPPINGS = 2000  # of one process; a program that compiles code at run time makes them without end
 _head = struct.Struct("4xH2xII").unpack_from
-_UNDUMPABLE = "import ctypes, sys; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); print(flush=True); sys.stdin.read()"
-
-
-def kernel_hides_mappings() -> bool:
-    """Tried on a child of ours that is not dumpable, which the kernel guards as it does another user's process."""
-    if Privileges.read().has(Capability.SYS_PTRACE):
-        return False
-    command = [sys.executable, "-I", "-S", "-c", _UNDUMPABLE]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        assert child.stdout
-        child.stdout.readline()
-        try:
-            Procfs().executable_mappings(child.pid)
-        except PermissionError:
-            return True
-    return False
 
 
 class HostMappingCache:
-    def __init__(self, descriptors: FdBudget) -> None:
-        self._descriptors = descriptors
+    """Keeps every process's MMAP2 records, from when it is opened. Until then it knows nothing."""
+
+    def __init__(self, procfs: Procfs, fds: FdBudget) -> None:
+        self._procfs, self._fds = procfs, fds
         self.ids: set[int] = set()
         self._attr = parse_event("dummy:u").attr(sample_type=COMMON_SAMPLE_TYPE, **COMMON_FIELDS, **SIDE_BAND)
         self._decoder = Decoder(self._attr)
         self._events: list[Event] = []
         self._records: dict[int, tuple[bytes, ...]] = {}
         self._leaving: set[int] = set()
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._events)
 
     def open(self, rings: RingSet) -> None:
         """Call it again when a CPU has come online. Raises PerfError."""
@@ -58,22 +46,22 @@ class HostMappingCache:
                 ring.connect(event)
                 self.ids.add(event.id)
         finally:
-            self._descriptors.used += len(self._events) - len(old)
+            self._fds.add(len(self._events) - len(old))
             for event in old:
                 event.close()
 
     def on_record(self, kind: int, data: bytes) -> None:
-        misc, pid, second = _head(data)
+        misc, pid, parent_pid = _head(data)  # only in a FORK record is the third field that
         if kind == RecordType.MMAP2:
             known = self._records.get(pid, ())
             if len(known) < MAX_MAPPINGS and (known or len(self._records) < MAX_PROCESSES) and b"//anon" not in data:
                 self._records[pid] = (*known, data)
         elif kind == RecordType.COMM and misc & Misc.COMM_EXEC:
             self._records.pop(pid, None)
-        elif kind == RecordType.FORK and pid != second:
+        elif kind == RecordType.FORK and pid != parent_pid:
             self._records.pop(pid, None)
-            if second in self._records and len(self._records) < MAX_PROCESSES:
-                self._records[pid] = self._records[second]
+            if parent_pid in self._records and len(self._records) < MAX_PROCESSES:
+                self._records[pid] = self._records[parent_pid]
         elif kind == RecordType.EXIT and pid in self._records:
             self._leaving.add(pid)
 
@@ -87,11 +75,11 @@ class HostMappingCache:
     def sweep(self, *, records_were_lost: bool) -> None:
         """Forget the dead."""
         for pid in list(self._records) if records_were_lost else self._leaving:
-            if process_cpu_ns(pid) is None:
+            if self._procfs.cpu_ns(pid) is None:
                 self._records.pop(pid, None)
         self._leaving = {pid for pid in self._leaving if pid in self._records}
 
     def close(self) -> None:
-        self._descriptors.give_back(len(self._events))
+        self._fds.give_back(len(self._events))
         while self._events:
             self._events.pop().close()

@@ -20,14 +20,18 @@ def _layout(plan: Plan) -> list[tuple[bool, list[tuple[int, EventSpec]]]]:
     spend a second one on each.
     """
     layout = defaultdict(list)
-    for at, counter in enumerate(plan.counters):
-        for spec in () if counter.is_breakpoint else counter.variants:
-            is_alone = plan.options.until_exec and not counter.info.multiplexable
-            layout[counter.info.multiplexable, spec.cpus, is_alone and at + 1].append((at, spec))
+    for index, counter in enumerate(plan.counters):
+        if counter.is_breakpoint:
+            continue
+        is_alone = plan.options.until_exec and not counter.info.multiplexable
+        for spec in counter.variants:
+            layout[counter.info.multiplexable, spec.cpus, index if is_alone else None].append((index, spec))
     return [(key[0], members) for key, members in layout.items()]
 
 
 class ThreadCounters:
+    """Counts one thread alone, with events that are not inherited and take no samples."""
+
     def __init__(self, plan: Plan, tid: int, *, on_exec: bool = False) -> None:
         self.enabled_ns = self.running_ns = 0
         self._plan = plan
@@ -44,16 +48,16 @@ class ThreadCounters:
             raise
 
     @staticmethod
-    def descriptors(plan: Plan) -> int:
+    def fds_needed(plan: Plan) -> int:
         return sum(len(counter.variants) for counter in plan.counters if not counter.is_breakpoint)
 
     def read(self) -> list[int]:
-        """Each counter's total since the meter was opened. It still reads after the thread has exited."""
+        """Each counter's total since it was opened. It still reads after the thread has exited."""
         values = [0] * len(self._plan.counters)
         enabled_ns = running_ns = 0
-        for multiplexable, places, group in self._groups:
+        for multiplexable, indexes, group in self._groups:
             result = group.read()
-            for at, count in zip(places, result.counts, strict=False):
+            for at, count in zip(indexes, result.counts, strict=False):
                 values[at] += count.value
             if multiplexable:
                 # On a hybrid CPU a PMU stands still while the thread is on the other kind of core. That is

@@ -1,163 +1,158 @@
-"""Sends each process's batches to the archive: to a folder of its own, or rolled up under an ancestor."""
+"""Decides where each process's batches go: to the sinks under its own name, or rolled up under an ancestor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 
-from hrrd.archive.write.process_queue import ProcessQueue
-from hrrd.archive.write.store import Store
 from hrrd.capture.events.fd_budget import FdBudget
+from hrrd.capture.interfaces import Sink
 from hrrd.capture.output.metadata import Describer
-from hrrd.capture.strategies.cgroup import CgroupAttachment
+from hrrd.capture.output.rollups import Rollups
+from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.records import Batch, Counts, Note, SourceStatus, Thread
+from hrrd.capture.tasks.table import ProcessTable
+from hrrd.records import Note, SourceStatus
 
 # With roll-ups, a child gets a folder once it has lived this long, while the allowance lasts. That comes
 # to fewer folders in a day than the default budget keeps. Past it, only a much longer life earns one.
-_SHORT_LIFE_NS = 500_000_000
-_LONG_LIFE_NS = 60 * 10**9
-_FOLDER_BURST = 500
-_FOLDER_EVERY_NS = 10 * 10**9
-_MAX_ROLLUP_NAMES = 200
-_OTHER_NAMES = "[other]"
-DESCRIPTORS_FOR_A_FOLDER = 2
+SHORT_LIFE_NS = 500_000_000
+LONG_LIFE_NS = 60 * 10**9
+FOLDER_BURST = 500
+FOLDER_EVERY_NS = 10 * 10**9
+FDS_FOR_A_FOLDER = 2
+_OUT_OF_DATE = -1
 
 
-@dataclass
-class Tally:
-    """All that has been captured. `processes` counts those that got a folder, and `open` those that have it now."""
+class BatchRouter:
+    """Opens and closes processes' folders, within the budgets, and hands their batches to the sinks."""
 
-    processes: int = 0
-    open: int = 0
-    samples: int = 0
-    lost: int = 0
-    cpu_ns: int = 0
+    def __init__(
+        self,
+        table: ProcessTable,
+        strategies: StrategyTable,
+        describer: Describer,
+        fds: FdBudget,
+        sinks: Sequence[Sink],
+        *,
+        rolls_up: bool,
+    ) -> None:
+        self.folders_opened = self.samples = self.cpu_ns = 0
+        self._table, self._strategies, self._describer, self._fds = table, strategies, describer, fds
+        self._sinks, self._rolls_up = sinks, rolls_up
+        self._max_folders: int | None = None
+        self._host_statuses: list[SourceStatus] = []
+        self._folders: dict[CapturedProcess, int] = {}
+        """The processes that have a folder, and the revision of each that the sinks know."""
+        self._rollups: dict[CapturedProcess, Rollups] = defaultdict(Rollups)
+        self._allowance, self._allowance_ns = float(FOLDER_BURST), 0
 
-
-class Filing:
-    """`on_batch` sees each batch that goes to a folder, with the rows that were rolled up into it."""
-
-    def __init__(self, store: Store, describer: Describer, descriptors: FdBudget, *, roll_up: bool) -> None:
-        self.store = store
-        self.tally = Tally()
-        self.host_sources: list[SourceStatus] = []
-        self.max_open: int | None = None
-        self.on_batch: Callable[[CapturedProcess, Batch], None] = lambda process, batch: None
-        self._describer, self._descriptors, self._roll_up = describer, descriptors, roll_up
-        self._allowance, self._allowance_ns = float(_FOLDER_BURST), 0
-        self._closing: dict[int, ProcessQueue] = {}
+    @property
+    def open_folders(self) -> int:
+        return len(self._folders)
 
     @property
     def has_room(self) -> bool:
-        is_full = self.max_open is not None and self.tally.open >= self.max_open
-        return not is_full and self._descriptors.has_room(DESCRIPTORS_FOR_A_FOLDER)
+        is_full = self._max_folders is not None and len(self._folders) >= self._max_folders
+        return not is_full and self._fds.has_room(FDS_FOR_A_FOLDER)
 
-    def file(self, process: CapturedProcess, now_ns: int, *, must: bool = False) -> None:
+    def has_folder(self, process: CapturedProcess) -> bool:
+        return process in self._folders
+
+    def can_open(self, process: CapturedProcess) -> bool:
+        return all(sink.can_open(process.pid) for sink in self._sinks)
+
+    def limit_folders(self, max_folders: int | None) -> None:
+        self._max_folders = max_folders
+
+    def set_host_statuses(self, statuses: list[SourceStatus], now_ns: int) -> None:
+        """The states of the sources that all processes share. A change is noted in every folder."""
+        if statuses == self._host_statuses:
+            return
+        notes = [Note(now_ns, "source", status._asdict()) for status in statuses if status not in self._host_statuses]
+        self._host_statuses = statuses
+        for process in self._table.by_pid.values():
+            process.batch.notes.extend(notes)
+        self._folders = dict.fromkeys(self._folders, _OUT_OF_DATE)
+
+    def route(self, process: CapturedProcess, now_ns: int, end: Note | None = None, *, must: bool = False) -> None:
         """Hand over what the process has gathered. Call it for children before their parents.
 
-        Unless it has ended, or `must` is set, it may be left to gather more until it is known where that belongs.
+        Unless it ends, or `must` is set, it may be left to gather more until it is known where that belongs.
         """
-        must = must or process.end is not None
-        host = None if process.outlet else self._host(process, now_ns, must)
-        if host is process or (not must and not host and not process.outlet and self.is_closing(process.pid)):
-            return
-        batch, process.batch = process.batch, Batch()
-        if host:
-            _roll_up(batch, process, host)
-            return
-        if process.outlet is None or process.needs_describing:
+        if process not in self._folders:
+            may_wait = not must and end is None
+            ancestor = self._ancestor_with_folder(process)
+            if ancestor and not self._deserves_folder(process, end.time_ns if end else now_ns, now_ns, may_wait):
+                is_undecided = not self._rolls_up or now_ns - process.start_ns < SHORT_LIFE_NS
+                if not (may_wait and is_undecided):
+                    batch = self._table.take_batch(process)
+                    self._rollups[ancestor].add(process.comm, batch, ancestor.batch, has_ended=end is not None)
+                return
+            if may_wait and not self.can_open(process):
+                return
+        if self._folders.get(process) != process.revision:
             self.describe(process)
-        assert process.outlet
-        self.tally.samples += len(batch.samples)
-        self.tally.cpu_ns += sum(counts.deltas[process.plan.cpu_time_index] for counts in batch.counts)
-        if process.rollups:
-            batch.notes += [Note(now_ns, "rollup", {"comm": c, "count": n}) for c, n in process.rolled_up.items()]
-            process.rolled_up.clear()
-            batch.counts = _merged(batch.counts)
-        if batch or process.end:
-            self.on_batch(process, batch)
-        if batch:
-            batch.capture = process.plan.info
-            self.store.put(process.outlet, batch)
-        if process.end:
-            self.close(process, process.end)
-
-    def close(self, process: CapturedProcess, end: Note) -> None:
-        assert process.outlet
-        self.store.finish(process.outlet, end)
-        self._closing[process.pid] = process.outlet
-        self._descriptors.give_back(DESCRIPTORS_FOR_A_FOLDER)
-        self.tally.open -= 1
-
-    def wake(self) -> None:
-        self._closing = {pid: outlet for pid, outlet in self._closing.items() if not outlet.is_done}
-        self.store.wake()
+        self._write(process, now_ns)
+        if end:
+            self.close_folder(process, end)
 
     def describe(self, process: CapturedProcess) -> None:
         """Open the process's folder, or bring its description up to date."""
-        hrr = self._describer.refresh(process)
-        info = self._describer.info(process, self.host_sources)
-        if process.outlet is None:
-            process.outlet = self.store.open(info, process.plan.info, process.start_ns)
-            self.tally.processes += 1
-            self.tally.open += 1
-            self._descriptors.used += DESCRIPTORS_FOR_A_FOLDER
-        process.outlet.process, process.outlet.hrr = info, hrr or process.outlet.hrr
-        if process.plan.options.command_line and process.threads:
-            process.outlet.put_command_line(self._describer.procfs.command_line(process.pid) or b"")
-        process.needs_describing = False
+        is_alive = self._describer.refresh(process)
+        info = self._describer.info(process, self._host_statuses)
+        if process not in self._folders:
+            self.folders_opened += 1
+            self._fds.add(FDS_FOR_A_FOLDER)
+        self._folders[process] = process.revision
+        for sink in self._sinks:
+            sink.describe(process, info, is_alive=is_alive)
 
-    def is_closing(self, pid: int) -> bool:
-        """Whether the pid's folder is still held for its last owner."""
-        return pid in self._closing and not self._closing[pid].is_done
+    def close_folder(self, process: CapturedProcess, end: Note) -> None:
+        self._rollups.pop(process, None)
+        if self._folders.pop(process, None) is not None:
+            self._fds.give_back(FDS_FOR_A_FOLDER)
+            for sink in self._sinks:
+                sink.end(process, end)
 
-    def _host(self, process: CapturedProcess, now_ns: int, must: bool) -> CapturedProcess | None:
-        """The process under which this one is rolled up; itself, to wait; None, for a folder of its own."""
-        host = process.parent
-        while host and (host.outlet is None or host.outlet.is_closed or host.plan is not process.plan):
-            host = host.parent
-        if host is None and isinstance(process.attachment, CgroupAttachment) and process.attachment.host is not process:
-            host = process.attachment.host
-        if host is None:
-            return None
-        if not self._roll_up:
-            return None if self.has_room or must else process
-        age_ns = (process.end.time_ns if process.end else now_ns) - process.start_ns
-        if age_ns < _SHORT_LIFE_NS:
-            return host if must else process
-        deserves = self.has_room and (age_ns >= _LONG_LIFE_NS or process.uses_gpu or self._take_allowance(now_ns))
-        return None if deserves else host
+    def flush(self) -> None:
+        for sink in self._sinks:
+            sink.flush()
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.close()
+
+    def _write(self, process: CapturedProcess, now_ns: int) -> None:
+        batch = self._table.take_batch(process)
+        if rollups := self._rollups.get(process):
+            rollups.complete(batch, now_ns)
+        if batch:
+            batch.capture = process.plan.info
+            self.samples += len(batch.samples)
+            self.cpu_ns += sum(counts.deltas[process.plan.cpu_time_index] for counts in batch.counts)
+            for sink in self._sinks:
+                sink.write(process, batch)
+
+    def _ancestor_with_folder(self, process: CapturedProcess) -> CapturedProcess | None:
+        """The nearest that is measured in the same way, or else the pseudo-process of its cgroup."""
+        ancestor = process.parent
+        while ancestor and (ancestor not in self._folders or ancestor.plan is not process.plan):
+            ancestor = ancestor.parent
+        return ancestor or self._strategies.pseudo_process_of(process)
+
+    def _deserves_folder(self, process: CapturedProcess, until_ns: int, now_ns: int, may_wait: bool) -> bool:
+        if not self._rolls_up:
+            return self.has_room or not may_wait
+        age_ns = until_ns - process.start_ns
+        if age_ns < SHORT_LIFE_NS or not self.has_room:
+            return False
+        return age_ns >= LONG_LIFE_NS or process.uses_gpu or self._take_allowance(now_ns)
 
     def _take_allowance(self, now_ns: int) -> bool:
-        self._allowance = min(_FOLDER_BURST, self._allowance + (now_ns - self._allowance_ns) / _FOLDER_EVERY_NS)
+        self._allowance = min(FOLDER_BURST, self._allowance + (now_ns - self._allowance_ns) / FOLDER_EVERY_NS)
         self._allowance_ns = now_ns
         if self._allowance < 1:
             return False
         self._allowance -= 1
         return True
-
-
-def _roll_up(batch: Batch, child: CapturedProcess, host: CapturedProcess) -> None:
-    name = child.comm if child.comm in host.rollups or len(host.rollups) < _MAX_ROLLUP_NAMES else _OTHER_NAMES
-    thread = host.rollups.setdefault(name, Thread(0, name))
-    host.batch.samples += [sample._replace(thread=thread) for sample in batch.samples]
-    host.batch.python_samples += [sample._replace(thread=thread) for sample in batch.python_samples]
-    host.batch.waits += [wait._replace(thread=thread) for wait in batch.waits]
-    host.batch.counts += [counts._replace(thread=thread) for counts in batch.counts]
-    host.batch.readings += [
-        reading._replace(series=reading.series._replace(labels=(*reading.series.labels, ("child", name))))
-        for reading in batch.readings
-        if reading.series.name.startswith("gpu_process_")
-    ]
-    host.batch.notes += [note for note in batch.notes if note.kind == "gap" and note.details["lost"]]
-    if child.end:
-        host.rolled_up[name] += 1
-
-
-def _merged(rows: list[Counts]) -> list[Counts]:
-    """One row for each thread or roll-up."""
-    merged: dict[Thread, Counts] = {}
-    for row in rows:
-        merged[row.thread] = merged[row.thread].merged(row) if row.thread in merged else row
-    return list(merged.values())

@@ -1,9 +1,11 @@
 """A ring that many events share, and that is read on even if the kernel stops announcing its records.
 
-The kernel expects one CPU to write a ring, but a thread that exits writes its exit records to every CPU's. When two
-writers meet, the count of writes in progress can stay above zero for good. Records are then still written, but
-`data_head` never moves again and nothing is reported as lost until the ring is full. The two can also be given the
-same place, and leave a mixture of their records whose size is wrong. The next record must then be searched for.
+The kernel expects one CPU to write a ring, so it updates `rb->nest` and `rb->head` without a lock
+(kernel/events/ring_buffer.c, perf_output_get_handle and __perf_output_begin). But a thread that exits writes its exit
+records to every CPU's ring (kernel/events/core.c, sync_child_event). When two writers meet, `rb->nest` can stay above
+zero for good. Records are then still written, but `data_head` never moves again and nothing is reported as lost until
+the ring is full. The two can also be given the same place, and leave a corrupt record whose size is wrong. The next
+record must then be searched for.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ import time
 import weakref
 from collections import deque
 
-from hrrd.capture.rings.sample_runs import SAMPLE, Raw
+from hrrd.capture.rings.record_format import SAMPLE, SAMPLE_BODY, RawRecord
 from hrrd.errors import PerfError
 from hrrd.perf import Event, RecordType, Ring
 
@@ -32,7 +34,7 @@ _word = struct.Struct("Q").unpack_from
 
 
 class CpuRing(Ring):
-    """Every event in it must have the common sample type. `stalled_ns` is when a stall was noticed, or 0."""
+    """One CPU's ring, for events with the common sample type. `stalled_ns` is when a stall was noticed, or 0."""
 
     def __init__(self, event: Event, pages: int) -> None:
         super().__init__(event, pages)
@@ -52,10 +54,10 @@ class CpuRing(Ring):
         length = max(0, self.peek()[1])
         if not self.stalled_ns:
             # To search costs too much for every drain, so it is done once wherever the head comes to rest.
-            rests = not length and self._searched_from != self._tail and self._consumed[-1][1] < now_ns - 2 * WRITE_NS
-            if rests:
-                self._searched_from = self._tail
-            if not self._end_of_next(length, now_ns, _SHORT_SEARCH * rests) or self.peek()[1] > length:
+            reach = 0
+            if not length and self._searched_from != self._tail and self._consumed[-1][1] < now_ns - 2 * WRITE_NS:
+                self._searched_from, reach = self._tail, _SHORT_SEARCH
+            if not self._end_of_next(length, now_ns, reach) or self.peek()[1] > length:
                 return length
             self.stalled_ns = now_ns
         while end := self._end_of_next(length, now_ns, LARGEST_RECORD):
@@ -66,14 +68,15 @@ class CpuRing(Ring):
         """Whether a record follows `position` that may be too young to be read."""
         return bool(self.stalled_ns or self._end_of_next(0, time.monotonic_ns() + 10**9, _SHORT_SEARCH))
 
-    def cut(self, records: list[Raw], cpu: int, offset: int, length: int) -> bool:
-        """Add the records in a stretch, which may wrap round the end. False if a spoilt one was passed over."""
+    def cut(self, records: list[RawRecord], cpu: int, offset: int, length: int) -> bool:
+        """Add the records in a stretch, which may wrap round the end. False if a corrupt one was passed over."""
         sample, append, area, ring_size = SAMPLE, records.append, self._data, self.size
         start, latest_ns = self._tail + offset, time.monotonic_ns() + 10**9
         is_whole, end, good_end = True, start + length, -1
         while start < end:
             kind, size = _header(area, at := start % ring_size)
-            if kind in _KINDS and _SMALLEST_RECORD + 8 * (kind == sample) <= size <= end - start and not size & 7:
+            smallest = SAMPLE_BODY if kind == sample else _SMALLEST_RECORD
+            if kind in _KINDS and smallest <= size <= end - start and not size & 7:
                 data: bytes | memoryview = area[at : at + size]
                 if at + size > ring_size:
                     data = b"".join((data, area[: at + size - ring_size]))
@@ -98,7 +101,7 @@ class CpuRing(Ring):
             marks.popleft()
 
     def _end_of_next(self, offset: int, now_ns: int, reach: int) -> int:
-        """Where the next unannounced record ends, or 0. It may start up to `reach` bytes on, past a spoilt one."""
+        """Where the next unannounced record ends, or 0. It may start up to `reach` bytes on, past a corrupt one."""
         if size := self._new_record_size(offset, now_ns):
             return offset + size
         if not reach or self._new_record_size(offset, now_ns + 10**9):  # sound, but perhaps not yet whole

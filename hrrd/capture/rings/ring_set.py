@@ -10,10 +10,11 @@ import struct
 import time
 from collections.abc import Callable, Collection
 from operator import itemgetter
+from typing import NamedTuple
 
-from hrrd.capture.events.plan import COMMON_FIELDS, COMMON_SAMPLE_TYPE
 from hrrd.capture.rings.cpu_ring import COPY_BELOW, LARGEST_RECORD, WRITE_NS, CpuRing
-from hrrd.capture.rings.sample_runs import SAMPLE, Raw, SampleRun
+from hrrd.capture.rings.record_format import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SAMPLE, RawRecord
+from hrrd.capture.rings.sample_runs import SampleRun
 from hrrd.errors import PerfError
 from hrrd.perf import Event, Ring, parse_event
 
@@ -34,17 +35,26 @@ def _only_samples(cpu: int, ring: Ring, length: int) -> SampleRun | None:
     return SampleRun.of(cpu, b"".join((area[start : start + length], area[: max(0, start + length - ring.size)])))
 
 
-class RingSet:
-    """Make it on the main thread: each ring belongs to a dummy event there, which ends when that thread does.
+class Drained(NamedTuple):
+    """The result of a drain. Every record from before `horizon_ns` has been dispatched."""
 
-    `overflowed` is set when a ring was found full. The kernel's own word of that comes only with its next record.
-    `spoilt` is set when a record was passed over, because two CPUs had written to one place.
+    horizon_ns: int
+    overflowed: bool = False
+    """A ring was found full. The kernel's LOST record comes only with its next record."""
+    was_corrupt: bool = False
+    """A record was passed over, because two CPUs had written to one place."""
+
+
+class RingSet:
+    """Owns the rings of all CPUs, and hands out their records in the order of time.
+
+    Make it on the main thread: each ring belongs to a dummy event there, which ends when that thread does.
 
     The stacks of waits, which can come at any rate, have rings of their own, so that they never displace anything
     else. Where those are `rationed` they are emptied only by `renew`, and their size limits the rate.
 
     Exit records have rings of their own too, if locked memory allows. They alone are written from other CPUs, and
-    could spoil the samples that they meet.
+    could corrupt the samples that they meet.
     """
 
     def __init__(self, ring_bytes: int = RING_BYTES, max_bytes: int | None = None, *, rationed: bool = False) -> None:
@@ -53,10 +63,9 @@ class RingSet:
         self.for_exits: dict[int, CpuRing] = {}
         self._tables = (self.by_cpu, self.for_waits, self.for_exits)
         self._exit_pages = _MOST_EXIT_BYTES // mmap.PAGESIZE
-        self.overflowed = self.spoilt = False
         self.shortage: str | None = None
         """Why the rings are smaller than is usual."""
-        self._held: list[Raw] = []
+        self._held: list[RawRecord] = []
         self._unrenewed: dict[Ring, int] = {}
         self._pages = max(_MIN_PAGES, ring_bytes // mmap.PAGESIZE)
         self._max_bytes, self._rationed = max_bytes, rationed
@@ -115,8 +124,8 @@ class RingSet:
         if self._pages * mmap.PAGESIZE < RING_BYTES:
             self.shortage = f"the rings hold only {self._pages * mmap.PAGESIZE >> 10} KiB each, as {why}"
 
-    def drain(self, dispatch: Callable[[list[Raw]], None], dispatch_run: Callable[[SampleRun], None]) -> int:
-        """Dispatch the records from before this call, in order, and give the time that they reach up to.
+    def drain(self, dispatch: Callable[[list[RawRecord]], None], dispatch_run: Callable[[SampleRun], None]) -> Drained:
+        """Dispatch the records from before this call, in order.
 
         A sample can need a FORK or MMAP2 record from another ring. Whatever is older than the moment at
         which we began to read has all that it depends on in this drain; what is newer waits for the next.
@@ -125,18 +134,20 @@ class RingSet:
         horizon_ns = time.monotonic_ns()
         records, self._held, whole = self._held, [], self._whole()
         taken = [(cpu, ring, length) for cpu, ring in whole if (length := ring.waiting(horizon_ns))]
-        horizon_ns -= WRITE_NS * any(ring.stalled_ns for _, ring in whole)
+        if any(ring.stalled_ns for _, ring in whole):
+            horizon_ns -= WRITE_NS
         for cpu, ring in self.for_waits.items():
             length, seen = ring.peek()[1], self._unrenewed.get(ring, 0)
             if length > seen:
                 ring.cut(records, cpu, seen, length - seen)
                 self._unrenewed[ring] = length
         stretches = self._stretches(taken, records)
+        overflowed = was_corrupt = False
         if stretches:  # they are copies, so the kernel can have the room at once
-            self._give_back(taken)
+            overflowed = self._give_back(taken)
         else:
             for cpu, ring, length in taken:
-                self.spoilt |= not ring.cut(records, cpu, 0, length)
+                was_corrupt |= not ring.cut(records, cpu, 0, length)
         records.sort(key=_time)
         cut = bisect.bisect_left(records, horizon_ns, key=_time)
         self._held = [(time_ns, cpu, kind, bytes(data)) for time_ns, cpu, kind, data in records[cut:]]
@@ -149,17 +160,22 @@ class RingSet:
                 for run in due.runs():
                     dispatch_run(run)
         finally:
-            self._give_back(taken)
+            overflowed |= self._give_back(taken)
         if not self._rationed:
             self.renew()
-        return horizon_ns
+        return Drained(horizon_ns, overflowed, was_corrupt)
 
-    def _give_back(self, taken: list[tuple[int, CpuRing, int]]) -> None:
-        """Empties the list. A ring is at its fullest now, as the kernel has written on while it was being read."""
+    def _give_back(self, taken: list[tuple[int, CpuRing, int]]) -> bool:
+        """Consume what was read, and empty the list. Gives whether a ring was full.
+
+        A ring is at its fullest now, as the kernel has written on while it was being read.
+        """
+        was_full = False
         while taken:
             _, ring, length = taken.pop()
-            self.overflowed |= max(length, ring.peek()[1]) > ring.size - min(LARGEST_RECORD, ring.size // 4)
+            was_full |= max(length, ring.peek()[1]) > ring.size - min(LARGEST_RECORD, ring.size // 4)
             ring.consume(length)
+        return was_full
 
     def wait_for_unannounced(self) -> bool:
         """For after the last drain, which leaves a stalled ring's newest records. True if another must follow."""
@@ -167,11 +183,12 @@ class RingSet:
             time.sleep(2 * WRITE_NS / 1e9)
         return is_needed
 
-    def _stretches(self, taken: list[tuple[int, CpuRing, int]], others: list[Raw]) -> list[SampleRun]:
-        if sum(length for _, _, length in taken) < _MANY_BYTES * len(taken) or self.for_waits:
+    def _stretches(self, taken: list[tuple[int, CpuRing, int]], others: list[RawRecord]) -> list[SampleRun]:
+        is_many = sum(length for _, _, length in taken) >= _MANY_BYTES * len(taken)
+        if not is_many or self.for_waits or any(kind != SAMPLE for _, _, kind, _ in others):
             return []
         stretches = []
-        for waiting in taken if all(kind == SAMPLE for _, _, kind, _ in others) else ():
+        for waiting in taken:
             if (samples := _only_samples(*waiting)) is None:
                 return []
             stretches.append(samples)

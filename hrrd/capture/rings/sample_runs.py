@@ -7,12 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from operator import itemgetter
 
-from hrrd.perf import RecordType
+from hrrd.capture.rings.record_format import SAMPLE, RawRecord
 
-Raw = tuple[int, int, int, bytes | memoryview]
-"""A record that is not yet decoded: time, CPU, type, bytes. A large one is a view that ends with the drain."""
-
-SAMPLE = RecordType.SAMPLE.value
 _ID, _TASK, TIME = 1, 3, 4  # words of a sample
 
 
@@ -49,7 +45,7 @@ class SampleRun:
         data, bounds, skipped = self._data, self._bounds, 8 * word
         return [data[8 * start + skipped : 8 * end] for start, end in pairwise(bounds)]
 
-    def records(self) -> list[Raw]:
+    def records(self) -> list[RawRecord]:
         return [
             (time_ns, self.cpu, SAMPLE, data) for time_ns, data in zip(self.column(TIME), self.tails(0), strict=True)
         ]

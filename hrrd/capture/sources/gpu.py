@@ -1,48 +1,46 @@
-"""Brings the GPU monitor's readings, and the states of its sources, into the processes' batches."""
+"""Brings the GPU monitor's readings into the processes' batches."""
 
 from __future__ import annotations
 
-import logging
-
-from hrrd.capture.output.router import Filing
-from hrrd.capture.tasks.tracker import Tracker
+from hrrd.capture.sources.base import Source
+from hrrd.capture.tasks.process import CapturedProcess, State
+from hrrd.capture.tasks.table import ProcessTable
 from hrrd.gpu.monitor import GpuMonitor
-from hrrd.records import Note, SourceStatus
-
-log = logging.getLogger(__name__)
+from hrrd.records import SourceStatus, is_of_a_gpu_process
 
 
-class GpuFeed:
-    def __init__(self, gpu: GpuMonitor, tracker: Tracker, filing: Filing) -> None:
-        self._gpu, self._tracker, self._filing = gpu, tracker, filing
-        self._logged: list[SourceStatus] | None = None
-        filing.host_sources = gpu.statuses()
+class GpuSource(Source):
+    """Tells the GPU monitor which processes to watch, and takes what its threads have read."""
 
-    def take_readings(self) -> None:
-        for born in self._tracker.born:
-            self._gpu.watch(born.pid)
-        self._tracker.born = []
-        update = self._gpu.take()
+    def __init__(self, table: ProcessTable, monitor: GpuMonitor) -> None:
+        self._table, self._monitor = table, monitor
+
+    def start(self, process: CapturedProcess) -> None:
+        self._monitor.watch(process.pid)
+
+    def step(self, now_ns: int) -> None:
+        update = self._monitor.take()
         for pid in update.by_pid.keys() | update.notes_by_pid.keys():
-            if process := self._tracker.processes.get(pid):
-                readings = update.by_pid.get(pid, [])
-                process.batch.readings += readings
-                process.uses_gpu = process.uses_gpu or any(r.series.name.startswith("gpu_process_") for r in readings)
-                for note in update.notes_by_pid.get(pid, []):
-                    if note.kind == "source":
-                        process.set_source(note.time_ns, SourceStatus(**note.details))
-                    else:
-                        process.batch.notes.append(note)
+            if (process := self._table.by_pid.get(pid)) is None:
+                continue
+            readings = update.by_pid.get(pid, [])
+            process.batch.readings += readings
+            if not process.uses_gpu and any(is_of_a_gpu_process(reading.series.name) for reading in readings):
+                self._table.note_gpu_use(process)
+            for note in update.notes_by_pid.get(pid, []):
+                if note.kind == "source":
+                    self._table.set_status(process, note.time_ns, SourceStatus(**note.details))
+                else:
+                    process.batch.notes.append(note)
 
-    def note_sources(self, now_ns: int) -> None:
-        statuses = self._gpu.statuses()
-        for status in statuses:
-            if status not in (self._logged or ()) and (status.state != "working" or self._logged is not None):
-                log.info("%s: %s", status.source, status.reason or status.state)
-        self._logged = statuses
-        if statuses != self._filing.host_sources:
-            changed = [status for status in statuses if status not in self._filing.host_sources]
-            self._filing.host_sources = statuses
-            for process in self._tracker.processes.values():
-                process.batch.notes += [Note(now_ns, "source", status._asdict()) for status in changed]
-                process.needs_describing = True
+    def stop(self, process: CapturedProcess) -> None:
+        """An ignored process stays watched, since a rule may want it once it uses a GPU."""
+        if process.state is State.ENDED and process.pid not in self._table.by_pid:
+            self._monitor.unwatch(process.pid)
+
+    def host_statuses(self) -> list[SourceStatus]:
+        return self._monitor.statuses()
+
+    def flush(self, now_ns: int) -> None:
+        self._monitor.flush()
+        self.step(now_ns)

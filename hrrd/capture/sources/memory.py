@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from hrrd.capture.sources.base import Source
 from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.host.cgroups import Cgroups, Gauges, host_oom_kills
-from hrrd.host.procfs import Procfs
-from hrrd.records import Reading, Series
+from hrrd.host.cgroups import Gauges, host_oom_kills
+from hrrd.host.system import System
+from hrrd.records import RESIDENT, Reading, Series
 
-RESIDENT = Series("process_resident", "gauge", "bytes")
 _MEMORY_USED = Series("cgroup_memory_used", "gauge", "bytes")
 _MEMORY_LIMIT = Series("cgroup_memory_limit", "gauge", "bytes")
 _THROTTLED = Series("cgroup_throttled", "counter", "ns")
 _CGROUP_EVERY_NS = 5 * 10**9
 _IDLE_EVERY_NS = 60 * 10**9
 _KILL_VALID_NS = 5 * 10**9
+_MAX_UNCLAIMED_KILLS = 1000
 
 
-class CgroupWatch:
-    """One cgroup's figures, read once for all the processes in it."""
+class CgroupReader:
+    """Reads one cgroup's figures, once for all the processes in it, and notices its OOM kills."""
 
-    def __init__(self, gauges: Gauges) -> None:
+    def __init__(self, gauges: Gauges, proc_root: Path) -> None:
         self.limit: int | None = None
-        self.users = 0
-        self._gauges = gauges
+        self._gauges, self._proc_root = gauges, proc_root
         self._folders = gauges.memory_folders()
         self._levels: dict[Series, int] = {}
         self._read_ns = 0
@@ -46,7 +49,7 @@ class CgroupWatch:
             self._look_for_kills(now_ns)
         return self._levels
 
-    def claim_kill(self, exit_ns: int, now_ns: int) -> bool:
+    def claim_oom_kill(self, exit_ns: int, now_ns: int) -> bool:
         """Whether the out-of-memory killer struck here about then, and no other has been taken for the victim."""
         self._look_for_kills(now_ns)
         self._unclaimed_kills = [seen_ns for seen_ns in self._unclaimed_kills if exit_ns - seen_ns < _KILL_VALID_NS]
@@ -54,75 +57,98 @@ class CgroupWatch:
 
     def _count_kills(self) -> tuple[int | None, int | None]:
         """The cgroup's count, and the host's for when the cgroup has gone with its last process."""
-        return self._gauges.oom_kills(self._folders[0]) if self._folders else None, host_oom_kills()
+        return self._gauges.oom_kills(self._folders[0]) if self._folders else None, host_oom_kills(self._proc_root)
 
     def _look_for_kills(self, now_ns: int) -> None:
         before, self._kills = self._kills, self._count_kills()
         for old, new in zip(before, self._kills, strict=True):
             if old is not None and new is not None:
-                self._unclaimed_kills = (self._unclaimed_kills + [now_ns] * min(new - old, 1000))[-1000:]
+                self._unclaimed_kills += [now_ns] * min(new - old, _MAX_UNCLAIMED_KILLS)
+                del self._unclaimed_kills[:-_MAX_UNCLAIMED_KILLS]
                 return
 
 
 @dataclass
-class _State:
-    watch: CgroupWatch
-    cgroups: dict[str, str]
+class _ProcessMemory:
+    """When a process and its cgroup were last read, and what they had then."""
+
+    reader: CgroupReader
+    cgroups: Mapping[str, str]
     resident_ns: int
+    resident_bytes: int = 0
     cgroup_ns: int = 0
     levels: dict[Series, int] = field(default_factory=dict)
 
 
-class Vitals:
-    """Memory is read every second in which the process ran, and its cgroup every five; both every minute otherwise."""
+class MemorySource(Source):
+    """Reads the resident memory of the processes that have a folder, and their cgroups' figures.
 
-    def __init__(self, procfs: Procfs, cgroups: Cgroups) -> None:
-        self._procfs, self._cgroups = procfs, cgroups
-        self._states: dict[CapturedProcess, _State] = {}
-        self._watches: dict[Gauges, CgroupWatch] = {}
+    Memory is read every second in which the process ran, and its cgroup every five; both every minute otherwise.
+    """
 
-    def watch_of(self, process: CapturedProcess) -> CgroupWatch | None:
+    def __init__(self, system: System) -> None:
+        self._procfs, self._cgroups = system.procfs, system.cgroups
+        self._processes: dict[CapturedProcess, _ProcessMemory] = {}
+        self._readers: weakref.WeakValueDictionary[Gauges, CgroupReader] = weakref.WeakValueDictionary()
+
+    def resident_bytes_of(self, process: CapturedProcess) -> int:
+        """0 if it was never read."""
+        return self._processes[process].resident_bytes if process in self._processes else 0
+
+    def cgroup_of(self, process: CapturedProcess) -> CgroupReader | None:
         """A child too short-lived to be looked at is taken to be where its parent is."""
-        state = self._states.get(process) or self._states.get(process.parent or process)
-        return state.watch if state else None
+        known = self._processes.get(process) or self._processes.get(process.parent or process)
+        return known.reader if known else None
 
-    def read(self, process: CapturedProcess, now_ns: int, *, last: bool = False) -> None:
-        state = self._states.get(process)
-        if state is None or state.cgroups != process.cgroups:
-            if not process.threads:
-                return
-            state = self._follow(process, state.resident_ns if state else process.start_ns)
-        is_active = process.has_run or last or not state.cgroup_ns  # also at first sight, however idle it is
-        if (is_active or now_ns - state.resident_ns >= _IDLE_EVERY_NS) and process.threads:
-            tid = next((tid for tid, ledger in process.threads.items() if not ledger.exit_ns), process.pid)
-            if resident := self._procfs.resident_bytes(process.pid, tid):
-                process.resident_bytes = resident
-                process.batch.readings.append(Reading(now_ns, max(0, now_ns - state.resident_ns), RESIDENT, resident))
-            state.resident_ns = now_ns
+    def on_folder_opened(self, process: CapturedProcess, now_ns: int) -> None:
+        self._follow(process, process.start_ns)
+        self.collect(process, now_ns)
+
+    def collect(self, process: CapturedProcess, now_ns: int) -> None:
+        if (known := self._processes.get(process)) is None:
+            return
+        if known.cgroups != process.description.cgroups:
+            known = self._follow(process, known.resident_ns, known.resident_bytes)
+        is_first = not known.cgroup_ns
+        is_active = process.clock.has_run or is_first
+        if is_active or now_ns - known.resident_ns >= _IDLE_EVERY_NS:
+            self._read_resident(process, known, now_ns)
         # Processes of one cgroup are due at the same moments, and so share one reading.
         every_ns = _CGROUP_EVERY_NS if is_active else _IDLE_EVERY_NS
-        if last or not state.cgroup_ns or now_ns // every_ns != state.cgroup_ns // every_ns:
-            self._read_cgroup(process, state, now_ns)
+        if is_first or now_ns // every_ns != known.cgroup_ns // every_ns:
+            self._read_cgroup(process, known, now_ns)
 
-    def _read_cgroup(self, process: CapturedProcess, state: _State, now_ns: int) -> None:
-        levels, span_ns = state.watch.levels(now_ns), max(0, now_ns - (state.cgroup_ns or process.start_ns))
+    def finish(self, process: CapturedProcess, now_ns: int) -> None:
+        if known := self._processes.get(process):
+            if known.resident_ns != now_ns:
+                self._read_resident(process, known, now_ns)
+            if known.cgroup_ns != now_ns:
+                self._read_cgroup(process, known, now_ns)
+
+    def stop(self, process: CapturedProcess) -> None:
+        self._processes.pop(process, None)
+
+    def _follow(self, process: CapturedProcess, resident_ns: int, resident_bytes: int = 0) -> _ProcessMemory:
+        cgroups = process.description.cgroups
+        gauges = self._cgroups.gauges(cgroups)
+        reader = self._readers[gauges] = self._readers.get(gauges) or CgroupReader(gauges, self._procfs.root)
+        known = self._processes[process] = _ProcessMemory(reader, cgroups, resident_ns, resident_bytes)
+        return known
+
+    def _read_resident(self, process: CapturedProcess, known: _ProcessMemory, now_ns: int) -> None:
+        if not process.threads:
+            return
+        tid = next((tid for tid, thread in process.threads.items() if not thread.exit_ns), process.pid)
+        if resident := self._procfs.resident_bytes(process.pid, tid):
+            known.resident_bytes = resident
+            process.batch.readings.append(Reading(now_ns, max(0, now_ns - known.resident_ns), RESIDENT, resident))
+        known.resident_ns = now_ns
+
+    def _read_cgroup(self, process: CapturedProcess, known: _ProcessMemory, now_ns: int) -> None:
+        levels, span_ns = known.reader.levels(now_ns), max(0, now_ns - (known.cgroup_ns or process.start_ns))
         for series, level in levels.items():
             if series.kind == "gauge":
                 process.batch.readings.append(Reading(now_ns, span_ns, series, level))
-            elif series in state.levels:
-                process.batch.readings.append(Reading(now_ns, span_ns, series, max(0, level - state.levels[series])))
-        state.levels, state.cgroup_ns = levels, now_ns
-
-    def _follow(self, process: CapturedProcess, resident_ns: int) -> _State:
-        self.forget(process)
-        gauges = self._cgroups.gauges(process.cgroups)
-        watch = self._watches[gauges] = self._watches.get(gauges) or CgroupWatch(gauges)
-        watch.users += 1
-        state = self._states[process] = _State(watch, process.cgroups, resident_ns)
-        return state
-
-    def forget(self, process: CapturedProcess) -> None:
-        if state := self._states.pop(process, None):
-            state.watch.users -= 1
-            if not state.watch.users:
-                self._watches = {gauges: watch for gauges, watch in self._watches.items() if watch.users}
+            elif series in known.levels:
+                process.batch.readings.append(Reading(now_ns, span_ns, series, max(0, level - known.levels[series])))
+        known.levels, known.cgroup_ns = levels, now_ns

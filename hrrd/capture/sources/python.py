@@ -17,11 +17,25 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from hrrd.capture.sources.base import Source
+from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.table import ProcessTable
 from hrrd.host.children import HelperProcess
-from hrrd.host.procfs import TICK_NS, Procfs
+from hrrd.host.procfs import TICK_NS
 from hrrd.host.syscalls import memfd_create
-from hrrd.records import Frame, Function, Module, SourceStatus, Stack, StackEnd, StackSample, Thread
+from hrrd.host.system import System
+from hrrd.records import (
+    Frame,
+    Function,
+    Module,
+    SourceStatus,
+    Stack,
+    StackEnd,
+    StackSample,
+    Thread,
+    is_python_interpreter,
+)
 
 MAX_AT_ONCE = 16
 _WINDOW_S = 2
@@ -32,23 +46,34 @@ _PATIENCE_NS = 5 * 10**9
 _RETRY_NS = 60 * 10**9
 _YOUNG_NS = 100_000_000
 _TRIES = 3
-_INTERPRETER = re.compile(r"/(lib)?python[23]?(\.[0-9]+)?[a-z]?(\.so[.0-9]*)?$")
 _SOURCE = "python"
 _NOT_INSTALLED = "this interpreter has no perf trampolines, and py-spy is not installed: pip install 'hrrd[python]'"
 
 
 @dataclass
-class _Window:
+class _SpyWindow:
+    """One run of py-spy. `output` and `errors` are the memfds that it writes to."""
+
     spy: HelperProcess
     output: int
     errors: int
     start_ns: int
     rate: int
 
+    def end(self) -> tuple[bytes, bytes]:
+        """Gives what py-spy has written as its output, and the start of its errors."""
+        self.spy.kill()
+        written = os.pread(self.output, _MAX_OUTPUT_BYTES, 0), os.pread(self.errors, 400, 0)
+        os.close(self.output)
+        os.close(self.errors)
+        return written
+
 
 @dataclass
 class _Target:
-    window: _Window | None = None
+    """One process that py-spy reads, and the frames that it has found there."""
+
+    window: _SpyWindow | None = None
     next_ns: int = 0
     failures: int = 0
     module: Module = field(default_factory=lambda: Module("[python]"))
@@ -59,37 +84,48 @@ def find_py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()]))
 
 
-class PySpy:
-    def __init__(self, procfs: Procfs) -> None:
-        self._procfs = procfs
+class PySpySource(Source):
+    """Runs py-spy on each Python process whose options ask for it, and adds its samples as a second profile."""
+
+    def __init__(self, table: ProcessTable, strategies: StrategyTable, system: System) -> None:
+        self._table, self._strategies, self._procfs, self._clock = table, strategies, system.procfs, system.clock
         self._targets: dict[CapturedProcess, _Target] = {}
         self._program: str | None = None
 
-    def step(self, processes: list[CapturedProcess], now_ns: int) -> None:
-        """`processes` are all whose options ask for Python functions."""
-        for process, target in list(self._targets.items()):
+    def step(self, now_ns: int) -> None:
+        for process, target in self._targets.items():
             if target.window:
                 self._check(process, target, target.window, now_ns)
-            elif process.end or process.is_ignored:
-                del self._targets[process]
-        for process in processes:
-            if process.threads and not process.is_ignored and now_ns - process.start_ns > _YOUNG_NS:
-                target = self._targets.setdefault(process, _Target())
-                if not target.window and now_ns >= target.next_ns and process.has_run:
-                    self._start(process, target, now_ns)
+        for strategy in self._strategies.all:
+            if strategy.plan.options.python and strategy.plan.samples:
+                for process in strategy.members:
+                    self._start_if_due(process, now_ns)
 
-    def close(self) -> None:
+    def is_pending(self, process: CapturedProcess) -> bool:
+        return process in self._targets and self._targets[process].window is not None
+
+    def stop(self, process: CapturedProcess) -> None:
+        if (target := self._targets.pop(process, None)) and target.window:
+            target.window.end()
+
+    def flush(self, now_ns: int) -> None:
         """End the windows early, and keep what they have."""
         running = [(process, target, target.window) for process, target in self._targets.items() if target.window]
         for _, _, window in running:
             window.spy.send_signal(signal.SIGINT)
         for process, target, window in running:
             window.spy.wait(2)
-            self._finish(process, target, window, time.monotonic_ns())
+            self._finish(process, target, window, self._clock.now_ns())
+
+    def _start_if_due(self, process: CapturedProcess, now_ns: int) -> None:
+        if process.threads and not process.is_ignored and now_ns - process.start_ns > _YOUNG_NS:
+            target = self._targets.setdefault(process, _Target())
+            if not target.window and now_ns >= target.next_ns and process.clock.has_run:
+                self._start(process, target, now_ns)
 
     def _needs_spy(self, process: CapturedProcess) -> bool:
-        files = (piece.file.module.path for piece in process.maps.layout.ranges if piece.file)
-        if not any(map(_INTERPRETER.search, files)):
+        files = (piece.file.module.path for piece in process.maps.mappings.ranges if piece.file)
+        if not any(map(is_python_interpreter, files)):
             return False
         perf_map = f"{self._procfs.root}/{process.pid}/root/tmp/perf-{self._procfs.inner_pid(process.pid)}.map"
         with contextlib.suppress(OSError):
@@ -107,7 +143,7 @@ class PySpy:
             return
         if sum(other.window is not None for other in self._targets.values()) >= MAX_AT_ONCE:
             reason = f"py-spy reads at most {MAX_AT_ONCE} processes at once, so some time has no Python samples"
-            process.set_source(now_ns, SourceStatus(_SOURCE, "absent", reason))
+            self._table.set_status(process, now_ns, SourceStatus(_SOURCE, "absent", reason))
             return
         rate, files = min(process.plan.options.frequency_hz, _MAX_RATE), []
         try:
@@ -121,22 +157,17 @@ class PySpy:
                 os.close(fd)
             self._fail(process, target, now_ns, f"py-spy could not be started: {error.strerror}")
             return
-        target.window, target.next_ns = _Window(spy, files[0], files[1], now_ns, rate), now_ns
-        process.awaited += 1
+        target.window, target.next_ns = _SpyWindow(spy, files[0], files[1], now_ns, rate), now_ns
 
-    def _check(self, process: CapturedProcess, target: _Target, window: _Window, now_ns: int) -> None:
+    def _check(self, process: CapturedProcess, target: _Target, window: _SpyWindow, now_ns: int) -> None:
         if window.spy.has_ended() or now_ns > window.start_ns + _WINDOW_S * 10**9 + _PATIENCE_NS:
             self._finish(process, target, window, now_ns)
         elif not process.threads:
             window.spy.send_signal(signal.SIGINT)
 
-    def _finish(self, process: CapturedProcess, target: _Target, window: _Window, now_ns: int) -> None:
-        window.spy.kill()
-        output, errors = os.pread(window.output, _MAX_OUTPUT_BYTES, 0), os.pread(window.errors, 400, 0)
-        os.close(window.output)
-        os.close(window.errors)
+    def _finish(self, process: CapturedProcess, target: _Target, window: _SpyWindow, now_ns: int) -> None:
+        output, errors = window.end()
         target.window = None
-        process.awaited -= 1
         end_ns = now_ns if process.threads else max(window.start_ns, process.last_exit_ns)
         try:
             process.batch.python_samples += _samples(json.loads(output), process, target, window, end_ns)
@@ -148,15 +179,17 @@ class PySpy:
                 self._fail(process, target, now_ns, f"py-spy failed ({said}){cure}")
         else:
             target.failures = 0
-            if process.sources.get(_SOURCE, SourceStatus("", "working")).state == "failed":
-                process.set_source(now_ns, SourceStatus(_SOURCE, "working"))
+            if process.statuses.get(_SOURCE, SourceStatus("", "working")).state == "failed":
+                self._table.set_status(process, now_ns, SourceStatus(_SOURCE, "working"))
 
     def _fail(self, process: CapturedProcess, target: _Target, now_ns: int, reason: str) -> None:
         target.next_ns = now_ns + _RETRY_NS
-        process.set_source(now_ns, SourceStatus(_SOURCE, "failed", reason))
+        self._table.set_status(process, now_ns, SourceStatus(_SOURCE, "failed", reason))
 
 
-def _samples(found: Any, process: CapturedProcess, target: _Target, window: _Window, end_ns: int) -> list[StackSample]:
+def _samples(
+    found: Any, process: CapturedProcess, target: _Target, window: _SpyWindow, end_ns: int
+) -> list[StackSample]:
     if len(target.frames) > _MAX_FRAMES:
         target.frames = {}
     frames = []
@@ -166,8 +199,8 @@ def _samples(found: Any, process: CapturedProcess, target: _Target, window: _Win
     samples, stacks = [], {}
     for profile in found["profiles"]:
         number = re.match(r"Thread ([0-9]+) ", profile["name"])
-        ledger = process.threads.get(int(number[1]) if number else -1)
-        thread = ledger.thread if ledger else Thread(int(number[1]) if number else process.pid, process.comm)
+        tid = int(number[1]) if number else process.pid
+        thread = process.threads[tid].thread if tid in process.threads else Thread(tid, process.comm)
         step_ns = (end_ns - window.start_ns) / max(1, len(profile["samples"]))
         for at, places in enumerate(map(tuple, profile["samples"])):
             if places not in stacks:

@@ -1,6 +1,6 @@
 """One process's time off the CPU: SWITCH records give each wait's length, and a sample at the switch its stack.
 
-Stacks are dear, so under load only some waits get one. The others take the stack of the same thread's latest wait
+Stacks are expensive, so under load only some waits get one. The others take the stack of the same thread's latest wait
 of about the same length, or stay unknown.
 """
 
@@ -9,110 +9,106 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass, field
 
+from hrrd.capture.sources.stacks import PendingStack
 from hrrd.capture.tasks.thread import ThreadState
+from hrrd.perf.abi import Misc
 from hrrd.records import Stack, Thread, Wait
 
 _UNKNOWN = Stack(())
+_RUNNING = 0
+_SWITCH_OUT, _SWITCH_OUT_PREEMPT = int(Misc.SWITCH_OUT), int(Misc.SWITCH_OUT_PREEMPT)  # plain ints are quicker
 
 
 @dataclass(slots=True)
-class Sighting:
-    """A wait's stack, which is None while it is being unwound."""
+class _ThreadWaits:
+    """One thread's present wait, and the stacks of its earlier ones."""
 
-    stack: Stack | None = None
-
-    def give_up(self) -> None:
-        self.stack = _UNKNOWN
-
-
-@dataclass(slots=True)
-class _State:
-    """`out_ns` is 0 while the thread runs. Of a long wait, the part up to `written_ns` is in rows already."""
-
-    out_ns: int = 0
-    written_ns: int = 0
+    out_ns: int
+    """When it left the CPU, or _RUNNING."""
+    written_ns: int
+    """Of a long wait, the part up to this time is in rows already."""
+    credit_ns: int
+    """The time in short waits that no row stands for yet."""
     preempted: bool = False
-    sighting: Sighting | None = None
-    credit_ns: int = 0
-    similar: dict[int, Sighting] = field(default_factory=dict)
+    stack: PendingStack | None = None
+    similar: dict[tuple[int, bool], PendingStack] = field(default_factory=dict)
 
 
-class Waits:
-    """Waits shorter than `period_ns` are sampled by their length; 0 keeps each."""
+class ProcessWaits:
+    """Turns a process's context switches into rows. Waits shorter than `period_ns` are sampled; 0 keeps each."""
 
     def __init__(self, period_ns: int) -> None:
         self.seen = self.estimated = 0
         self._period_ns = period_ns
-        self._states: dict[ThreadState, _State] = {}
-        self._rows: list[tuple[int, int, Thread, Sighting | None, int, bool]] = []
+        self._threads: dict[ThreadState, _ThreadWaits] = {}
+        self._rows: list[tuple[int, int, Thread, PendingStack | None, int, bool]] = []
 
     @property
     def awaits_stacks(self) -> bool:
         return bool(self._rows)
 
-    def knows(self, ledger: ThreadState) -> bool:
-        return ledger in self._states
+    def knows(self, thread: ThreadState) -> bool:
+        return thread in self._threads
 
-    def start(self, ledger: ThreadState, asleep_since_ns: int = 0) -> _State:
-        state = self._states[ledger] = _State(asleep_since_ns, asleep_since_ns, credit_ns=self._jitter())
-        return state
+    def start(self, thread: ThreadState, *, is_asleep: bool = False) -> _ThreadWaits:
+        since_ns = thread.start_ns if is_asleep else _RUNNING
+        waits = self._threads[thread] = _ThreadWaits(since_ns, since_ns, self._jitter())
+        return waits
 
-    def on_stack(self, ledger: ThreadState, sighting: Sighting) -> None:
-        if sighting.stack is not _UNKNOWN:
-            (self._states.get(ledger) or self.start(ledger)).sighting = sighting
+    def on_stack(self, thread: ThreadState, stack: PendingStack) -> None:
+        (self._threads.get(thread) or self.start(thread)).stack = stack
 
-    def on_out(self, ledger: ThreadState, time_ns: int, preempted: bool) -> None:
-        state = self._states.get(ledger) or self.start(ledger)
-        state.out_ns = state.written_ns = time_ns
-        state.preempted = preempted
+    def on_switch(self, thread: ThreadState, time_ns: int, misc: int) -> None:
+        waits = self._threads.get(thread) or self.start(thread)
+        if misc & _SWITCH_OUT:
+            waits.out_ns = waits.written_ns = time_ns
+            waits.preempted = misc & _SWITCH_OUT_PREEMPT > 0
+            return
+        if waits.out_ns != _RUNNING:
+            self._write(thread, waits, time_ns, is_over=True)
+        waits.out_ns, waits.stack = _RUNNING, None
 
-    def on_in(self, ledger: ThreadState, time_ns: int) -> None:
-        state = self._states.get(ledger) or self.start(ledger)
-        if state.out_ns:
-            self._write(ledger, state, time_ns, is_over=True)
-        state.out_ns, state.sighting = 0, None
-
-    def forget(self) -> None:
-        """Records were missed, so it is not known any more which threads wait."""
-        for state in self._states.values():
-            state.out_ns, state.sighting = 0, None
+    def forget_who_waits(self) -> None:
+        """For when switches were missed."""
+        for waits in self._threads.values():
+            waits.out_ns, waits.stack = _RUNNING, None
 
     def take(self, now_ns: int, *, last: bool = False) -> list[Wait]:
         """The rows whose stacks are ready, with what has passed so far of the long waits."""
-        for ledger, state in list(self._states.items()):
-            if ledger.exit_ns or ledger.is_closed:
-                del self._states[ledger]
-            elif state.out_ns and now_ns - state.written_ns > self._period_ns:
-                self._write(ledger, state, now_ns, is_over=False)
-        rows, self._rows, waits = self._rows, [], []
+        for thread, waits in list(self._threads.items()):
+            if thread.exit_ns or thread.is_closed:
+                del self._threads[thread]
+            elif waits.out_ns != _RUNNING and now_ns - waits.written_ns > self._period_ns:
+                self._write(thread, waits, now_ns, is_over=False)
+        rows, self._rows, ready = self._rows, [], []
         for row in rows:
-            time_ns, span_ns, thread, sighting, weight_ns, preempted = row
-            if sighting and sighting.stack is None and not last:
+            time_ns, span_ns, who, pending, weight_ns, preempted = row
+            stack = pending.stack if pending else _UNKNOWN
+            if stack is None and not last:
                 self._rows.append(row)
             else:
-                stack = (sighting and sighting.stack) or _UNKNOWN
-                waits.append(Wait(time_ns, span_ns, thread, stack, weight_ns, preempted))
-        return waits
+                ready.append(Wait(time_ns, span_ns, who, stack or _UNKNOWN, weight_ns, preempted))
+        return ready
 
-    def _write(self, ledger: ThreadState, state: _State, time_ns: int, *, is_over: bool) -> None:
-        # Lengths within a factor of four are alike.
-        kind, sighting = (time_ns - state.out_ns).bit_length() & ~1 | state.preempted, state.sighting
-        if sighting and is_over:
-            state.similar[kind] = sighting
-        weight_ns = span_ns = time_ns - state.written_ns
-        state.written_ns = time_ns
+    def _write(self, thread: ThreadState, waits: _ThreadWaits, time_ns: int, *, is_over: bool) -> None:
+        kind = ((time_ns - waits.out_ns).bit_length() // 2, waits.preempted)  # lengths within a factor of four
+        stack = waits.stack
+        if stack and is_over:
+            waits.similar[kind] = stack
+        weight_ns = span_ns = time_ns - waits.written_ns
+        waits.written_ns = time_ns
         if span_ns < self._period_ns:
-            state.credit_ns += span_ns
-            if state.credit_ns < self._period_ns:
+            waits.credit_ns += span_ns
+            if waits.credit_ns < self._period_ns:
                 return
             # An uneven step keeps it from falling into line with a loop's rhythm.
             weight_ns = self._period_ns // 2 + self._jitter()
-            state.credit_ns -= weight_ns
+            waits.credit_ns -= weight_ns
         self.seen += 1
-        if sighting is None and (sighting := state.similar.get(kind)):
+        if stack is None and (stack := waits.similar.get(kind)):
             self.estimated += 1
         if span_ns > 0:
-            self._rows.append((time_ns, span_ns, ledger.thread, sighting, weight_ns, state.preempted))
+            self._rows.append((time_ns, span_ns, thread.thread, stack, weight_ns, waits.preempted))
 
     def _jitter(self) -> int:
         return int(random.random() * self._period_ns)

@@ -4,53 +4,78 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import TYPE_CHECKING
 
-from hrrd.capture.events.event_set import Attachment, Wiring
-from hrrd.capture.events.plan import Plan
+from hrrd.capture.events.plan import EventLayout, Plan
+from hrrd.capture.strategies.base import Strategy, StrategyContext, StrategyKind
+from hrrd.capture.strategies.unattributed import SHORT_LIVED, Unattributed
+from hrrd.capture.tasks.thread import ThreadState
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
 from hrrd.perf.abi import OpenFlag
+from hrrd.records import ROLLUP_TID, Counts, Thread
 
-if TYPE_CHECKING:
-    from hrrd.capture.tasks.process import CapturedProcess
-
+_OUTSIDE_OUR_PID_NAMESPACE = 0  # the pid that records give for such a task
+_READ_EVERY_NS = 3_500_000_000  # a read interrupts every CPU
 _NO_CONTROLLER = (
     "it is being removed, or lacks the perf_event controller, which cgroup v2 hands down only once "
     "the root's cgroup.subtree_control enables some controller"
 )
 
 
-class CgroupAttachment(Attachment):
-    """With a `host`, all that runs in the cgroup is captured, and what has no other place is filed under it.
+class CgroupStrategy(Strategy):
+    """Covers a family with events on its cgroup. Making one raises PerfError if they cannot be opened.
 
-    Without one, only the processes that were attached and their descendants are.
+    With a pseudo-process, all that runs in the cgroup is captured. Without one, only the processes that were attached
+    and their descendants are.
     """
 
-    def __init__(self, plan: Plan, wiring: Wiring, cgroup: Cgroup) -> None:
-        super().__init__(plan, wiring)
-        self.cgroup = cgroup
-        self.host: CapturedProcess | None = None
+    cgroup: Cgroup
+
+    def __init__(self, plan: Plan, context: StrategyContext, cgroup: Cgroup | None = None) -> None:
+        assert cgroup, "this strategy needs a cgroup"
+        super().__init__(plan, context, cgroup)
+        self._read_ns = context.system.clock.now_ns()
+        self._unattributed = Unattributed.from_zero(self._read_ns, len(plan.counters))
+        self._short_processes = Thread(ROLLUP_TID, SHORT_LIVED)
         try:
             folder = os.open(cgroup.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
         except OSError as error:
             raise PerfError(error.errno or errno.EIO, f"cannot open {cgroup.folder}: {error.strerror}") from None
-        what = f"events on the cgroup {cgroup.path}"
+        name = f"events on the cgroup {cgroup.path}"
         try:
-            self._open(folder, what, flags=OpenFlag.PID_CGROUP)
+            self.events.open(self, folder, name, flags=OpenFlag.PID_CGROUP)
         except PerfError as error:
             if error.errno != errno.ENOENT:
                 raise
-            raise PerfError(errno.ENOENT, f"cannot open {what}: {_NO_CONTROLLER}") from None
+            raise PerfError(errno.ENOENT, f"cannot open {name}: {_NO_CONTROLLER}") from None
         finally:
             os.close(folder)
 
-    @property
+    def claims_newcomer(self, pid: int) -> bool:
+        return self.pseudo_process is not None and pid not in (_OUTSIDE_OUR_PID_NAMESPACE, os.getpid())
+
     def is_over(self) -> bool:
-        return not self.members and not (self.host and not self.is_closed and self.cgroup.exists())
+        if self.members:
+            return False
+        return self.pseudo_process is None or self.is_closed or not self.cgroup.exists()
 
-    def cover(self, tid: int, *, on_exec: bool = False) -> None:
-        """The cgroup's events already do."""
+    def needs_estimate(self, thread: ThreadState) -> bool:
+        return thread.is_unread
 
-    def release_finished(self) -> None:
+    def close_unused_events(self) -> None:
         """They last as long as the cgroup."""
+
+    def take_unattributed(self, now_ns: int, *, last: bool) -> Counts | None:
+        if self.is_closed or (not last and now_ns - self._read_ns < _READ_EVERY_NS):
+            return None
+        self._read_ns = now_ns
+        if (whole := self.events.read_totals()) is None:
+            return None
+        return self._unattributed.take(self._short_processes, now_ns, whole, self._totals, last=last)
+
+
+CGROUP = StrategyKind(
+    CgroupStrategy,
+    EventLayout("cgroup", counts_in_groups=True, sees_switches=True),
+    "cgroup events are used, so samples hold no counters and short-lived threads' time is estimated",
+)

@@ -1,121 +1,181 @@
-"""Stands in for the kernel's records where nothing is inherited and no cgroup is followed.
+"""The strategies that poll procfs, for where nothing is inherited and no cgroup is followed.
 
-Threads are found in procfs, and what came and went between two looks is taken from the process's own sums. With
-the `threads` strategy, sampling events go to the threads that are seen to be busy.
+Threads are found in procfs, and what came and went between two rounds is taken from the process's own sums.
 """
 
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import add, sub
 
-from hrrd.capture.strategies.unattributed import SHORT_LIVED, SHORT_LIVED_THREADS, Remainder
+from hrrd.capture.events.fd_budget import THREAD_COUNTERS_SHARE
+from hrrd.capture.events.plan import EventLayout, Plan
+from hrrd.capture.events.thread_counters import ThreadCounters
+from hrrd.capture.strategies.base import Strategy, StrategyContext, StrategyKind
+from hrrd.capture.strategies.unattributed import SHORT_LIVED, SHORT_LIVED_THREADS, Unattributed
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.thread import ThreadState
-from hrrd.capture.tasks.tracker import Tracker
 from hrrd.errors import PerfError
-from hrrd.host.procfs import Procfs, Stat, process_cpu_ns
-from hrrd.records import Thread
+from hrrd.host.cgroups import Cgroup
+from hrrd.host.procfs import Stat
+from hrrd.records import ROLLUP_TID, UNKNOWN_TID, Thread
 
-_BUSY_NS = 5_000_000  # between two looks
+_BUSY_NS = 5_000_000  # between two rounds
 _IDLE_AFTER_NS = 10 * 10**9
 
 
 @dataclass
-class _Sums:
-    """`beyond_totals` is what the process and its reaped children had used at the last look, less its totals."""
+class _ProcfsSums:
+    """Compares a process's sums in /proc/PID/stat with what its known threads and children have used."""
 
-    threads: Remainder
-    children: Remainder
+    threads: Unattributed
+    children: Unattributed
     beyond_totals: list[int]
+    """What the process and its reaped children had used at the last round, less its totals."""
     ended_children: list[int]
-    busy_at_ns: dict[ThreadState, int] = field(default_factory=dict)
+    short_threads: Thread = field(default_factory=lambda: Thread(UNKNOWN_TID, SHORT_LIVED_THREADS))
+    short_processes: Thread = field(default_factory=lambda: Thread(ROLLUP_TID, SHORT_LIVED))
 
 
-class Polling:
-    def __init__(self, tracker: Tracker, procfs: Procfs, on_skip: Callable[[CapturedProcess, str], None]) -> None:
-        self._tracker, self._procfs, self._on_skip = tracker, procfs, on_skip
-        self._sums: dict[CapturedProcess, _Sums] = {}
-        self._exited: set[CapturedProcess] = set()
+class PolledStrategy(Strategy):
+    """Counts each thread that it finds in procfs, and takes no samples."""
 
-    def before_account(self, process: CapturedProcess, now_ns: int) -> Stat | None:
-        """Bring the name and the list of threads up to date, if the process has run."""
-        if process in self._sums and process_cpu_ns(process.pid) == process.cpu_ns and not process.has_run:
+    has_task_records = False
+    exit_grace_ns = 0
+
+    def __init__(self, plan: Plan, context: StrategyContext, cgroup: Cgroup | None = None) -> None:
+        super().__init__(plan, context)
+        self._sums: dict[CapturedProcess, _ProcfsSums] = {}
+        self._charged_to_parent: set[CapturedProcess] = set()
+
+    def is_older_than_capture(self, process: CapturedProcess, thread: Stat) -> bool:
+        """A child is found late, and yet all its life was ours to count."""
+        if process.parent is None or process.clock.cpu_ns is not None:
+            return True
+        return thread.start_ticks <= self._system.procfs.ticks_at(process.parent.start_ns)
+
+    def remove(self, process: CapturedProcess) -> None:
+        super().remove(process)
+        self._sums.pop(process, None)
+        self._charged_to_parent.discard(process)
+
+    def account(self, process: CapturedProcess, now_ns: int, *, last: bool) -> None:
+        stat = self._update_threads(process, now_ns)
+        super().account(process, now_ns, last=last)
+        if stat and not process.is_ignored:
+            self._after_reading(process, stat, now_ns, last=last)
+        if not process.threads:
+            self._charge_to_parent(process)
+
+    def _update_threads(self, process: CapturedProcess, now_ns: int) -> Stat | None:
+        """Bring the name and the list of threads up to date. None if the process has not run, or is gone."""
+        procfs = self._system.procfs
+        if process in self._sums and procfs.cpu_ns(process.pid) == process.clock.cpu_ns and not process.clock.has_run:
             return None
-        stat = self._procfs.stat(process.pid)
+        stat = procfs.stat(process.pid)
         if stat is None or stat.has_ended or stat.start_ticks != process.start_ticks:
-            for ledger in process.threads.values():
-                ledger.exit_ns = ledger.exit_ns or now_ns
+            for thread in process.threads.values():
+                thread.note_exit(now_ns)
             return None
         if stat.comm != process.comm:
-            process.comm = stat.comm
-            process.needs_describing = process.needs_judging = True
+            self._table.rename(process, stat.comm)
             if main := process.threads.get(process.pid):
-                main.thread.name = stat.comm
-        tids = set(self._procfs.tids(process.pid))
+                main.rename(stat.comm)
+        tids = set(procfs.tids(process.pid))
         for tid in process.threads.keys() - tids:
-            process.threads[tid].exit_ns = process.threads[tid].exit_ns or now_ns
+            process.threads[tid].note_exit(now_ns)
         for tid in tids.difference(process.threads):
-            process.meet_thread(tid, self._procfs, now_ns, None).start_ns = process.ran_at_ns
+            self._table.add_found_thread(process, tid, now_ns, None).note_born(process.clock.ran_at_ns)
         return stat
 
-    def after_account(self, process: CapturedProcess, stat: Stat, now_ns: int, *, last: bool) -> None:
-        own = process.plan.from_procfs(process.cpu_ns, stat.faults)
-        reaped = process.plan.from_procfs(stat.reaped_cpu_ns, stat.reaped_faults)
+    def _after_reading(self, process: CapturedProcess, stat: Stat, now_ns: int, *, last: bool) -> None:
+        """Add rows for the threads and children that came and went unseen."""
+        own = self.plan.from_procfs(process.clock.cpu_ns, stat.faults)
+        reaped = self.plan.from_procfs(stat.reaped_cpu_ns, stat.reaped_faults)
         if process not in self._sums:
-            threads, children = Thread(-1, SHORT_LIVED_THREADS), Thread(0, SHORT_LIVED)
-            self._sums[process] = _Sums(Remainder(threads, now_ns), Remainder(children, now_ns), own, [0] * len(own))
-        sums = self._sums[process]
-        sums.beyond_totals = list(map(sub, map(add, own, reaped), process.totals))
-        known = [total * bool(place) for total, place in zip(process.totals, own, strict=True)]
-        if counts := sums.threads.take(now_ns, own, known, last=last):
-            process.batch.counts.append(counts)
-        if counts := sums.children.take(now_ns, reaped, sums.ended_children, last=last):
-            process.rollups.setdefault(SHORT_LIVED, counts.thread)
-            process.batch.counts.append(counts)
-        if process.plan.samples and not last:
-            self._cover_busy(process, sums.busy_at_ns, now_ns)
+            self._sums[process] = _ProcfsSums(Unattributed(now_ns), Unattributed(now_ns), own, [0] * len(own))
+        sums, totals = self._sums[process], self.members[process].totals
+        sums.beyond_totals = list(map(sub, map(add, own, reaped), totals))
+        comparable = [total if in_procfs else 0 for total, in_procfs in zip(totals, own, strict=True)]
+        rows = (
+            sums.threads.take(sums.short_threads, now_ns, own, comparable, last=last),
+            sums.children.take(sums.short_processes, now_ns, reaped, sums.ended_children, last=last),
+        )
+        process.batch.counts.extend(filter(None, rows))
 
-    def note_exit(self, process: CapturedProcess) -> None:
-        """A child's use will show in its parent's sums, but has been counted already."""
-        sums, parent = self._sums.get(process), self._sums.get(process.parent) if process.parent else None
-        if parent and process not in self._exited:
-            self._exited.add(process)
-            used = map(add, sums.beyond_totals, process.totals) if sums else process.totals
+    def _charge_to_parent(self, process: CapturedProcess) -> None:
+        """An ended child's use will show in its parent's sums, but has been counted already."""
+        parent = self._sums.get(process.parent) if process.parent else None
+        if parent and process not in self._charged_to_parent:
+            self._charged_to_parent.add(process)
+            sums, totals = self._sums.get(process), self.members[process].totals
+            used = map(add, sums.beyond_totals, totals) if sums else totals
             parent.ended_children = list(map(add, parent.ended_children, used))
 
-    def forget(self, process: CapturedProcess) -> None:
-        self._sums.pop(process, None)
-        self._exited.discard(process)
 
-    def _cover_busy(self, process: CapturedProcess, busy_at_ns: dict[ThreadState, int], now_ns: int) -> None:
-        busy = [ledger for ledger in process.threads.values() if ledger.recent_ns >= _BUSY_NS and not ledger.exit_ns]
+class BusyThreadsStrategy(PolledStrategy):
+    """Polls in the same way, and opens sampling events on the threads that it sees to be busy."""
+
+    def __init__(self, plan: Plan, context: StrategyContext, cgroup: Cgroup | None = None) -> None:
+        super().__init__(plan, context)
+        self._busy_at_ns: dict[CapturedProcess, dict[ThreadState, int]] = {}
+        """For each thread that has sampling events, when it was last busy."""
+        self._refused: dict[CapturedProcess, set[ThreadState]] = {}
+
+    def remove(self, process: CapturedProcess) -> None:
+        super().remove(process)
+        self._busy_at_ns.pop(process, None)
+        self._refused.pop(process, None)
+
+    def cover_thread(self, process: CapturedProcess, tid: int) -> bool:
+        if not super().cover_thread(process, tid):
+            return False
+        has_room = self._fds.has_room(ThreadCounters.fds_needed(self.plan), THREAD_COUNTERS_SHARE)
+        if not process.threads[tid].has_counters and not has_room:
+            what = "are read only from procfs, once a second"
+            self._table.skip_thread(process, self._system.clock.now_ns(), what, self._fds.problem)
+        return True
+
+    def _after_reading(self, process: CapturedProcess, stat: Stat, now_ns: int, *, last: bool) -> None:
+        super()._after_reading(process, stat, now_ns, last=last)
+        if not last:
+            self._follow_busy_threads(process, now_ns)
+
+    def _follow_busy_threads(self, process: CapturedProcess, now_ns: int) -> None:
+        busy_at_ns = self._busy_at_ns.setdefault(process, {})
         had_none = not busy_at_ns
-        busy_at_ns.update((ledger, now_ns) for ledger in busy if ledger in busy_at_ns)
-        waiting = sorted((ledger for ledger in busy if ledger not in busy_at_ns), key=lambda ledger: -ledger.recent_ns)
-        for ledger, when_ns in list(busy_at_ns.items()):
-            if ledger.exit_ns or (waiting and now_ns - when_ns > _IDLE_AFTER_NS):
-                process.attachment.uncover(ledger.thread.tid)
-                ledger.streams.clear()
-                del busy_at_ns[ledger]
-        if waiting and self._cover(process, waiting, busy_at_ns, now_ns):
+        busy = [thread for thread in process.threads.values() if thread.recent_ns >= _BUSY_NS and not thread.exit_ns]
+        busy_at_ns.update((thread, now_ns) for thread in busy if thread in busy_at_ns)
+        waiting = sorted((thread for thread in busy if thread not in busy_at_ns), key=lambda thread: -thread.recent_ns)
+        for thread, when_ns in list(busy_at_ns.items()):
+            if thread.exit_ns or (waiting and now_ns - when_ns > _IDLE_AFTER_NS):
+                self.events.close_on_thread(thread.thread.tid)
+                thread.note_uncovered()
+                del busy_at_ns[thread]
+        if opened := [thread for thread in waiting if self._start_sampling(process, thread, now_ns)]:
+            busy_at_ns.update(dict.fromkeys(opened, now_ns))
             # No record has told what the threads without events mapped meanwhile, or of an exec.
-            self._tracker.read_maps(process, now_ns, anew=had_none)
+            self._table.read_mappings(process, now_ns, anew=had_none)
 
-    def _cover(
-        self, process: CapturedProcess, waiting: list[ThreadState], busy: dict[ThreadState, int], now_ns: int
-    ) -> bool:
-        attachment, before = process.attachment, len(busy)
-        for ledger in waiting:
-            try:
-                if attachment.events + attachment.events_for_a_thread > attachment.max_events:
-                    raise PerfError(errno.ENOSPC, f"its share of {attachment.max_events} kernel events is used up")
-                attachment.cover(ledger.thread.tid)
-                busy[ledger] = now_ns
-            except PerfError as error:
-                if error.errno != errno.ESRCH and not ledger.is_skipped:
-                    ledger.is_skipped = True
-                    self._on_skip(process, error.reason)
-        return len(busy) > before
+    def _start_sampling(self, process: CapturedProcess, thread: ThreadState, now_ns: int) -> bool:
+        try:
+            if self.events.open_count + self.events.count_for_a_target > self.max_events:
+                raise PerfError(errno.ENOSPC, f"its share of {self.max_events} kernel events is used up")
+            self.events.open_on_thread(self, thread.thread.tid)
+        except PerfError as error:
+            refused = self._refused.get(process, set())
+            if error.errno != errno.ESRCH and thread not in refused:
+                self._refused[process] = {thread, *(other for other in refused if not other.is_closed)}
+                self._table.skip_thread(process, now_ns, "are counted but not sampled", error.reason)
+            return False
+        return True
+
+
+THREADS = StrategyKind(BusyThreadsStrategy, EventLayout("threads"), "only threads that stay busy are sampled")
+COUNTING = StrategyKind(PolledStrategy, EventLayout("counting", samples=False), "it is counted but not sampled")
+PROCFS = StrategyKind(
+    PolledStrategy,
+    EventLayout("procfs", uses_perf=False, samples=False),
+    "it is neither sampled nor counted by perf_event, only read from procfs",
+)

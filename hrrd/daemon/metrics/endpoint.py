@@ -22,6 +22,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
 from hrrd.errors import HrrdError, UsageError
+from hrrd.host.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
         self, host: str, port: int, registry: CollectorRegistry, check_health: Callable[[], tuple[int, bytes]]
     ) -> None:
         self.registry, self.check_health = registry, check_health
-        self.tls: ssl.SSLContext | None = None
+        self._tls: ssl.SSLContext | None = None
         self.rendering = threading.Lock()
         self._lock = threading.Lock()
         self._connections: dict[socket.socket, tuple[bool, float]] = {}
@@ -104,7 +105,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
     @property
     def url(self) -> str:
         host, port = self.socket.getsockname()[:2]
-        return f"{'https' if self.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        return f"{'https' if self._tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
     @property
     def is_loopback(self) -> bool:
@@ -113,8 +114,8 @@ class Endpoint(socketserver.ThreadingTCPServer):
     def get_request(self) -> tuple[socket.socket, Any]:
         """The handshake is left to the connection's own thread, where the deadline applies to it too."""
         connection, address = super().get_request()
-        if self.tls:
-            connection = self.tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        if self._tls:
+            connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         return connection, address
 
     def is_open(self, connection: socket.socket) -> bool:
@@ -123,8 +124,12 @@ class Endpoint(socketserver.ThreadingTCPServer):
         poller.register(connection, 0)
         return connection in self._connections and not poller.poll(0)
 
+    def set_tls(self, context: ssl.SSLContext | None) -> None:
+        """For the connections that come from now on."""
+        self._tls = context
+
     def start(self) -> None:
-        threading.Thread(target=self.serve_forever, args=(1.0,), name="http", daemon=True).start()
+        start_thread("http", lambda: self.serve_forever(1.0))
 
     def note_request(self, connection: socket.socket) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from hrrd import __version__
-from hrrd.host.procfs import Procfs
+from hrrd.host.system import System
 from hrrd.records import SourceStatus
 
 STUCK_AFTER_S = 30
@@ -42,32 +42,41 @@ GAUGES = {
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`values` has the names of COUNTERS and GAUGES. `budgets` gives each resource's use and its limit."""
+    """The daemon's state. `values` has the names of COUNTERS and GAUGES, and `budgets` each use with its limit."""
 
     statuses: list[SourceStatus] = field(default_factory=list)
     values: dict[str, float | None] = field(default_factory=dict)
     budgets: dict[str, tuple[float, float | None]] = field(default_factory=dict)
     strategies: dict[str, int] = field(default_factory=dict)
     worker_pids: tuple[int, ...] = ()
-    taken_s: float = field(default_factory=time.monotonic)
 
 
 class HealthCollector(Collector):
-    def __init__(self, procfs: Procfs) -> None:
-        self.snapshot = Snapshot()
-        self._procfs = procfs
+    """Answers scrapes and health checks, on their threads, from the snapshot that the main thread published last."""
+
+    def __init__(self, system: System) -> None:
+        self._procfs, self._clock = system.procfs, system.clock
         self._started_s = time.time()
+        self.publish(Snapshot())
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self._published = (snapshot, self._clock.now_s())
 
     def check(self) -> tuple[int, bytes]:
         """An HTTP status and a JSON body. Only a stuck loop fails, as nothing else is cured by a restart."""
-        snapshot = self.snapshot
-        is_stuck = time.monotonic() - snapshot.taken_s > STUCK_AFTER_S
+        snapshot, published_s = self._published
+        is_stuck = self._clock.now_s() - published_s > STUCK_AFTER_S
         failed = [status._asdict() for status in snapshot.statuses if status.state == "failed"]
-        state = "stuck" if is_stuck else "paused" if snapshot.values.get("paused") else "degraded" if failed else "ok"
+        if is_stuck:
+            state = "stuck"
+        elif snapshot.values.get("paused"):
+            state = "paused"
+        else:
+            state = "degraded" if failed else "ok"
         return 503 if is_stuck else 200, json.dumps({"status": state, "failed_sources": failed}).encode() + b"\n"
 
     def collect(self) -> Iterator[Metric]:
-        snapshot = self.snapshot
+        snapshot, published_s = self._published
         states = GaugeMetricFamily("hrrd_source_state", "1 for a source's present state.", labels=["source", "state"])
         reasons = GaugeMetricFamily("hrrd_source_problem", "Why a source does not work.", labels=["source", "reason"])
         for status in snapshot.statuses:
@@ -96,5 +105,5 @@ class HealthCollector(Collector):
         resident = sum(self._procfs.resident_bytes(pid, pid) or 0 for pid in (os.getpid(), *snapshot.worker_pids))
         yield GaugeMetricFamily("hrrd_self_resident_bytes", "Resident memory of the daemon and its workers.", resident)
         yield GaugeMetricFamily("hrrd_self_start_time_seconds", "When the daemon started.", self._started_s)
-        age_s = time.monotonic() - snapshot.taken_s
+        age_s = self._clock.now_s() - published_s
         yield GaugeMetricFamily("hrrd_loop_age_seconds", "Time since the main loop last came round.", age_s)

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hrrd.daemon.metrics.totals import CHILDREN_CPU, CPU, GPU_BUSY, LOST, SAMPLES, MetricTotals, SeriesSet
+from hrrd.daemon.metrics.totals import CHILDREN_CPU, GPU_BUSY, LOST, SAMPLES, MetricTotals, SeriesSet
+from hrrd.records import CPU_TIME
 
 # For each total: the metric's name after its prefix, the factor to its unit, and what it is.
 _SHARED = {
-    CPU: ("cpu_seconds", 1e-9, "CPU time"),
-    "page-faults": ("page_faults", 1, "Page faults"),
+    CPU_TIME: ("cpu_seconds", 1e-9, "CPU time"),
+    "series-faults": ("page_faults", 1, "Page faults"),
     "context-switches": ("context_switches", 1, "Context switches"),
 }
 _OF_PROCESSES = _SHARED | {
@@ -30,45 +31,45 @@ def _families(prefix: str, table: dict[str, tuple[str, float, str]], whose: str)
 
 
 class ProcessCollector(Collector):
-    """Runs on a scrape's thread. It copies what the loop last published, and takes no lock that the drain needs."""
+    """Shows the totals to Prometheus. It runs on a scrape's thread, and takes no lock that the drain needs."""
 
-    def __init__(self, book: MetricTotals) -> None:
-        self._book = book
+    def __init__(self, totals: MetricTotals) -> None:
+        self._totals = totals
 
     def collect(self) -> Iterable[Metric]:
-        book = self._book
+        totals = self._totals
         return [
-            *self._of_processes([*book.processes.copy().values(), book.other_processes]),
-            *self._of_workloads([*book.workloads.copy().values(), book.other_workloads]),
+            *self._of_processes([*totals.processes.copy().values(), totals.other_processes]),
+            *self._of_workloads([*totals.workloads.copy().values(), totals.other_workloads]),
         ]
 
-    def _of_processes(self, pages: list[SeriesSet]) -> Iterable[Metric]:
+    def _of_processes(self, sets: list[SeriesSet]) -> Iterable[Metric]:
         families = _families("hrrd_process", _OF_PROCESSES, "a process, since its capture began")
         events = CounterMetricFamily("hrrd_process_events", "Other perf counters of a process.")
         resident = GaugeMetricFamily("hrrd_process_resident_bytes", "Resident memory of a living process.")
         info = GaugeMetricFamily("hrrd_process_info", "1 for a living process, with what it belongs to.")
-        for page in pages:
-            if not page.totals:
+        for series in sets:
+            if not series.totals:
                 continue
-            labels = {"pid": page.labels["pid"], "comm": page.labels["comm"]}
-            for key, total in page.totals.items():
+            labels = {"pid": series.labels["pid"], "comm": series.labels["comm"]}
+            for key, total in series.totals.items():
                 if key in families:
                     families[key].add_sample(f"{families[key].name}_total", labels, total * _OF_PROCESSES[key][1])
                 else:
                     events.add_sample(f"{events.name}_total", labels | {"event": key}, total)
-            if (resident_bytes := page.resident_bytes) is not None:
+            if (resident_bytes := series.resident_bytes) is not None:
                 resident.add_sample(resident.name, labels, resident_bytes)
-            if page.members and page.cost:
-                info.add_sample(info.name, page.labels, 1)
+            if series.members and series.cost:
+                info.add_sample(info.name, series.labels, 1)
         return [*families.values(), events, resident, info]
 
-    def _of_workloads(self, pages: list[SeriesSet]) -> Iterable[Metric]:
+    def _of_workloads(self, sets: list[SeriesSet]) -> Iterable[Metric]:
         families = _families("hrrd_workload", _OF_WORKLOADS, "a pod, job, container or unit, dead processes included")
         processes = GaugeMetricFamily("hrrd_workload_processes", "Its living processes that have a folder.")
-        for page in pages:
-            labels, totals = {name: value for name, value in page.labels.items() if value}, page.totals
+        for series in sets:
+            labels, totals = {name: value for name, value in series.labels.items() if value}, series.totals
             for key in totals.keys() & families.keys():
                 families[key].add_sample(f"{families[key].name}_total", labels, totals[key] * _OF_WORKLOADS[key][1])
             if totals:
-                processes.add_sample(processes.name, labels, page.members)
+                processes.add_sample(processes.name, labels, series.members)
         return [*families.values(), processes]

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from hrrd.capture.sources.memory import RESIDENT
-from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.records import Batch
+from hrrd.capture.interfaces import CapturedProcess, Sink
+from hrrd.host.system import Clock
+from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, RESIDENT, ROLLUP_TID, Batch, Note
 
 log = logging.getLogger(__name__)
 
 WORKLOAD_LABELS = ("namespace", "pod", "pod_uid", "slurm_job", "container", "unit")
 OTHER = "[other]"
-CPU, SAMPLES, LOST, CHILDREN_CPU, GPU_BUSY = "task-clock", " samples", " lost", " children", " gpu"
+# Totals besides the counters. The space keeps each from being an event's name.
+SAMPLES, LOST, CHILDREN_CPU, GPU_BUSY = " samples", " lost", " children", " gpu"
 SERIES_FOR_A_WORKLOAD = 5
 _SERIES_BESIDE_COUNTERS = 5
 _SERIES_FOR_A_GPU_USER = 8
@@ -27,10 +29,11 @@ Labels = tuple[str, ...]
 
 @dataclass(eq=False)
 class SeriesSet:
-    """`totals` is replaced whole, so that a scrape's thread can read it. `cost` is in series."""
+    """The totals of one process or workload. `totals` is replaced whole, so that a scrape's thread can read it."""
 
     labels: dict[str, str]
     cost: int
+    """How many series it counts for."""
     totals: Counter[str] = field(default_factory=Counter)
     resident_bytes: int | None = None
     members: int = 0
@@ -42,92 +45,112 @@ class SeriesSet:
         self.totals = totals
 
 
-class MetricTotals:
-    """What does not fit under `max_series` is added to a page named `[other]`."""
+class _Membership(NamedTuple):
+    """The series that a process adds to, and the name and labels by which they were chosen."""
 
-    def __init__(self, max_series: int, grace_s: float) -> None:
-        self.max_series, self.grace_s = max_series, grace_s
+    comm: str
+    labels: Mapping[str, str]
+    own: SeriesSet
+    workload: SeriesSet
+
+
+class MetricTotals(Sink):
+    """The sink that adds batches up for Prometheus. What does not fit under `max_series` goes to `[other]`."""
+
+    def __init__(self, clock: Clock, max_series: int, grace_s: float) -> None:
         self.series = 0
         self.processes: dict[tuple[int, str], SeriesSet] = {}
         self.workloads: dict[Labels, SeriesSet] = {}
         self.other_processes = SeriesSet({"pid": "other", "comm": OTHER}, 0)
         self.other_workloads = SeriesSet(dict.fromkeys(WORKLOAD_LABELS, "") | {"unit": OTHER}, 0)
-        self._open: dict[CapturedProcess, tuple[tuple[str, dict[str, str]], SeriesSet, SeriesSet]] = {}
+        self._clock = clock
+        self._living: dict[CapturedProcess, _Membership] = {}
         self._comms: dict[int, str] = {}
         self._dropped_workloads: OrderedDict[Labels, Counter[str]] = OrderedDict()
+        self.set_limits(max_series, grace_s)
+
+    def set_limits(self, max_series: int, grace_s: float) -> None:
+        self._max_series, self._grace_s = max_series, grace_s
 
     def comm_of(self, pid: int) -> str | None:
         """The name of a living process that has series of its own."""
         return self._comms.get(pid)
 
-    def add(self, process: CapturedProcess, batch: Batch) -> None:
-        identity, page, workload = self._open.get(process) or (None, None, None)
-        if page is None or workload is None or identity != (process.comm, process.labels):
-            page, workload = self._turn_to(process)
-        own, whole = _amounts(process, batch)
-        page.add(own)
-        workload.add(whole)
-        if page is not self.other_processes:
+    def write(self, process: CapturedProcess, batch: Batch) -> None:
+        member = self._living.get(process)
+        if member is None or (member.comm, member.labels) != (process.comm, process.description.labels):
+            member = self._join(process)
+        own, with_children = _amounts(process, batch)
+        member.own.add(own)
+        member.workload.add(with_children)
+        if member.own is not self.other_processes:
             residents = [reading.value for reading in batch.readings if reading.series is RESIDENT]
-            page.resident_bytes = residents[-1] if residents else page.resident_bytes
-        if process.end:
-            self._leave(process)
+            member.own.resident_bytes = residents[-1] if residents else member.own.resident_bytes
+
+    def end(self, process: CapturedProcess, end: Note) -> None:
+        self._leave(process)
 
     def sweep(self) -> None:
         """Drop the series that have been dead for the grace period."""
-        for process in [process for process in self._open if process.end or process.is_ignored]:
-            self._leave(process)
-        before_s = time.monotonic() - self.grace_s
-        for key in [key for key, page in self.processes.items() if not page.members and page.ended_s <= before_s]:
+        ended_before_s = self._clock.now_s() - self._grace_s
+
+        def is_due(series: SeriesSet) -> bool:
+            return not series.members and series.ended_s <= ended_before_s
+
+        for key in [key for key, series in self.processes.items() if is_due(series)]:
             self.series -= self.processes.pop(key).cost
-        for labels in [key for key, page in self.workloads.items() if not page.members and page.ended_s <= before_s]:
-            page = self.workloads.pop(labels)
-            self.series -= page.cost
-            self._dropped_workloads[labels] = page.totals  # so that it does not fall, should it come back
+        for labels in [labels for labels, series in self.workloads.items() if is_due(series)]:
+            dropped = self.workloads.pop(labels)
+            self.series -= dropped.cost
+            self._dropped_workloads[labels] = dropped.totals  # so that it does not fall, should it come back
             if len(self._dropped_workloads) > _REMEMBERED_WORKLOADS:
                 self._dropped_workloads.popitem(last=False)
 
-    def _turn_to(self, process: CapturedProcess) -> tuple[SeriesSet, SeriesSet]:
+    def _join(self, process: CapturedProcess) -> _Membership:
         self._leave(process)
-        pages = (self._process_page(process), self._workload_page(process))
-        for page in pages:
-            page.members += 1
-        self._open[process] = ((process.comm, process.labels), *pages)
-        return pages
+        own, workload = self._process_series(process), self._workload_series(process)
+        own.members += 1
+        workload.members += 1
+        self._living[process] = _Membership(process.comm, process.description.labels, own, workload)
+        return self._living[process]
 
     def _leave(self, process: CapturedProcess) -> None:
-        if found := self._open.pop(process, None):
+        if member := self._living.pop(process, None):
             self._comms.pop(process.pid, None)
-            found[1].resident_bytes = None
-            for page in found[1:]:
-                page.members, page.ended_s = page.members - 1, time.monotonic()
+            member.own.resident_bytes = None
+            for series in (member.own, member.workload):
+                series.members -= 1
+                series.ended_s = self._clock.now_s()
 
-    def _process_page(self, process: CapturedProcess) -> SeriesSet:
+    def _process_series(self, process: CapturedProcess) -> SeriesSet:
         key = (process.pid, process.comm)
         if key not in self.processes:
-            cost = len(process.plan.counters) + _SERIES_BESIDE_COUNTERS + _SERIES_FOR_A_GPU_USER * process.uses_gpu
-            if not self._take(cost, uses_gpu=process.uses_gpu):
+            cost = len(process.plan.counters) + _SERIES_BESIDE_COUNTERS
+            if process.uses_gpu:
+                cost += _SERIES_FOR_A_GPU_USER
+            if not self._take(cost, 1 if process.uses_gpu else _SHARE_WITHOUT_A_GPU):
                 return self.other_processes
             self.processes[key] = SeriesSet({}, cost)
-        self.processes[key].labels = {"pid": str(process.pid), "comm": process.comm, **process.labels}
+        self.processes[key].labels = {"pid": str(process.pid), "comm": process.comm, **process.description.labels}
         self._comms[process.pid] = process.comm
         return self.processes[key]
 
-    def _workload_page(self, process: CapturedProcess) -> SeriesSet:
-        labels = dict(process.labels)
+    def _workload_series(self, process: CapturedProcess) -> SeriesSet:
+        labels = dict(process.description.labels)
         if labels.keys() & {"pod", "pod_uid", "slurm_job"}:
             labels.pop("container", None)
         key = tuple(labels.get(name, "") for name in WORKLOAD_LABELS)
         if key not in self.workloads:
-            if not self._take(SERIES_FOR_A_WORKLOAD, uses_gpu=True):
+            if not self._take(SERIES_FOR_A_WORKLOAD, 1):
                 return self.other_workloads
             totals = self._dropped_workloads.pop(key, Counter())
             self.workloads[key] = SeriesSet(dict(zip(WORKLOAD_LABELS, key, strict=True)), SERIES_FOR_A_WORKLOAD, totals)
         return self.workloads[key]
 
-    def _take(self, cost: int, *, uses_gpu: bool) -> bool:
-        if self.series + cost > self.max_series * (1 if uses_gpu else _SHARE_WITHOUT_A_GPU):
-            log.warning("max_series (%d) is reached; further processes are added up as %s", self.max_series, OTHER)
+    def _take(self, cost: int, share: float) -> bool:
+        """Count more series, if they fit within a share of the cap."""
+        if self.series + cost > self._max_series * share:
+            log.warning("max_series (%d) is reached; further processes are added up as %s", self._max_series, OTHER)
             return False
         self.series += cost
         return True
@@ -142,13 +165,13 @@ def _amounts(process: CapturedProcess, batch: Batch) -> tuple[Counter[str], Coun
         for counter, delta in zip(plan.info.counters, row.deltas, strict=True):
             if row.running_ns or not counter.multiplexable:
                 whole[counter.name] += delta
-                own[counter.name] += delta if row.thread.tid else 0
-    if whole[CPU] != own[CPU]:
-        own[CHILDREN_CPU] = whole[CPU] - own[CPU]
+                own[counter.name] += 0 if row.thread.tid == ROLLUP_TID else delta
+    if whole[CPU_TIME] != own[CPU_TIME]:
+        own[CHILDREN_CPU] = whole[CPU_TIME] - own[CPU_TIME]
     if plan.samples:
         own[SAMPLES] = len(batch.samples)
         own[LOST] = sum(note.details["lost"] for note in batch.notes if note.kind == "gap")
     for reading in batch.readings:
-        if reading.series.name == "gpu_process_busy":
+        if reading.series.name == GPU_PROCESS_BUSY:
             whole[GPU_BUSY] += reading.value
     return own, whole

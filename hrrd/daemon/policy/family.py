@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from typing import NamedTuple
 
-from hrrd.capture.output.metadata import Describer
+from hrrd.capture.interfaces import CapturedProcess
 from hrrd.discovery.labels import own_cgroup
 from hrrd.discovery.rules import Rule
 from hrrd.host.cgroups import Cgroup, matches_glob, perf_path
+from hrrd.host.system import System
 
 
 class Family(NamedTuple):
+    """What the choice of a strategy depends on. `rule` is the one by which the family is captured."""
+
     pids: list[int]
     threads: int
     rule: Rule | None
     uses_gpu: bool
 
-    def cgroup(self, describer: Describer) -> Cgroup | None:
+    @classmethod
+    def of(cls, processes: Collection[CapturedProcess], rule: Rule | None) -> Family:
+        threads = sum(len(process.threads) for process in processes)
+        return cls([process.pid for process in processes], threads, rule, any(p.uses_gpu for p in processes))
+
+    def cgroup(self, system: System) -> Cgroup | None:
         """The one cgroup that holds the whole family, if it is the workload's own or a rule names it."""
         paths: set[str | None] = set()
         for pid in self.pids:
-            if memberships := describer.procfs.cgroups(pid):
-                describer.cgroups.borrow(pid, memberships)
+            if memberships := system.procfs.cgroups(pid):
+                system.cgroups.borrow(pid, memberships)
                 path = perf_path(memberships)
                 is_named = self.rule and any(matches_glob(path, glob) for glob in self.rule.cgroup)
                 paths.add(own_cgroup(path) or (path if is_named else None))
         only = paths.pop() if len(paths) == 1 else None
-        cgroup = describer.cgroups.for_perf(only) if only else None
-        return cgroup if cgroup and not holds_us(cgroup, describer) else None
+        cgroup = system.cgroups.for_perf(only) if only else None
+        return cgroup if cgroup and not holds_us(cgroup, system) else None
 
 
-def holds_us(cgroup: Cgroup, describer: Describer) -> bool:
-    return cgroup.holds(perf_path(describer.procfs.cgroups(os.getpid())))
+def holds_us(cgroup: Cgroup, system: System) -> bool:
+    return cgroup.holds(perf_path(system.procfs.cgroups(os.getpid())))

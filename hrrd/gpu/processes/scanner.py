@@ -14,10 +14,11 @@ from typing import NamedTuple
 from hrrd.gpu.devices import Device
 from hrrd.gpu.processes.fdinfo import parse_fdinfo
 from hrrd.gpu.series import SECOND_NS
-from hrrd.gpu.threads import PeriodicThread, start_thread
+from hrrd.gpu.threads import PeriodicThread
 from hrrd.host.files import to_text
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import Procfs
+from hrrd.host.threads import start_thread
 
 MAX_DESCRIPTORS = 16384  # looked at in one process, lowest first
 MAX_CLIENTS = 256  # DRM descriptors followed in one process

@@ -7,12 +7,12 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from hrrd.gpu.processes.scanner import BROKERS, MAX_DESCRIPTORS, read_fdinfo
-from hrrd.gpu.threads import PeriodicThread, start_thread
+from hrrd.gpu.threads import PeriodicThread
 from hrrd.host.files import read_bytes
-from hrrd.host.procfs import Procfs, process_cpu_ns
+from hrrd.host.procfs import Procfs
+from hrrd.host.threads import start_thread
 from hrrd.records import SourceStatus
 
 # Not /dev/dri/card*, which display servers and their brokers hold.
@@ -28,14 +28,22 @@ _MAX_ROUNDS_BEHIND = 200
 
 
 class GpuUsers(PeriodicThread):
-    """Works on a thread of its own, as a hung GPU or a busy process can block a look. `named` gives the pids that the
-    drivers themselves list, and `mapped_paths` what is known of the mappings that procfs hides."""
+    """Finds out whether processes use a GPU, on a thread of its own, as a hung GPU or a busy process can block a look.
 
-    def __init__(self, proc_root: Path, has_gpus: Callable[[], bool], named: Callable[[], set[int]]) -> None:
+    `named` gives the pids that the drivers themselves list, and `mapped_paths` what is known of the mappings that
+    procfs hides.
+    """
+
+    def __init__(
+        self,
+        procfs: Procfs,
+        has_gpus: Callable[[], bool],
+        named: Callable[[], set[int]],
+        mapped_paths: Callable[[int], bytes],
+    ) -> None:
         super().__init__("hrrd-gpu-users", 3600)
-        self.mapped_paths: Callable[[int], bytes] = lambda pid: b""
         self.uninspected: set[int] = set()
-        self._procfs, self._has_gpus, self._named = Procfs(proc_root), has_gpus, named
+        self._procfs, self._has_gpus, self._named, self._mapped_paths = procfs, has_gpus, named, mapped_paths
         self._users: dict[int, int] = {}
         self._asked: deque[set[int]] = deque(maxlen=_MAX_ROUNDS_BEHIND)
         self._postponed: set[int] = set()
@@ -86,7 +94,7 @@ class GpuUsers(PeriodicThread):
                 self._news.append(pid)
 
     def _forget_dead(self) -> None:
-        for pid in [pid for pid in self._not_before_s if process_cpu_ns(pid) is None]:
+        for pid in [pid for pid in self._not_before_s if self._procfs.cpu_ns(pid) is None]:
             del self._not_before_s[pid]
             self._users.pop(pid, None)
             self.uninspected.discard(pid)
@@ -100,7 +108,7 @@ class GpuUsers(PeriodicThread):
                 continue
             except OSError:
                 return False
-        return True if _RUNTIMES.search(self.mapped_paths(pid)) else None
+        return True if _RUNTIMES.search(self._mapped_paths(pid)) else None
 
     def _by_links(self, folder: str, pid: int) -> bool:
         for name in os.listdir(f"{folder}/fd")[:MAX_DESCRIPTORS]:

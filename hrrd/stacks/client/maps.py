@@ -52,7 +52,7 @@ class MappedFiles:
     """Lets processes that map the same file at about the same time share its frames and their names."""
 
     def __init__(self, *, kernel_names: bool) -> None:
-        self.unnamed: list[UnnamedFrame] = []
+        self._unnamed: list[UnnamedFrame] = []
         problem = None if kernel_names else "kernel function names need CAP_SYSLOG and kernel.kptr_restrict below 2"
         identity = FileIdentity(KERNEL, 0, 0, 0) if kernel_names else None
         self.kernel = MappedFile(Module(to_text(KERNEL), problem=problem), identity)
@@ -75,15 +75,23 @@ class MappedFiles:
             self._recent[key] = MappedFile(Module(to_text(path)), FileIdentity(*key[:3], now_ns))
         return self._recent[key]
 
-    def make_room(self, layout: MappingTable, size_bytes: int) -> None:
+    def add_unnamed(self, frame: UnnamedFrame) -> None:
+        self._unnamed.append(frame)
+
+    def take_unnamed(self) -> list[UnnamedFrame]:
+        """The frames that have been met since the last call, and need names."""
+        unnamed, self._unnamed = self._unnamed, []
+        return unnamed
+
+    def make_room(self, mappings: MappingTable, size_bytes: int) -> None:
         """The stacks that all processes have cached share one budget."""
         self._cached_bytes += size_bytes
         if self._cached_bytes > _CACHE_BYTES:
             while self._caching:
                 self._caching.pop().forget_stacks()
             self._cached_bytes = 0
-        if not layout.stacks:
-            self._caching.add(layout)
+        if not mappings.stacks:
+            self._caching.add(mappings)
 
 
 class _Range(NamedTuple):
@@ -180,12 +188,12 @@ class MappingTable:
         if frame is None:
             if len(file.frames) >= _MAX_FRAMES:
                 file.frames.clear()
-            # Without a file there is nothing to look up later, and an address would reveal the memory layout.
+            # Without a file there is nothing to look up later, and an address would reveal the memory mappings.
             frame = file.frames[place if has_names else 0] = Frame(
                 file.module, place % _KERNEL_HALF if file.identity else 0
             )
             if has_names:
-                self._files.unnamed.append(UnnamedFrame(file, frame, place, self._pid, start, end))
+                self._files.add_unnamed(UnnamedFrame(file, frame, place, self._pid, start, end))
             else:
                 frame.function = Function(0, None)
         return frame
@@ -198,35 +206,35 @@ class AddressSpace:
             :_MAX_PERF_MAP_OWNERS
         ]
         generated = MappedFile(Module("[anonymous]"), None, perf_map_owners)
-        self.layout = MappingTable(files, generated, parent.ranges.copy() if parent else [])
+        self.mappings = MappingTable(files, generated, parent.ranges.copy() if parent else [])
 
     def fork(self, pid: int) -> AddressSpace:
-        return AddressSpace(self._files, pid, self.layout)
+        return AddressSpace(self._files, pid, self.mappings)
 
     def stack(self, chain: bytes) -> Stack:
-        return self.layout.stack(chain)
+        return self.mappings.stack(chain)
 
     def add(self, mapping: Mapping, generation: int = 0) -> None:
         """A new mapping replaces whatever part of older ones it covers."""
-        layout, (start, end) = self.layout, mapping[:2]
-        first, last = bisect.bisect_right(layout.starts, start), bisect.bisect_left(layout.starts, end)
-        if first and layout.ranges[first - 1].end > start:
+        mappings, (start, end) = self.mappings, mapping[:2]
+        first, last = bisect.bisect_right(mappings.starts, start), bisect.bisect_left(mappings.starts, end)
+        if first and mappings.ranges[first - 1].end > start:
             first -= 1
         new = _Range(start, end, mapping.file_offset, self._files.get(mapping, generation))
         pieces = [new]
-        if covered := layout.ranges[first:last]:
+        if covered := mappings.ranges[first:last]:
             left, right = covered[0], covered[-1]
             if not all(_agree(old, new) for old in covered):
-                layout = self.layout = MappingTable(self._files, layout.generated, layout.ranges.copy())
+                mappings = self.mappings = MappingTable(self._files, mappings.generated, mappings.ranges.copy())
             elif left.start <= start and end <= left.end:
                 return  # a JIT that switches its code between writable and executable reports it each time
             if left.start < start:
                 pieces.insert(0, left._replace(end=start))
             if right.end > end:
                 pieces.append(right._replace(start=end, file_offset=right.file_offset + end - right.start))
-        layout.ranges[first:last] = pieces
-        layout.starts[first:last] = [piece.start for piece in pieces]
-        layout.version += 1
+        mappings.ranges[first:last] = pieces
+        mappings.starts[first:last] = [piece.start for piece in pieces]
+        mappings.version += 1
 
 
 def _agree(old: _Range, new: _Range) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import queue
-import threading
 from collections import defaultdict
 
+from hrrd.host.threads import start_thread
 from hrrd.stacks.client.maps import MappedFile, UnnamedFrame
 from hrrd.stacks.client.worker_process import IDLE_S, NAMES, WorkerError, WorkerProcess
 from hrrd.stacks.protocol import MappedFileRef, NamesReply, NamesRequest
@@ -20,8 +20,7 @@ class Namer:
         self._worker = worker
         self._jobs: queue.SimpleQueue[tuple[NamesRequest, list[UnnamedFrame]] | None] = queue.SimpleQueue()
         self._submitted = self._answered = 0
-        self._thread = threading.Thread(target=self._run, name="names", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("names", self._run)
 
     def submit(self, unnamed: list[UnnamedFrame]) -> None:
         by_file: dict[MappedFile, list[UnnamedFrame]] = defaultdict(list)

@@ -9,13 +9,13 @@ import mmap
 import os
 import queue
 import resource
-import threading
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from hrrd.host.syscalls import memfd_create
+from hrrd.host.threads import start_thread
 from hrrd.records import Stack, StackEnd
 from hrrd.stacks.client.maps import MappingTable
 from hrrd.stacks.client.worker_process import UNWIND, WorkerError, WorkerProcess
@@ -71,7 +71,7 @@ class Unwinder(Generic[T]):
         self._done: queue.SimpleQueue[_Block[T]] = queue.SimpleQueue()
         self._versions: OrderedDict[int, int] = OrderedDict()
         self._told: object = None
-        threading.Thread(target=self._run, name="unwind", daemon=True).start()
+        start_thread("unwind", self._run)
 
     @property
     def fullness(self) -> float:

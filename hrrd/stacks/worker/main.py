@@ -12,11 +12,11 @@ import os
 import pickle
 import resource
 import sys
-import threading
 from array import array
 from collections.abc import Callable
 from typing import Any
 
+from hrrd.host.threads import start_thread
 from hrrd.records import Function
 from hrrd.stacks.elf.debugfiles import SymbolFinder, installed_debug_files
 from hrrd.stacks.elf.file import ElfError
@@ -141,10 +141,7 @@ def serve(names_in: int, names_out: int, unwind_in: int, unwind_out: int, copies
     binaries = Binaries(open_files)
     shared = memoryview(mmap.mmap(copies, 0, prot=mmap.PROT_READ) if copies >= 0 else b"").cast("Q")
     gc.freeze()
-    for arguments in (
-        (names_in, names_out, Naming(binaries).answer),
-        (unwind_in, unwind_out, Unwinding(binaries, shared).answer),
-    ):
-        threading.Thread(target=_answer_all, args=arguments, daemon=True).start()
+    start_thread("names", lambda: _answer_all(names_in, names_out, Naming(binaries).answer))
+    start_thread("unwind", lambda: _answer_all(unwind_in, unwind_out, Unwinding(binaries, shared).answer))
     open_files.watch(until_closed=names_in)
     os._exit(0)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from hrrd.capture.events import plan
 from hrrd.capture.planner import Planner
 from hrrd.config.capture import CaptureOptions
 from hrrd.errors import PerfError, UsageError
@@ -10,7 +9,7 @@ from hrrd.errors import PerfError, UsageError
 
 @pytest.fixture
 def planner(monkeypatch, may_count_kernel):
-    monkeypatch.setattr(plan, "max_sample_rate", lambda: 250)
+    monkeypatch.setattr("hrrd.capture.planner.max_sample_rate", lambda: 250)
     return Planner()
 
 

@@ -1,0 +1,76 @@
+"""Empties the rings, and tells the processes of what was lost on the way."""
+
+from __future__ import annotations
+
+from hrrd.capture.sources.registry import Sources
+from hrrd.capture.strategies.base import StrategyContext
+from hrrd.capture.strategies.table import StrategyTable
+from hrrd.capture.tracker import Tracker
+from hrrd.records import Note, gap
+
+
+class Drainer:
+    """Feeds the rings' records to the tracker, and records each loss as a gap."""
+
+    def __init__(self, context: StrategyContext, strategies: StrategyTable, sources: Sources, tracker: Tracker) -> None:
+        self.horizon_ns = context.system.clock.now_ns()
+        """Every record from before this time has been dispatched."""
+        self.lost = 0
+        self._table, self._system, self._rings = context.table, context.system, context.registry.rings
+        self._strategies, self._sources, self._tracker = strategies, sources, tracker
+        self._has_lost_records = False
+
+    def drain(self) -> None:
+        lost_records = self._tracker.lost_records
+        drained = self._rings.drain(self._tracker.dispatch, self._tracker.dispatch_run)
+        horizon_ns = drained.horizon_ns
+        if drained.overflowed or self._tracker.lost_records > lost_records:
+            self._has_lost_records = True
+            self._charge_losses(horizon_ns, "a ring overflowed")
+        if drained.was_corrupt:
+            self._tell_all_that_ran(gap(horizon_ns, horizon_ns, "the kernel wrote two records to one place in a ring"))
+        self.horizon_ns = horizon_ns
+        self._sources.off_cpu.limit_rate(horizon_ns)
+        self._sources.stacks.receive()
+
+    def drain_and_renew(self) -> None:
+        """Also replace the rings that have stalled, and make room for the next ration of waits' stacks."""
+        self.drain()
+        if self._rings.replace_stalled():
+            why = "a ring that the kernel had stalled was being replaced"
+            self._tell_all_that_ran(gap(self.horizon_ns, self._system.clock.now_ns(), why))
+        self._rings.renew()
+
+    def drain_to_the_end(self) -> None:
+        """For when all events have been stopped."""
+        self.drain()
+        if self._rings.wait_for_unannounced():
+            self.drain()
+        self.charge_silent_losses()
+
+    def charge_silent_losses(self) -> None:
+        """Some kernels drop a few samples without a LOST record. Call it before events are closed."""
+        self._charge_losses(self.horizon_ns, "the kernel dropped samples, although its ring had room")
+
+    def take_has_lost_records(self) -> bool:
+        """Whether records were lost since the last call, so that the table may have missed a fork or an exit."""
+        has_lost, self._has_lost_records = self._has_lost_records, False
+        return has_lost
+
+    def _tell_all_that_ran(self, loss: Note) -> None:
+        """For records of which it is not known whose they were."""
+        self._has_lost_records = True
+        for process in self._table.by_pid.values():
+            if process.clock.has_run or self._system.procfs.cpu_ns(process.pid) != process.clock.cpu_ns:
+                process.batch.notes.append(loss)
+
+    def _charge_losses(self, until_ns: int, why: str) -> None:
+        """The kernel counts lost records for a family, not a process; the one with most samples is charged."""
+        for strategy in self._strategies.all:
+            if lost := strategy.take_lost():
+                self.lost += lost
+                self._has_lost_records = True
+                wanted = (process for process in strategy.members if not process.is_ignored)
+                busiest = max(wanted, key=lambda process: len(process.batch.samples), default=strategy.pseudo_process)
+                if busiest:
+                    busiest.batch.notes.append(gap(self.horizon_ns, until_ns, why, lost))

@@ -1,0 +1,246 @@
+"""The round that every process gets about once a second: account, judge, notice its end, and route its batch."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from hrrd.capture.attacher import Attacher
+from hrrd.capture.interfaces import Policy
+from hrrd.capture.output.router import BatchRouter
+from hrrd.capture.sources.registry import Sources
+from hrrd.capture.strategies.base import Strategy, StrategyContext
+from hrrd.capture.strategies.table import StrategyTable
+from hrrd.capture.tasks.process import CapturedProcess, State
+from hrrd.capture.tasks.thread import SINCE_BIRTH
+from hrrd.errors import PerfError
+from hrrd.records import Note, gap
+
+log = logging.getLogger(__name__)
+
+RECHECK_EVERY_ROUNDS = 30
+
+
+class Rounds:
+    """Takes processes through their lifecycle, and tells the strategies, the sources and the router of each change.
+
+    A fault in one process's turn ends that capture, and no other.
+    """
+
+    def __init__(
+        self,
+        context: StrategyContext,
+        strategies: StrategyTable,
+        sources: Sources,
+        attacher: Attacher,
+        router: BatchRouter,
+        policy: Policy,
+    ) -> None:
+        self.failures = 0
+        self._table, self._procfs = context.table, context.system.procfs
+        self._strategies, self._attacher, self._router, self._policy = strategies, attacher, router, policy
+        self._sources, self._exit_status = sources.all, sources.exit_status
+        self._number = 0
+        self._ends: dict[CapturedProcess, Note] = {}
+        """The processes that end in this round."""
+        self._failed: set[CapturedProcess] = set()
+
+    def run(self, now_ns: int, *, has_lost_records: bool = False, last: bool = False) -> None:
+        self._number += 1
+        parents_first = self._table.all()
+        children_first = parents_first[::-1]
+        suspect = [p for p in parents_first if has_lost_records or (p.pid + self._number) % RECHECK_EVERY_ROUNDS == 0]
+        self._for_each(suspect, now_ns, lambda process: self._recheck(process, now_ns, has_lost_records))
+        # A child's end must be known before its parent's sums are read.
+        self._for_each(children_first, now_ns, lambda process: self._account(process, now_ns, last))
+        changed = self._table.take_changed()
+        self._for_each([p for p in parents_first if p in changed], now_ns, lambda process: self._judge(process, now_ns))
+        ending = [process for process in parents_first if last or not process.threads]
+        self._for_each(ending, now_ns, lambda process: self._look_for_end(process, now_ns, last))
+        self._add_exit_statuses(parents_first, now_ns)
+        for strategy in self._strategies.all:
+            strategy.after_accounting(now_ns, self._ends.keys())
+        self._for_each(children_first, now_ns, lambda process: self._route(process, now_ns))
+        for process in [process for process in children_first if process in self._ends]:
+            self.end(process)
+        for strategy in self._strategies.all:
+            self._look_after(strategy, now_ns, last)
+        self._strategies.drop_finished()
+
+    def open_folder(self, process: CapturedProcess, now_ns: int) -> None:
+        if self._router.can_open(process):
+            self._router.describe(process)
+            for source in self._sources:
+                source.on_folder_opened(process, now_ns)
+
+    def ignore(self, process: CapturedProcess, now_ns: int) -> None:
+        """End a process's archive, although it keeps its events."""
+        if self._router.has_folder(process):
+            self._router.route(process, now_ns, _detached(now_ns))
+        self._stop_capturing(process)
+
+    def suspend(self, processes: list[CapturedProcess], now_ns: int) -> None:
+        """Hand over all that processes have counted, since their events are about to be replaced."""
+
+        def suspend_one(process: CapturedProcess) -> None:
+            self._account(process, now_ns, last=True)
+            self._strategies.of(process).retire_all(process, now_ns)
+            if not process.is_ignored:
+                self._finish_sources(process, now_ns)
+                self._route(process, now_ns, must=True)
+
+        self._for_each(processes[::-1], now_ns, suspend_one)
+
+    def end(self, process: CapturedProcess) -> None:
+        """Take a process that has no folder, or none any more, out of the table."""
+        self._ends.pop(process, None)
+        self._failed.discard(process)
+        self._strategies.leave(process)
+        self._table.end(process)
+        for source in self._sources:
+            source.stop(process)
+
+    def route_pseudo_process(self, process: CapturedProcess, now_ns: int, end: Note | None = None) -> None:
+        """Until a pseudo-process has something to hold, it gets no folder."""
+        if self._has_content(process):
+            self._router.route(process, now_ns, end, must=True)
+        elif end:
+            self._router.close_folder(process, end)
+
+    def _for_each(self, processes: list[CapturedProcess], now_ns: int, turn: Callable[[CapturedProcess], None]) -> None:
+        for process in processes:
+            if process not in self._failed:
+                try:
+                    turn(process)
+                except Exception as error:
+                    self._abandon(process, now_ns, error)
+
+    def _abandon(self, process: CapturedProcess, now_ns: int, error: Exception) -> None:
+        self.failures += 1
+        self._failed.add(process)
+        log.error("The capture of process %d ends: internal error: %r", process.pid, error)
+        log.debug("It happened here", exc_info=error)
+        self._ends[process] = _detached(now_ns)
+        self._router.close_folder(process, self._ends[process])
+        self._stop_capturing(process)
+
+    def _stop_capturing(self, process: CapturedProcess) -> None:
+        if not process.is_ignored:
+            self._table.ignore(process)
+            for source in self._sources:
+                source.stop(process)
+
+    def _recheck(self, process: CapturedProcess, now_ns: int, has_lost_records: bool) -> None:
+        """Compare with procfs, for what no record tells: a move to another cgroup, or an exit whose record was lost."""
+        if not process.threads:
+            return
+        stat = self._procfs.stat(process.pid) if self._table.is_still_there(process) else None
+        living = set(self._procfs.tids(process.pid)) if stat and not stat.has_ended else set()
+        for tid in process.threads.keys() - living:
+            process.threads[tid].note_exit(now_ns)
+        self._table.mark_changed(process)
+        if has_lost_records:
+            for source in self._sources:
+                source.on_records_lost(process)
+        has_run_unseen = process.clock.has_run and not self._strategies.of(process).has_task_records
+        if stat and living and (has_lost_records or has_run_unseen):
+            was_renamed = process.comm != stat.comm
+            self._table.rename(process, stat.comm)
+            self._table.read_mappings(process, now_ns, anew=was_renamed)
+            for tid in living.difference(process.threads):
+                if (thread := self._procfs.stat(process.pid, tid)) and not thread.is_exiting:
+                    self._table.add_found_thread(process, tid, now_ns, SINCE_BIRTH)
+
+    def _account(self, process: CapturedProcess, now_ns: int, last: bool) -> None:
+        self._strategies.of(process).account(process, now_ns, last=last)
+        if not process.is_ignored:
+            for source in self._sources:
+                source.collect(process, now_ns)
+
+    def _judge(self, process: CapturedProcess, now_ns: int) -> None:
+        if process.state is State.PAST_EXEC:
+            return
+        if not self._policy.wants(process, self._strategies.of(process)):
+            self._table.drop_stacks_since_exec(process)
+            self.ignore(process, now_ns)
+        elif process.state is State.IGNORED and self._router.has_room:
+            self._table.resume(process, now_ns)
+
+    def _look_for_end(self, process: CapturedProcess, now_ns: int, last: bool) -> None:
+        if not process.threads:
+            self._table.note_no_threads(process)
+        if not last and process.state is State.EXITING and any(source.is_pending(process) for source in self._sources):
+            return
+        if end := self._end_of(process, now_ns, may_wait=not last and self._table.owns_pid(process)):
+            self._ends[process] = end
+
+    def _end_of(self, process: CapturedProcess, now_ns: int, *, may_wait: bool) -> Note | None:
+        if process.threads or process.detached_ns:
+            return _detached(process.detached_ns or now_ns)
+        exit_ns = process.last_exit_ns or now_ns
+        if self._table.is_still_there(process) and self._procfs.living_tids(process.pid):
+            # At the exec of a set-uid program the kernel takes all events away, and reports that as an exit
+            # (fs/exec.c, its call of perf_event_exit_task).
+            reason = "the kernel removed the events, as it does when a set-uid program starts"
+            process.batch.notes.append(gap(exit_ns, now_ns, reason))
+            return None if may_wait and self._attach_again(process) else _detached(now_ns)
+        if not self._exit_status.look_for_status(process, now_ns) and may_wait:
+            return None
+        return Note(exit_ns, "end", {"reason": "exited"})
+
+    def _attach_again(self, process: CapturedProcess) -> bool:
+        try:
+            self._attacher.cover(process)
+        except PerfError:
+            return False
+        self._table.rename(process, (self._procfs.stat(process.pid) or process).comm)
+        return True
+
+    def _add_exit_statuses(self, processes: list[CapturedProcess], now_ns: int) -> None:
+        exited = [process for process, end in self._ends.items() if end.details["reason"] == "exited"]
+        if not exited:
+            return
+        lingering = [process for process in processes if process not in self._ends and process.all_threads_exited]
+        self._exit_status.find_oom_victims(exited, lingering, now_ns)
+        for process in exited:
+            self._ends[process].details.update(self._exit_status.details_of(process))
+
+    def _route(self, process: CapturedProcess, now_ns: int, *, must: bool = False) -> None:
+        if process.is_ignored:
+            self._table.take_batch(process)
+            return
+        if end := self._ends.get(process):
+            self._finish_sources(process, now_ns)
+        had_folder = self._router.has_folder(process)
+        self._router.route(process, now_ns, end, must=must)
+        if not had_folder and self._router.has_folder(process):
+            for source in self._sources:
+                source.on_folder_opened(process, now_ns)
+
+    def _finish_sources(self, process: CapturedProcess, now_ns: int) -> None:
+        for source in self._sources:
+            source.finish(process, now_ns)
+
+    def _look_after(self, strategy: Strategy, now_ns: int, last: bool) -> None:
+        strategy.close_unused_events()
+        if strategy.is_past_exec():
+            strategy.events.stop()
+        is_over = last or strategy.is_over()
+        if (pseudo_process := strategy.pseudo_process) and strategy.cgroup:
+            # The rest also holds the noise between two clocks, which alone is not worth a folder.
+            if (rest := strategy.take_unattributed(now_ns, last=is_over)) and self._has_content(pseudo_process):
+                pseudo_process.batch.counts.append(rest)
+            end = None
+            if is_over:
+                end = _detached(now_ns) if strategy.cgroup.exists() else Note(now_ns, "end", {"reason": "exited"})
+                strategy.set_pseudo_process(None)
+            self.route_pseudo_process(pseudo_process, now_ns, end)
+        if is_over:
+            strategy.close()
+
+    def _has_content(self, pseudo_process: CapturedProcess) -> bool:
+        return self._router.has_folder(pseudo_process) or bool(pseudo_process.batch)
+
+
+def _detached(time_ns: int) -> Note:
+    return Note(time_ns, "end", {"reason": "detached"})

@@ -1,0 +1,49 @@
+"""The sources that a recorder has."""
+
+from __future__ import annotations
+
+from hrrd.capture.events.plan import Plan, WatchpointPlan
+from hrrd.capture.sources.base import Source
+from hrrd.capture.sources.exit_status import ExitStatusSource
+from hrrd.capture.sources.gpu import GpuSource
+from hrrd.capture.sources.memory import MemorySource
+from hrrd.capture.sources.off_cpu import OffCpuSource
+from hrrd.capture.sources.python import PySpySource
+from hrrd.capture.sources.samples import SampleDecoder
+from hrrd.capture.sources.stacks import StackSource
+from hrrd.capture.sources.watchpoints import WatchpointDecoder
+from hrrd.capture.strategies.base import StrategyContext
+from hrrd.capture.strategies.table import StrategyTable
+from hrrd.discovery.netlink import Netlink
+from hrrd.gpu.monitor import GpuMonitor
+from hrrd.stacks.client.maps import MappedFiles
+
+
+class Sources:
+    """Makes every source. Those that are fed with the kernel's records, or asked about an end, have a name."""
+
+    def __init__(
+        self,
+        context: StrategyContext,
+        strategies: StrategyTable,
+        files: MappedFiles,
+        gpu: GpuMonitor,
+        netlink: Netlink | None,
+    ) -> None:
+        table, system = context.table, context.system
+        memory = MemorySource(system)
+        self.stacks = StackSource(files)
+        self.off_cpu = OffCpuSource(table, strategies, system.procfs, self.stacks)
+        self.exit_status = ExitStatusSource(table, strategies, system.procfs, context.registry.fds, memory, netlink)
+        self.all: tuple[Source, ...] = (
+            GpuSource(table, gpu),
+            PySpySource(table, strategies, system),
+            self.stacks,
+            self.off_cpu,
+            memory,
+            self.exit_status,
+        )
+        self.decoders = {
+            Plan.sample_kind: SampleDecoder(table, self.stacks),
+            WatchpointPlan.sample_kind: WatchpointDecoder(table, self.stacks),
+        }

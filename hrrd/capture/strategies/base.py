@@ -1,0 +1,279 @@
+"""The interface of a strategy, and what all strategies do alike: keeping each thread's totals up to date."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Collection
+from dataclasses import dataclass
+from operator import add
+from typing import ClassVar, NamedTuple
+
+from hrrd.capture.events.event_set import EventSet
+from hrrd.capture.events.plan import EventLayout, Plan
+from hrrd.capture.events.registry import EventRegistry
+from hrrd.capture.tasks.process import CapturedProcess, State
+from hrrd.capture.tasks.table import ProcessTable
+from hrrd.capture.tasks.thread import SINCE_BIRTH, ThreadState
+from hrrd.errors import PerfError
+from hrrd.host.cgroups import Cgroup
+from hrrd.host.procfs import Stat, ThreadUsage
+from hrrd.host.system import System
+from hrrd.records import Counts, SourceStatus
+
+MAX_EVENTS = 8000  # for one family: about 12 MB in the kernel, and 0.12 s to open
+COUNTERS_AFTER_NS = 100_000_000  # a younger thread is not worth counters of its own
+
+_READ_ALL_EVERY_NS = 10 * 10**9
+_UNEXPLAINED_SHARE = 50  # quiet threads are read once a 50th of the process's time is unexplained
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_MIXED_COUNTS = SourceStatus(
+    "thread totals", "failed", "the kernel mixed another profiler's counts into some short threads', which are left out"
+)
+
+
+class StrategyContext(NamedTuple):
+    """What every strategy works with."""
+
+    table: ProcessTable
+    registry: EventRegistry[Strategy]
+    system: System
+
+
+class StrategyKind(NamedTuple):
+    """Declares a strategy: its class, the events that it needs, and what a user should know that it leaves out."""
+
+    implementation: type[Strategy]
+    layout: EventLayout
+    left_out: str | None = None
+
+
+@dataclass(slots=True)
+class MemberTotals:
+    """What one process has counted since it joined a strategy, and whether some of its time is still unread."""
+
+    totals: list[int]
+    unexplained_ns: int = 0
+    all_read_ns: int = 0
+    has_unread: bool = True
+
+
+class Strategy:
+    """Covers one family of processes with events in one way, and turns their counts into rows.
+
+    A family is a process with its descendants, or all that runs in a cgroup. As it stands, this class opens no
+    sampling events. A subclass overrides the methods from `claims` to `take_unattributed`.
+    """
+
+    inherits: ClassVar[bool] = False
+    """Whether a new thread gets copies of its creator's events."""
+    has_task_records: ClassVar[bool] = True
+    """Whether FORK and EXIT records tell of every task. If not, its owner must look for children in procfs."""
+    exit_grace_ns: ClassVar[int] = 50_000_000
+    """A thread's final values follow its EXIT record, and it may be preempted between the two."""
+
+    def __init__(self, plan: Plan, context: StrategyContext, cgroup: Cgroup | None = None) -> None:
+        self.plan, self.cgroup = plan, cgroup
+        self.events = EventSet(plan, context.registry)
+        self.members: dict[CapturedProcess, MemberTotals] = {}
+        self.pseudo_process: CapturedProcess | None = None
+        """Set if all of the cgroup is captured. It holds the short-lived processes that have no parent in it."""
+        self.max_events = MAX_EVENTS
+        self.births = 0
+        self.is_closed = False
+        self._table, self._system, self._fds = context.table, context.system, context.registry.fds
+        self._totals = [0] * len(plan.counters)
+
+    # What tells one strategy from another
+
+    def claims(self, pid: int) -> bool:
+        """Whether a process that is not in the table is captured because it turns up in this strategy's records."""
+        return self.claims_newcomer(pid)
+
+    def claims_newcomer(self, pid: int) -> bool:
+        """The same, for a process that was not forked under this strategy's events."""
+        return False
+
+    def event_count(self) -> int:
+        """How many events the kernel holds for it, inherited copies included."""
+        return self.events.open_count
+
+    def is_over(self) -> bool:
+        """Whether no process is left, and none can join by itself."""
+        return not self.members and not self.events.open_count
+
+    def open_events(self, tid: int, *, on_exec: bool = False) -> None:
+        """Open the sampling events that a thread needs as it is attached. Raises PerfError."""
+
+    def is_older_than_capture(self, process: CapturedProcess, thread: Stat) -> bool:
+        """Whether a thread that is being attached has a past that must not be counted."""
+        return True
+
+    def note_counted_twice(self) -> None:
+        """Its events also count a task that is counted elsewhere, or count one twice."""
+
+    def note_unclaimed_sample(self) -> None:
+        """A sample came from a process that is not in the table, and could not be added to it."""
+
+    def note_final_usage(self, thread: ThreadState, usage: ThreadUsage) -> None:
+        """Taskstats has told what a thread had used at its exit."""
+        if not thread.has_counters:
+            thread.note_usage(usage)
+
+    def needs_estimate(self, thread: ThreadState) -> bool:
+        """Whether a thread that is being retired has nothing better than its samples' weights."""
+        return False
+
+    def take_lost(self) -> int:
+        """How many records have been lost since the last call."""
+        return self.events.take_lost()
+
+    def step(self, now_ns: int) -> None:
+        """Work that cannot wait for the next round."""
+
+    def after_accounting(self, now_ns: int, ending: Collection[CapturedProcess]) -> None:
+        """Called once in each round, when all members' totals are up to date and before their batches are filed."""
+
+    def close_unused_events(self) -> None:
+        self.events.close_hung_up()
+
+    def take_unattributed(self, now_ns: int, *, last: bool) -> Counts | None:
+        """What its events have counted beyond all its members' totals, for its pseudo-process."""
+        return None
+
+    # Members
+
+    def add(self, process: CapturedProcess) -> None:
+        self.members[process] = MemberTotals([0] * len(self.plan.counters))
+
+    def remove(self, process: CapturedProcess) -> None:
+        del self.members[process]
+
+    def set_pseudo_process(self, process: CapturedProcess | None) -> None:
+        self.pseudo_process = process
+
+    def limit_events(self, room: int) -> None:
+        self.max_events = max(0, min(MAX_EVENTS, room))
+
+    def note_birth(self) -> None:
+        self.births += 1
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.events.close()
+
+    # Attaching
+
+    def cover_from_exec(self, process: CapturedProcess) -> None:
+        """Cover the one thread of a child of ours, from its exec on. Its sampling events are open already."""
+        thread = self._table.add_thread(process, process.pid, process.comm, process.start_ns, SINCE_BIRTH)
+        if not self.plan.options.until_exec:
+            thread.open_counters(self._fds, on_exec=True)
+        elif usage := self._system.procfs.thread_usage(process.pid, process.pid):
+            thread.start_from(usage)  # an event cannot both start at an exec and end at one; see `after_attaching`
+
+    def after_attaching(self, process: CapturedProcess, now_ns: int) -> None:
+        """With `until_exec`, procfs would soon describe the next program, so counters cannot wait."""
+        if self.plan.options.until_exec:
+            for thread in process.threads.values():
+                if not thread.has_counters and thread.exit_ns is None:
+                    self._catch_up(process, thread, now_ns)
+
+    def cover_thread(self, process: CapturedProcess, tid: int) -> bool:
+        """Attach to a running thread. False if it is gone. Raises PerfError if the kernel refuses."""
+        procfs, clock = self._system.procfs, self._system.clock
+        stat, usage = procfs.stat(process.pid, tid), procfs.thread_usage(process.pid, tid)
+        if stat is None or usage is None or stat.is_exiting:
+            return False
+        start_ns = clock.now_ns()
+        try:
+            self.open_events(tid)
+        except PerfError as error:
+            if error.errno not in _OUT_OF_RESOURCES:
+                raise
+            self._table.skip_thread(process, start_ns, "are counted but not sampled", error.reason)
+        if thread := process.threads.get(tid):
+            self.note_counted_twice()  # it may have inherited a group as well
+            is_older = False
+        else:
+            thread = self._table.add_thread(process, tid, stat.comm, start_ns, None)
+            is_older = self.is_older_than_capture(process, stat)
+        if is_older:
+            thread.start_from(usage)
+            thread.open_counters(self._fds)
+        elif not thread.has_counters:
+            thread.note_usage(usage)
+            thread.open_counters_late(process.pid, self._system, self._fds)
+        thread.note_covered(clock.now_ns())
+        return True
+
+    # Accounting
+
+    def account(self, process: CapturedProcess, now_ns: int, *, last: bool) -> None:
+        """Bring a member's totals up to date, and retire its threads that have exited.
+
+        Threads that were quiet last time are read only if the others leave part of the process's time unexplained.
+        """
+        member, ran_ns = self.members[process], self._table.read_cpu_clock(process, now_ns)
+        should_read = (process.clock.has_run or member.has_unread or last) and not process.is_ignored
+        member.has_unread = False
+        before_ns, quiet = member.totals[self.plan.cpu_time_index], []
+        for tid, thread in list(process.threads.items()):
+            if ran_ns is None:
+                thread.note_exit(now_ns)  # its EXIT record was lost, or is still on its way
+            if thread.exit_ns is not None:
+                if last or thread.exit_ns + self.exit_grace_ns <= now_ns:
+                    self.retire(process, tid, now_ns)
+            elif not should_read:
+                thread.note_idle(now_ns)
+            elif not thread.has_counters and not last and now_ns - thread.start_ns < COUNTERS_AFTER_NS:
+                member.has_unread = True  # come back, even if the process sleeps
+            elif thread.is_quiet:
+                quiet.append(thread)
+            else:
+                self._read(process, thread, now_ns, last=last)
+        member.unexplained_ns += (ran_ns or 0) - (member.totals[self.plan.cpu_time_index] - before_ns)
+        is_explained = ran_ns and member.unexplained_ns < ran_ns // _UNEXPLAINED_SHARE
+        if last or not is_explained or now_ns - member.all_read_ns > _READ_ALL_EVERY_NS:
+            member.unexplained_ns, member.all_read_ns = 0, now_ns
+            for thread in quiet:
+                self._read(process, thread, now_ns, last=last)
+        elif quiet:
+            member.has_unread = True
+
+    def retire(self, process: CapturedProcess, tid: int, now_ns: int) -> None:
+        """Take a thread's last counts, and forget it."""
+        thread = self._table.remove_thread(process, tid, now_ns)
+        self._add_counts(process, thread.take(now_ns, may_estimate=self.needs_estimate(thread)))
+        thread.close(self._fds)
+        if thread.has_impossible_counts:
+            self._table.set_status(process, now_ns, _MIXED_COUNTS)
+
+    def retire_all(self, process: CapturedProcess, now_ns: int) -> None:
+        for tid in list(process.threads):
+            self.retire(process, tid, now_ns)
+
+    def is_past_exec(self) -> bool:
+        """Whether all that is left of the family are programs that can never be wanted."""
+        return bool(self.members) and all(process.state is State.PAST_EXEC for process in self.members)
+
+    def _read(self, process: CapturedProcess, thread: ThreadState, now_ns: int, *, last: bool) -> None:
+        if not thread.has_counters:
+            self._catch_up(process, thread, now_ns, open_counters=not last)
+        self._add_counts(process, thread.take(now_ns))
+
+    def _catch_up(self, process: CapturedProcess, thread: ThreadState, now_ns: int, open_counters: bool = True) -> None:
+        """Learn from procfs what a thread without counters has used, and then give it counters."""
+        usage = self._system.procfs.thread_usage(process.pid, thread.thread.tid)
+        if usage is None:
+            thread.note_exit(now_ns)
+            return
+        thread.note_usage(usage)
+        if open_counters:
+            thread.open_counters_late(process.pid, self._system, self._fds)
+
+    def _add_counts(self, process: CapturedProcess, counts: Counts | None) -> None:
+        if counts:
+            member = self.members[process]
+            process.batch.counts.append(counts)
+            member.totals = list(map(add, member.totals, counts.deltas))
+            self._totals = list(map(add, self._totals, counts.deltas))

@@ -1,0 +1,52 @@
+"""The kinds of strategy that there are, and the strategies that are in use."""
+
+from __future__ import annotations
+
+from hrrd.capture.events.plan import Plan
+from hrrd.capture.strategies.base import Strategy, StrategyContext
+from hrrd.capture.strategies.cgroup import CGROUP
+from hrrd.capture.strategies.inherited import FALLBACK, GROUP_READ
+from hrrd.capture.strategies.polled import COUNTING, PROCFS, THREADS
+from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.host.cgroups import Cgroup
+
+KINDS = {kind.layout.name: kind for kind in (GROUP_READ, FALLBACK, CGROUP, THREADS, COUNTING, PROCFS)}
+
+
+class StrategyTable:
+    """Holds the strategies that are in use, and knows which of them covers each process."""
+
+    def __init__(self, context: StrategyContext) -> None:
+        self.all: list[Strategy] = []
+        self._context = context
+        self._by_process: dict[CapturedProcess, Strategy] = {}
+
+    def create(self, plan: Plan, cgroup: Cgroup | None) -> Strategy:
+        """Raises PerfError."""
+        self.all.append(strategy := KINDS[plan.strategy].implementation(plan, self._context, cgroup))
+        return strategy
+
+    def of(self, process: CapturedProcess) -> Strategy:
+        return self._by_process[process]
+
+    def pseudo_process_of(self, process: CapturedProcess) -> CapturedProcess | None:
+        strategy = self._by_process.get(process)
+        return strategy.pseudo_process if strategy else None
+
+    def join(self, process: CapturedProcess, strategy: Strategy) -> None:
+        """For a new process, or one whose threads have all been retired."""
+        if old := self._by_process.get(process):
+            old.remove(process)
+            old.note_counted_twice()
+        self._context.table.set_plan(process, strategy.plan)
+        strategy.add(process)
+        self._by_process[process] = strategy
+
+    def leave(self, process: CapturedProcess) -> None:
+        """The threads that it still has are closed unread."""
+        for thread in process.threads.values():
+            thread.close(self._context.registry.fds)
+        self._by_process.pop(process).remove(process)
+
+    def drop_finished(self) -> None:
+        self.all = [strategy for strategy in self.all if strategy.members or not strategy.is_closed]

@@ -1,0 +1,1 @@
+"""Where a recorder's batches go, for both `record` and `serve`."""

@@ -1,0 +1,1 @@
+"""A made-up host, on which the real engine and the real policies run in milliseconds."""
