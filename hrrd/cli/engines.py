@@ -20,7 +20,6 @@ from hrrd.host.procfs import Procfs
 from hrrd.text.terminal import printable, size, table
 
 _MAX_INTERVAL_S = 3600
-_READ_TIMEOUT_S = 2.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
@@ -43,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     live = sys.stdout.isatty() and args.count != 1
     roots = {"proc_root": args.proc_root, "sys_root": args.sys_root}
     with GpuMonitor(interval_s=min(args.interval, 0.1), hold_xe=True, **roots) as monitor:
+        monitor.read_all()
         count = args.count or (None if monitor.snapshot() else 1)
         for update in itertools.islice(_updates(monitor, Procfs(args.proc_root), args.interval), count):
             text = json.dumps(update) if args.json else _CLEAR_SCREEN * live + "\n".join(_render(update))
@@ -65,7 +65,7 @@ def _updates(monitor: GpuMonitor, procfs: Procfs, interval_s: float) -> Iterator
         for pid in pids - watched:
             monitor.watch(pid)
         watched = pids
-        monitor.flush(_READ_TIMEOUT_S)
+        monitor.read_all()
         monitor.take()  # no archive wants them
         gpus, now_ns = monitor.snapshot(), time.monotonic_ns()
         if earlier is None:

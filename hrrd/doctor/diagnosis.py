@@ -27,7 +27,6 @@ from hrrd.records import SourceStatus
 from hrrd.stacks.kernel import kernel_names_visible
 
 _SAMPLE_S = 0.5
-_READ_TIMEOUT_S = 2.0
 
 State = Literal["working", "degraded", "off"]
 
@@ -141,10 +140,10 @@ def _refusal(event: str) -> str | None:
 
 def _try_gpus(proc_root: Path, sys_root: Path) -> tuple[list[dict[str, Any]], list[SourceStatus]]:
     with GpuMonitor(proc_root=proc_root, sys_root=sys_root) as monitor:
-        monitor.flush(_READ_TIMEOUT_S)
+        monitor.read_all()
         if earlier := monitor.snapshot():
             time.sleep(_SAMPLE_S)
-            monitor.flush(_READ_TIMEOUT_S)
+            monitor.read_all()
         evidence = {gpu.device: gather_evidence(gpu.device, proc_root, sys_root) for gpu in earlier}
         gpus = [gpu for gpu in monitor.snapshot() if gpu.device in evidence]
         statuses = monitor.statuses()

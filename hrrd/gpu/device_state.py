@@ -17,6 +17,7 @@ from hrrd.gpu.snapshot import EngineStats, Gpu, GroupStats, Total
 from hrrd.records import Reading, Series, SourceStatus
 
 BLOCKED_AFTER_NS = 3 * SECOND_NS
+_FIRST_READ_FACTOR = 5  # the first read also probes the device and loads its library
 REMOVED = DriverState("failed", "the device was removed, or its driver was unbound")
 _BLOCKED = DriverState("failed", "a read of the device has blocked, so its figures are unknown; see the kernel's log")
 _STARTING = DriverState("absent", "the first reading has not finished")
@@ -29,7 +30,7 @@ def source_name(pci_bdf: str, *part: str) -> str:
 def _accumulate(totals: dict[Series, Total], readings: Iterable[Reading]) -> None:
     for _, span_ns, series, value in readings:
         before, observed_ns = totals.get(series, (0, 0))
-        totals[series] = Total(value + before * (series.kind == "counter"), observed_ns + span_ns)
+        totals[series] = Total(before + value if series.kind == "counter" else value, observed_ns + span_ns)
 
 
 def _counters(totals: Mapping[Series, Total]) -> dict[Series, Total]:
@@ -37,12 +38,13 @@ def _counters(totals: Mapping[Series, Total]) -> dict[Series, Total]:
 
 
 class DeviceState:
-    """`trouble` stands for the whole device, in place of all its figures."""
+    """Holds one GPU's running totals and the states of its sources. Only the GPU's own thread changes it."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.reading_since_ns: int | None = None
-        self.trouble: DriverState | None = _STARTING
+        self._reading_since_ns: int | None = None
+        self._trouble: DriverState | None = _STARTING
+        """It stands for the whole device, in place of all its figures."""
         self._lock = threading.Lock()
         self._layout = EngineLayout(device.pci_bdf, [])
         self._health = self._process_health = _STARTING
@@ -53,6 +55,15 @@ class DeviceState:
         self._totals: dict[Series, Total] = {}
         self._process_totals: dict[WatchedProcess, dict[Series, Total]] = {}
 
+    def begin_read(self, now_ns: int) -> None:
+        self._reading_since_ns = now_ns
+
+    def end_read(self) -> None:
+        self._reading_since_ns = None
+
+    def post_trouble(self, trouble: DriverState) -> None:
+        self._trouble = trouble
+
     def post_state(
         self, driver: Driver, process_health: DriverState, layout: EngineLayout, clients: list[Client]
     ) -> None:
@@ -61,7 +72,7 @@ class DeviceState:
             self._process_health, self._layout, self._clients = process_health, layout, clients
             # When all engines fail, the device's own status has the reason.
             self._ever_failed |= {p: None for p in self._problems if self._health == WORKING or p not in layout.busy}
-            self.trouble = None
+            self._trouble = None
 
     def post_readings(
         self, readings: list[Reading], own: Mapping[WatchedProcess, list[Reading]], *, slow: bool, suspended: bool
@@ -78,11 +89,12 @@ class DeviceState:
 
     @property
     def is_blocked(self) -> bool:
-        since_ns = self.reading_since_ns
-        return since_ns is not None and time.monotonic_ns() - since_ns > BLOCKED_AFTER_NS
+        since_ns = self._reading_since_ns
+        patience_ns = BLOCKED_AFTER_NS * _FIRST_READ_FACTOR if self._trouble is _STARTING else BLOCKED_AFTER_NS
+        return since_ns is not None and time.monotonic_ns() - since_ns > patience_ns
 
     def _present_trouble(self) -> DriverState | None:
-        return _BLOCKED if self.is_blocked else self.trouble
+        return _BLOCKED if self.is_blocked else self._trouble
 
     def statuses(self) -> list[SourceStatus]:
         pci_bdf = self._device.pci_bdf

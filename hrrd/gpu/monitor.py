@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hrrd.errors import UsageError
-from hrrd.gpu.device_state import REMOVED, source_name
+from hrrd.gpu.device_state import BLOCKED_AFTER_NS, REMOVED, source_name
 from hrrd.gpu.devices import Device, find_devices
 from hrrd.gpu.drivers.base import DriverSettings
 from hrrd.gpu.hotplug import Hotplug
@@ -28,10 +28,11 @@ MAX_INTERVAL_S = 1.0
 _FIRST_SCAN_NS = 20_000_000  # most processes are gone by then, and are never looked at
 _MAX_ENDED = 65536
 _PATIENCE_S = 0.5
+_SEARCH_PATIENCE_S = 15
 
 
 class GpuMonitor:
-    """Reads every GPU on a thread of its own, so no method here waits for a device.
+    """Reads every GPU on a thread of its own, so that only `flush` and `read_all` wait for a device.
 
     `hold_xe` keeps Xe's events open even while the device is unused, at a cost in power. `watch`, `unwatch` and
     `take` belong to one thread; `snapshot` and `statuses` may be called from any.
@@ -54,6 +55,7 @@ class GpuMonitor:
         self._release = False
         self._lock = threading.Lock()
         self._closed = False
+        self._has_searched = threading.Event()
         self._hotplug: Hotplug | None = None
         # Discovery replaces these as a whole, so other threads read them without the lock.
         self._scanner: DrmScanner | None = None
@@ -63,9 +65,9 @@ class GpuMonitor:
 
     def start(self) -> None:
         """Find the GPUs, and take a first reading of those that answer promptly."""
-        self._hotplug, found = Hotplug(), threading.Event()
-        start_thread("hrrd-gpu-discovery", lambda: self._follow_devices(found))
-        found.wait(4 * _PATIENCE_S)
+        self._hotplug = Hotplug()
+        start_thread("hrrd-gpu-discovery", self._follow_devices)
+        self._has_searched.wait(4 * _PATIENCE_S)
         self._read_now(time.monotonic() + _PATIENCE_S)
 
     def close(self) -> None:
@@ -107,6 +109,16 @@ class GpuMonitor:
         if scanner := self._scanner:
             scanner.request().wait(timeout_s / 2)
         self._read_now(deadline)
+        self._release = True
+
+    def read_all(self) -> None:
+        """Read every GPU now, and wait until each has either answered or is reported as blocked."""
+        self._has_searched.wait(_SEARCH_PATIENCE_S)
+        if scanner := self._scanner:
+            scanner.request().wait(BLOCKED_AFTER_NS / 1e9)
+        for sampler, done in [(sampler, sampler.request()) for sampler in self._samplers]:
+            while not (sampler.has_stopped or sampler.device_state.is_blocked or done.wait(_PATIENCE_S / 10)):
+                pass
         self._release = True
 
     def _read_now(self, deadline: float) -> None:
@@ -152,7 +164,7 @@ class GpuMonitor:
             statuses.append(SourceStatus("gpu:fdinfo", "failed" if refusal else "working", refusal or ""))
         return statuses
 
-    def _follow_devices(self, found: threading.Event) -> None:
+    def _follow_devices(self) -> None:
         hotplug = self._hotplug
         assert hotplug is not None
         while True:
@@ -164,7 +176,7 @@ class GpuMonitor:
                     return
                 if devices != list(self._devices) or any(sampler.has_stopped for sampler in self._samplers):
                     self._adopt(devices)
-            found.set()
+            self._has_searched.set()
             hotplug.wait()
 
     def _adopt(self, devices: list[Device]) -> None:

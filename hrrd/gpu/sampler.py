@@ -29,7 +29,7 @@ _AWAKE_SHARE = 0.05  # the same for time out of C6, which our own reads add a li
 
 
 class GpuSampler(PeriodicThread):
-    """Engines and clients are read at every step, and all the rest once a second."""
+    """Reads one GPU on a thread of its own: its engines and clients at every step, and all the rest once a second."""
 
     def __init__(
         self,
@@ -56,19 +56,20 @@ class GpuSampler(PeriodicThread):
         self.device_state = DeviceState(device)
 
     def step(self, forced: bool) -> None:
-        self.device_state.reading_since_ns = now_ns = time.monotonic_ns()
+        self.device_state.begin_read(now_ns := time.monotonic_ns())
         try:
             if self.device.is_present():
                 self._read(now_ns, forced)
             else:
-                self.device_state.trouble = REMOVED
+                self._note_removed()
         except Exception as error:  # an odd driver must cost its own figures, with the cause, and no more
-            self.device_state.trouble = DriverState(
-                "failed", f"reading the device failed: {type(error).__name__}: {error}"
-            )
-        if self.device_state.trouble == REMOVED:
-            self.stop()
-        self.device_state.reading_since_ns = None
+            reason = f"reading the device failed: {type(error).__name__}: {error}"
+            self.device_state.post_trouble(DriverState("failed", reason))
+        self.device_state.end_read()
+
+    def _note_removed(self) -> None:
+        self.device_state.post_trouble(REMOVED)
+        self.stop()
 
     def finish(self) -> None:
         self._driver.close()
@@ -105,7 +106,7 @@ class GpuSampler(PeriodicThread):
             self._engines_ns = now_ns
 
         if not self.device.is_present():  # what was just read may be the frozen counters of a dead device
-            self.device_state.trouble = REMOVED
+            self._note_removed()
             return
         by_watch = {watch: mine for pid, mine in own.items() if (watch := self._watch_of(pid, now_ns))}
         silent = self._client_table.found_silent_client and driver.process_health == WORKING

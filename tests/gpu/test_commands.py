@@ -4,11 +4,14 @@ import json
 import os
 import socket
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
 
-from tests.gpu.trees import Host, fdinfo
+from hrrd.gpu import GpuMonitor
+from tests.archive.helpers import command
+from tests.gpu.trees import Hang, Host, fdinfo
 from tests.support import NOBODY, as_user, hrrd
 
 GPU = "0000:00:02.0"
@@ -92,3 +95,23 @@ def test_doctor_tries_perf_events_on_itself(host, may_count_kernel):
     rows = [line.split(None, 2) for line in hrrd("doctor", "--sys-root", host.sys).stdout.splitlines()]
     assert ["perf", "working" if may_count_kernel else "degraded"] in [row[:2] for row in rows]
     assert ["gpu", "off", f"{host.sys} shows no GPU with a driver bound"] in rows
+
+
+@pytest.mark.parametrize(
+    ("arguments", "key"), [(("engines", "--count", 1, "--interval", 0.05), "devices"), (("doctor",), "gpus")]
+)
+def test_no_answer_comes_before_a_slow_device_has_been_read(host, monkeypatch, arguments, key):
+    card = host.add_card(GPU, "amdgpu", {"device/gpu_busy_percent": 40})
+    hang, read_all = Hang(card / "device/gpu_busy_percent"), GpuMonitor.read_all
+    answer = threading.Timer(0.3, hang.end, [40])
+
+    def answer_late(monitor):
+        if answer.ident is None:  # by now, starting the monitor has given up waiting
+            answer.start()
+        read_all(monitor)
+
+    monkeypatch.setattr(GpuMonitor, "read_all", answer_late)
+    [device] = json.loads(
+        command(*arguments, "--json", "--sys-root", host.sys, *["--proc-root", host.proc] * (key == "devices")).out
+    )[key]
+    assert [engine["busy_share"] for engine in device["engines"]] == [pytest.approx(0.4, abs=0.01)]

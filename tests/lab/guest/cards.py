@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from tests.support import HRRD, as_user, hrrd
+from tests.support import as_user, hrrd
 
 INTEGRATED, FIRST, SECOND, THIRD = "0000:00:02.0", "0000:01:00.0", "0000:02:00.0", "0000:03:00.0"
 I915_ENGINES = ["rcs0", "bcs0", "vcs0", "vcs1", "vecs0", "ccs0"]
@@ -72,16 +72,6 @@ class Worker:
 def engines(prefix, interval_s=1):
     """One update of `hrrd engines`: its devices by address, and its sources by name."""
     return _parse(hrrd("engines", "--json", "--count", 1, "--interval", interval_s, prefix=prefix).stdout)
-
-
-def engines_once_all_answer(prefix, spawn):
-    """The update after the first with a figure for every card. Emulated, probing several can pass for blocked."""
-    updates = map(_parse, spawn(*prefix, *HRRD, "engines", "--json", "--count", 30).stdout)
-    for devices, sources in updates:
-        if all(device["busy_share"] is not None for device in devices.values()):
-            return next(updates)
-        print([source for source in sources.values() if source["state"] != "working"])
-    raise AssertionError("some card never answered")
 
 
 def _parse(line):

@@ -16,7 +16,6 @@ from tests.lab.guest.cards import (
     THIRD,
     XE_ENGINES,
     engines,
-    engines_once_all_answer,
     series,
     shares,
 )
@@ -98,7 +97,7 @@ def test_xe_agrees_with_perf_stat(bind, worker, perfmon):
 
 
 @pytest.mark.one_kernel
-def test_four_cards_at_once(bind, worker, perfmon, spawn):
+def test_four_cards_at_once(bind, worker, perfmon):
     cards = {
         INTEGRATED: bind(INTEGRATED, "xe"),
         FIRST: bind(FIRST, "i915", gts=2),
@@ -108,7 +107,7 @@ def test_four_cards_at_once(bind, worker, perfmon, spawn):
     loads = {INTEGRATED: 10, FIRST: 40, SECOND: 70, THIRD: 100}
     pids = {address: worker(cards[address]).submit("rcs0", percent).pid for address, percent in loads.items()}
     cards[FIRST].control("throttle 1")
-    devices, sources = engines_once_all_answer(perfmon, spawn)
+    devices, sources = engines(perfmon)
 
     assert {source["state"] for name, source in sources.items() if name != "gpu:fdinfo"} == {"working"}, sources
     for address, device in devices.items():
