@@ -7,20 +7,22 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from hrrd.errors import PerfError
 from tests import programs
 from tests.cgroups import own_cgroup
 from tests.running import Daemon, unique_name
-from tests.support import IN_GUEST, require, require_program
+from tests.support import IN_GUEST, popen_options, require, require_program
 
 pytest_plugins = ["tests.fakes.fixtures"]
 
 os.environ["HRRD_NETLINK"] = "false"  # as root the daemon would listen to the whole host; the lab tests that
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
-settings.load_profile("seeded")
+if not IN_GUEST:  # which has no property tests, and takes long to import anything
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+    settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -92,11 +94,8 @@ def spawn():
 
     def start(*command, ready=False, **options):
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1, **options}
-        started.append(
-            process := subprocess.Popen(
-                [os.fspath(w) if isinstance(w, Path | bytes) else str(w) for w in command], **options
-            )
-        )
+        words = [os.fspath(word) if isinstance(word, Path | bytes) else str(word) for word in command]
+        started.append(process := subprocess.Popen(words, **popen_options(words, options)))
         if ready:
             assert process.stdout.readline() == "ready\n"
         return process

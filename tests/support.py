@@ -71,17 +71,30 @@ def as_user(uid, *capabilities):
     ]
 
 
+def popen_options(command, options):
+    """The options with which to start a command. In a guest, hrrd is forked instead, which is far quicker."""
+    if not IN_GUEST or "hrrd" not in command or "env" in options:
+        return options
+    from tests.lab.preloaded import options_for
+
+    start = command.index("hrrd") + 1 - len(HRRD)
+    return options | options_for(command[:start], command[start + len(HRRD) :], options.get("pass_fds", ()))
+
+
 def hrrd(*args, check=True, prefix=(), **options):
     command = [*prefix, *HRRD, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, timeout=240, **{"text": True, **options})
+    done = subprocess.run(
+        command, capture_output=True, timeout=240, **popen_options(command, {"text": True, **options})
+    )
     assert "Traceback" not in str(done.stderr), done.stderr
     assert not check or done.returncode == 0, done.stderr
     return done
 
 
 def report(*args, **options):
-    if IN_GUEST and not options:  # an emulated Python takes seconds to start, and a report is the same on any kernel
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            assert main(["report", *map(str, args), "--json"]) == 0
-        return json.loads(printed.getvalue())
-    return json.loads(hrrd("report", *args, "--json", **options).stdout)
+    """In this process unless there are options, since that saves importing numpy each time."""
+    if options:
+        return json.loads(hrrd("report", *args, "--json", **options).stdout)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["report", *map(str, args), "--json"]) == 0
+    return json.loads(printed.getvalue())

@@ -10,9 +10,10 @@ from tests.lab.kernels import prepare
 from tests.lab.machine import boot
 
 GUEST_TIMEOUT_S = 840
-_PYTEST = [sys.executable, "-m", "pytest", "-p", "timeout", "-v", "--color=no", "--tb=short", "--durations=5"]
+_PYTEST = [sys.executable, "-m", "pytest", "-p", "timeout", "-v", "--color=no", "--tb=short", "--durations=12"]
 _ENVIRONMENT = {"CI": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # or pytest would compile all of Hypothesis anew
-_FILES = ["tests/lab/guest", "tests/capture", "tests/daemon/test_doctor.py", "tests/daemon/test_endings.py"]
+_ALSO_ON_THE_HOST = ("capture/test_accuracy", "capture/test_lifecycle", "daemon/test_doctor", "daemon/test_endings")
+_FILES = ["tests/lab/guest", *(f"tests/{name}.py" for name in _ALSO_ON_THE_HOST)]
 # On 6.1 the strategy `auto` is the fallback, so the cases that force it would only repeat the others.
 _SUITES = {
     "6.1": [*_FILES, "-m", "(guest_only or guest) and not one_kernel", "-k", "not fallback"],
