@@ -83,6 +83,8 @@ def test_each_alert_fires_when_it_should_and_not_before(tmp_path):
 def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named):
     daemon = serve("--pid", (target := named("forever", 9000)).pid)
     daemon.wait_for_capture(target.pid)
+    for name in ("process_page_faults", "process_context_switches", "workload_page_faults", "process_samples"):
+        assert daemon.value(f"hrrd_{name}_total") is not None, name
     served = set(re.findall(r"^# TYPE (\w+)", daemon.get(), re.MULTILINE))
     listed = set(re.findall(r"`(hrrd_\w+)`", (ROOT / "docs/metrics.md").read_text()))
     assert served | {"hrrd_archive_size_bytes"} == {name for name in listed if not name.startswith("hrrd_gpu_")}

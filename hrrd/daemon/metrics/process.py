@@ -13,7 +13,7 @@ from hrrd.records import CPU_TIME
 # For each total: the metric's name after its prefix, the factor to its unit, and what it is.
 _SHARED = {
     CPU_TIME: ("cpu_seconds", 1e-9, "CPU time"),
-    "series-faults": ("page_faults", 1, "Page faults"),
+    "page-faults": ("page_faults", 1, "Page faults"),
     "context-switches": ("context_switches", 1, "Context switches"),
 }
 _OF_PROCESSES = _SHARED | {
