@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal, TypedDict
 
 import numpy as np
 
@@ -17,10 +17,65 @@ from hrrd.errors import ArchiveError
 SIGNIFICANT = 3  # standard deviations
 
 
+class SideResult(TypedDict):
+    """What one side of a comparison is, and its whole value."""
+
+    processes: int
+    elapsed_ns: int
+    samples: int
+    total: int
+    selection: str
+
+
+class FunctionValues(TypedDict):
+    """One function on one side."""
+
+    self: float
+    total: float
+    self_samples: int
+
+
+class FunctionChange(TypedDict):
+    """One function on both sides. `change` is in its own value, as a share of all of A."""
+
+    name: str
+    module: str
+    a: FunctionValues
+    b: FunctionValues
+    change: float
+    significant: bool
+
+
+class Regression(TypedDict):
+    """A function, or `[total]`, that has grown by too much."""
+
+    name: str
+    change: float
+
+
+class _Comparison(TypedDict):
+    weight: str
+    unit: Literal["ns", "count"]
+    per: Literal["run", "second"]
+    estimated: bool
+    a: SideResult
+    b: SideResult
+    change: float
+    significant: bool
+    functions: list[FunctionChange]
+
+
+class Comparison(_Comparison, total=False):
+    """The result of `hrrd diff`. It has `regressions` if a limit was given."""
+
+    regressions: list[Regression]
+
+
 @dataclass
 class Side:
-    """`counted` is the exact total of the weight, where a counter has it."""
+    """One side of a comparison, added up by function. `counted` is the weight's exact total, where a counter has it."""
 
+    description: str
     weight: str
     processes: int
     elapsed_ns: int
@@ -41,12 +96,13 @@ class Side:
     def total(self) -> int:
         return self.sampled if self.counted is None else self.counted
 
-    def as_json(self) -> dict[str, Any]:
+    def result(self) -> SideResult:
         return {
             "processes": self.processes,
             "elapsed_ns": self.elapsed_ns,
             "samples": self.samples,
             "total": self.total,
+            "selection": self.description,
         }
 
 
@@ -59,9 +115,10 @@ def _elapsed_ns(spans: list[tuple[int, int]]) -> int:
     return elapsed_ns
 
 
-def measure(query: Query, weight: str | None) -> Side:
+def measure(query: Query, description: str, weight: str | None) -> Side:
     """With no `weight`, the event that triggered the first samples."""
-    side, table = Side(weight or "", len(query.entries), _elapsed_ns(query.spans())), FunctionTable(query.names())
+    side = Side(description, weight or "", len(query.entries), _elapsed_ns(query.spans()))
+    table = FunctionTable(query.names())
     known: dict[str, None] = {}
     counted: Counter[str] = Counter()
     for segment in query.segments():
@@ -80,47 +137,76 @@ def measure(query: Query, weight: str | None) -> Side:
                 else:
                     table.add(segment.definitions, rows.stack, columns)
     if not known or not side.elapsed_ns:
-        raise ArchiveError(f"there are no samples to compare in the chosen part of {query.root.path}")
+        raise ArchiveError(f"there are no samples to compare in the chosen part of {query.selected.where}")
     if side.weight not in known:
         raise unknown_weight(side.weight or SAMPLES, known)
     side.rows, side.counted = list(table.rows()), counted.get(side.weight)
     return side
 
 
-def compare(a: Side, b: Side, *, per_run: bool) -> dict[str, Any]:
+def compare(a: Side, b: Side, *, per_run: bool) -> Comparison:
     """Values are per second of elapsed time or, with `per_run`, totals. Each `change` is a share of all of A."""
-    scales = [1.0 if per_run else SECOND_NS / side.elapsed_ns for side in (a, b)]
-    builds = [{row.callee.build_id for row in side.rows} for side in (a, b)]
-    same_builds = (builds[0] & builds[1]) - {None}
-    functions: dict[str, dict[str, Any]] = defaultdict(lambda: {"a": Counter(), "b": Counter()})
-    for key, side, scale in zip("ab", (a, b), scales, strict=True):
-        for row in side.rows:
-            function = functions[name := _common_name(row.callee, same_builds)]
-            function |= {"name": name, "module": row.callee.module}
-            function[key].update(self=row.own["value"] * scale, self_samples=row.own["samples"])
-            # Functions that share a name may call one another, so their totals cannot be added.
-            function[key]["total"] = max(function[key]["total"], function[key]["self"], row.total["value"] * scale)
-    whole = a.total * scales[0] or 1
+    scale_a, scale_b = (1.0 if per_run else SECOND_NS / side.elapsed_ns for side in (a, b))
+    same_builds = ({row.callee.build_id for row in a.rows} & {row.callee.build_id for row in b.rows}) - {None}
+    values_a, values_b = _by_name(a, scale_a, same_builds), _by_name(b, scale_b, same_builds)
+    modules = {_common_name(row.callee, same_builds): row.callee.module for row in (*a.rows, *b.rows)}
+    whole = a.total * scale_a or 1
     # Counts of samples are taken as Poisson. If nothing changed, a value's variance is that value times `worth`.
-    worth = sum(side.sampled * scale / side.samples for side, scale in zip((a, b), scales, strict=True))
-    for function in functions.values():
-        before, after = (function[key]["self"] for key in "ab")
-        noise = 0 if a.is_exact and b.is_exact else math.sqrt(abs(before + after) / 2 * abs(worth))
-        function |= {key: {n: function[key][n] for n in ("self", "total", "self_samples")} for key in "ab"}
-        function |= {"change": (after - before) / whole, "significant": abs(after - before) > SIGNIFICANT * noise}
-    before, after = a.total * scales[0], b.total * scales[1]
+    worth = a.sampled * scale_a / a.samples + b.sampled * scale_b / b.samples
+
+    def is_significant(before: float, after: float, *, is_exact: bool) -> bool:
+        noise = 0 if is_exact else math.sqrt(abs((before + after) / 2 * worth))
+        return abs(after - before) > SIGNIFICANT * noise
+
+    functions: list[FunctionChange] = [
+        {
+            "name": name,
+            "module": module,
+            "a": values_a[name],
+            "b": values_b[name],
+            "change": (values_b[name]["self"] - values_a[name]["self"]) / whole,
+            "significant": is_significant(
+                values_a[name]["self"], values_b[name]["self"], is_exact=a.is_exact and b.is_exact
+            ),
+        }
+        for name, module in modules.items()
+    ]
+    before, after = a.total * scale_a, b.total * scale_b
     is_counted = a.counted is not None and b.counted is not None
     return {
         "weight": a.weight,
         "unit": "ns" if is_time(a.weight) else "count",
         "per": "run" if per_run else "second",
         "estimated": a.is_estimate or b.is_estimate,
-        "a": a.as_json(),
-        "b": b.as_json(),
+        "a": a.result(),
+        "b": b.result(),
         "change": (after - before) / whole,
-        "significant": is_counted or abs(after - before) > SIGNIFICANT * math.sqrt(abs((before + after) / 2 * worth)),
-        "functions": sorted(functions.values(), key=lambda function: (-abs(function["change"]), function["name"])),
+        "significant": is_counted or is_significant(before, after, is_exact=False),
+        "functions": sorted(functions, key=lambda function: (-abs(function["change"]), function["name"])),
     }
+
+
+def find_regressions(comparison: Comparison, above_percent: float) -> list[Regression]:
+    """The whole, and each function, if it has grown by more than this share of A and beyond noise."""
+    changes = [("[total]", comparison["change"], comparison["significant"])]
+    changes += [(row["name"], row["change"], row["significant"]) for row in comparison["functions"]]
+    return [
+        Regression(name=name, change=change)
+        for name, change, is_significant in changes
+        if is_significant and 100 * change > above_percent
+    ]
+
+
+def _by_name(side: Side, scale: float, same_builds: set[str | None]) -> dict[str, FunctionValues]:
+    """A name that the side lacks has zeros."""
+    functions: dict[str, FunctionValues] = defaultdict(lambda: {"self": 0, "total": 0, "self_samples": 0})
+    for row in side.rows:
+        values = functions[_common_name(row.callee, same_builds)]
+        values["self"] += row.own["value"] * scale
+        values["self_samples"] += row.own["samples"]
+        # Functions that share a name may call one another, so their totals cannot be added.
+        values["total"] = max(values["total"], values["self"], row.total["value"] * scale)
+    return functions
 
 
 def _common_name(callee: Callee, same_builds: set[str | None]) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hrrd.analysis.names import Callee, Names, SourceLine
 from hrrd.analysis.query import SAMPLES
+from hrrd.analysis.results import FunctionResult, HotLine
 from hrrd.analysis.tree import CallTree, sum_by
 from hrrd.archive.format.segment import Definitions, Ints
 
@@ -97,20 +98,19 @@ class FunctionTable:
                 lines.most_common(_LINES_SHOWN) if lines else [],
             )
 
-    def as_json(self, left_out: Collection[str] = ()) -> list[dict[str, Any]]:
+    def results(self, left_out: Collection[str] = ()) -> list[FunctionResult]:
         counters = [name for name in self._sums if name != SAMPLES and name not in left_out]
-        functions: list[dict[str, Any]] = []
+        functions = []
         for callee, own, total, _, lines in self.rows():
-            functions.append(
-                {
-                    "name": callee.name,
-                    "module": callee.module,
-                    "self_samples": own[SAMPLES],
-                    "total_samples": total[SAMPLES],
-                    "counters": {counter: own[counter] for counter in counters},
-                    "total_counters": {counter: total[counter] for counter in counters},
-                }
-            )
+            function: FunctionResult = {
+                "name": callee.name,
+                "module": callee.module,
+                "self_samples": own[SAMPLES],
+                "total_samples": total[SAMPLES],
+                "counters": {counter: own[counter] for counter in counters},
+                "total_counters": {counter: total[counter] for counter in counters},
+            }
             if lines:
-                functions[-1]["lines"] = [source._asdict() | {"self_samples": count} for source, count in lines]
+                function["lines"] = [HotLine(file=file, line=line, self_samples=n) for (file, line), n in lines]
+            functions.append(function)
         return sorted(functions, key=lambda f: (-f["self_samples"], -f["total_samples"], f["name"]))

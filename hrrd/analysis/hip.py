@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from hrrd.analysis.demangle import demangle
+from hrrd.analysis.results import HipResult
 from hrrd.archive.format.hip_calls import HipCall
 
 MAX_KERNELS = 10_000
 _MAX_NAME_LENGTH = 4096
 
 
-def summarise_calls(calls: Iterable[HipCall]) -> dict[str, Any]:
+def summarise_calls(calls: Iterable[HipCall]) -> HipResult:
     launches: Counter[str] = Counter()
     by_kind: dict[str, Counter[str]] = {"copy": Counter(), "synchronisation": Counter(), "other": Counter()}
     copied: Counter[str] = Counter()

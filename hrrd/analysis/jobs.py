@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from hrrd.analysis.selection import RUN_LABEL
 from hrrd.archive.read.listing import Entry, children_of
 from hrrd.records import ProcessInfo
 
-_JOB_LABELS = ("run", "slurm_job", "pod_uid")
+_JOB_LABELS = (RUN_LABEL, "slurm_job", "pod_uid")
 
 
 @dataclass(eq=False)

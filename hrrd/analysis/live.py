@@ -9,10 +9,12 @@ from collections import Counter
 
 from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, stacks_of
+from hrrd.analysis.selection import Selected
 from hrrd.archive.format import layout
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.listing import find_entries, open_root
 from hrrd.errors import ArchiveError
+from hrrd.records import ROLLUP_TID
 
 RECENT_S = 10
 _FRESH_S = 3
@@ -47,10 +49,10 @@ class HottestFunctions:
             entry = next(iter(find_entries(root, [])), None)
             if not entry or not entry.is_being_written or not entry.summary or entry.summary.process.comm != comm:
                 return None  # an archive of another daemon, or of an earlier owner of the pid
-            query = Query(root, [entry], Window(entry.summary.last_ns - RECENT_S * SECOND_NS))
+            query = Query(Selected([root], [entry], Window(entry.summary.last_ns - RECENT_S * SECOND_NS), total=1))
             table = FunctionTable(query.names())
             for segment in query.segments():
-                own = [number for number, thread in segment.definitions.threads.items() if thread.tid]
+                own = [number for number, thread in segment.definitions.threads.items() if thread.tid != ROLLUP_TID]
                 for rows in stacks_of(of_threads(segment, own)):
                     if rows.kind != OFF_CPU:
                         table.add(segment.definitions, rows.stack, {rows.kind: next(iter(rows.weights.values()))})

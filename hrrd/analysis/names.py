@@ -83,6 +83,12 @@ def abbreviate(name: str) -> str:
     return f"lambda of {holder[1]} in {short}" if holder else short
 
 
+def shorten(name: str, width: int = 60) -> str:
+    """A name that fits a width: whole, abbreviated, or cut."""
+    name = name if len(name) <= width else abbreviate(name)
+    return name if len(name) <= width else name[: width - 3] + "..."
+
+
 def _without_lists(name: str) -> str:
     parts, depth, start = [], 0, 0
     for match in _OPERATOR_OR_BRACKET.finditer(name, 1):

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.names import Names
-from hrrd.analysis.query import CPU_TIME, SAMPLES, sample_times, sample_weights
+from hrrd.analysis.query import SAMPLES, sample_times, sample_weights
+from hrrd.analysis.results import ProfileResult, ThreadResult, WaiterResult
 from hrrd.analysis.tree import sum_by
 from hrrd.archive.format.segment import Ints, Segment
-from hrrd.records import CounterInfo, StackEnd
+from hrrd.records import CPU_TIME, UNKNOWN_TID, CounterInfo, StackEnd
 
 MAX_THREADS = 50_000
-_WAITS = ("slept_ns", "preempted_ns")
 
 
 @dataclass(slots=True)
@@ -87,16 +86,16 @@ class Profile:
         rows = []
         for thread in map(segment.definitions.thread, unique.tolist()):
             has_room = thread.tid in self._threads or len(self._threads) < MAX_THREADS
-            tid, name = (thread.tid, thread.name) if has_room else (-1, "[other threads]")
+            tid, name = (thread.tid, thread.name) if has_room else (UNKNOWN_TID, "[other threads]")
             if tid not in self._threads:
                 self._threads[tid] = _ThreadRow(name)
             rows.append(self._threads[tid])
             rows[-1].comm = name
         return rows, positions
 
-    def as_json(self) -> dict[str, Any]:
+    def result(self) -> ProfileResult:
         never_ran = {name for name, info in self._counters.items() if info.multiplexable and not self._running_ns}
-        threads = self._threads_json(never_ran)
+        threads = self._thread_results(never_ran)
         samples = sum(thread["samples"] for thread in threads)
         # Samples without any count are of a capture that did not count; no rows at all are of an idle process.
         was_counted = not samples or any(thread["counters"] for thread in threads)
@@ -104,7 +103,7 @@ class Profile:
         for thread in threads:
             totals.update(thread["counters"])
         share = round(min(1, self._running_ns / self._enabled_ns), 4) if self._enabled_ns else 1.0
-        result = {
+        result: ProfileResult = {
             "samples": samples,
             "counters": dict(totals),
             "absent_counters": dict.fromkeys(never_ran, "it never ran on the PMU") if self._enabled_ns else {},
@@ -114,7 +113,7 @@ class Profile:
             },
             "estimated_function_counters": [name for name in self._counters if name in self._estimated - never_ran],
             "threads": threads,
-            "functions": self._functions.as_json(never_ran),
+            "functions": self._functions.results(never_ran),
             "stack_ends": {end.name.lower(): int(self._ends[end]) for end in StackEnd},
             "unnamed_modules": self._names.unnamed,
             "python_frames_missing": self._names.has_interpreter and not self._names.has_python,
@@ -122,36 +121,43 @@ class Profile:
         if self._sampled_ns is not None and CPU_TIME in totals:
             result["unsampled_ns"] = max(0, totals[CPU_TIME] - self._sampled_ns)
         if self._python.columns:
-            result["python_functions"] = self._python.as_json()
+            result["python_functions"] = self._python.results()
         if self._waiters.columns:
-            result["off_cpu"] = {name: sum(thread[name] for thread in threads) for name in _WAITS} | {
-                "functions": self._waiters_json()
+            result["off_cpu"] = {
+                "slept_ns": sum(thread["slept_ns"] for thread in threads),
+                "preempted_ns": sum(thread["preempted_ns"] for thread in threads),
+                "functions": self._waiter_results(),
             }
         return result
 
-    def _threads_json(self, left_out: set[str]) -> list[dict[str, Any]]:
-        threads: list[dict[str, Any]] = [
-            {
-                "tid": tid,
-                "comm": row.comm,
-                "samples": row.samples,
-                "counters": {name: value for name, value in row.counters.items() if name not in left_out},
-                **{name: row.waits[name] for name in self._waiters.columns},
-            }
-            for tid, row in self._threads.items()
-        ]
+    def _thread_results(self, left_out: set[str]) -> list[ThreadResult]:
+        threads = []
+        for tid, row in self._threads.items():
+            counters = {name: value for name, value in row.counters.items() if name not in left_out}
+            thread = ThreadResult(tid=tid, comm=row.comm, samples=row.samples, counters=counters)
+            if self._waiters.columns:
+                thread |= {"slept_ns": row.waits["slept_ns"], "preempted_ns": row.waits["preempted_ns"]}
+            threads.append(thread)
         return sorted(threads, key=lambda t: (-t["counters"].get(CPU_TIME, 0), -t["samples"], t["tid"]))
 
-    def _waiters_json(self) -> list[dict[str, Any]]:
+    def _waiter_results(self) -> list[WaiterResult]:
         column = self._time_column
         running = {row.callee: (row.own.get(column), row.total.get(column)) for row in self._functions.rows()}
-        functions: list[dict[str, Any]] = []
-        for callee, own, total, call, _ in self._waiters.rows():
-            row = {"name": callee.name, "module": callee.module, "call": call, **own}
-            row |= {f"total_{name}": value for name, value in total.items()}
-            if self._sampled_ns is not None:
-                row["on_cpu_ns"], row["total_on_cpu_ns"] = running.get(callee, (0, 0))
-            functions.append(row)
-        return sorted(
-            functions, key=lambda f: (-sum(f[n] for n in _WAITS), -sum(f[f"total_{n}"] for n in _WAITS), f["name"])
+        rows = sorted(
+            self._waiters.rows(), key=lambda row: (-sum(row.own.values()), -sum(row.total.values()), row.callee.name)
         )
+        waiters = []
+        for callee, own, total, call, _ in rows:
+            waiter: WaiterResult = {
+                "name": callee.name,
+                "module": callee.module,
+                "call": call,
+                "slept_ns": own["slept_ns"],
+                "preempted_ns": own["preempted_ns"],
+                "total_slept_ns": total["slept_ns"],
+                "total_preempted_ns": total["preempted_ns"],
+            }
+            if self._sampled_ns is not None:
+                waiter["on_cpu_ns"], waiter["total_on_cpu_ns"] = running.get(callee, (0, 0))
+            waiters.append(waiter)
+        return waiters

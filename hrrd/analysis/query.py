@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hrrd.analysis.names import Names, Resolver
-from hrrd.archive.files.folder import Tree
+from hrrd.analysis.results import ROLLUP_PID
+from hrrd.analysis.selection import Selected
 from hrrd.archive.format.segment import Ints, Segment
-from hrrd.archive.format.window import ALL_TIME, Window
+from hrrd.archive.format.window import Window
 from hrrd.archive.read.listing import Entry
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import UsageError
-from hrrd.records import Thread
+from hrrd.records import CPU_TIME, ROLLUP_TID, Thread
 
 SECOND_NS = 10**9
-CPU_TIME = "task-clock"
 CLOCKS = (CPU_TIME, "cpu-clock")
 # What stacks can be weighed by, besides the counters.
 SAMPLES, OFF_CPU, PYTHON = "samples", "off-cpu", "python"
@@ -89,17 +89,29 @@ def wall_span(entry: Entry, window: Window) -> tuple[int, int] | None:
 
 @dataclass(frozen=True)
 class Query:
-    """`on_progress` is told how much of the entries has been read, from 0 to 1, and `on_problem` of damage."""
+    """Reads the selected processes' data, for the chosen threads and with the chosen way of naming frames.
 
-    root: Tree
-    entries: list[Entry]
-    window: Window = ALL_TIME
+    `on_progress` is told how much of it has been read, from 0 to 1, and `on_problem` of damage.
+    """
+
+    selected: Selected
     tids: Collection[int] = ()
     thread_name: re.Pattern[str] | None = None
     all_frames: bool = False
     resolver: Resolver | None = None
     on_progress: Callable[[float], None] = lambda _: None
     on_problem: Callable[[str], None] = lambda _: None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.selected.entries
+
+    @property
+    def window(self) -> Window:
+        return self.selected.window
+
+    def narrowed(self, entries: list[Entry], window: Window | None = None) -> Query:
+        return replace(self, selected=replace(self.selected, entries=entries, window=window or self.window))
 
     @property
     def chooses_threads(self) -> bool:
@@ -111,8 +123,8 @@ class Query:
     def read(self) -> Iterator[tuple[ProcessReader, Iterator[Segment]]]:
         """Each process, with its segments. One segment is in memory at a time."""
         for position, entry in enumerate(self.entries):
-            source = ProcessReader(self.root, entry)
-            yield source, self._segments(source, position)
+            reader = ProcessReader(entry)
+            yield reader, self._segments(reader, position)
 
     def segments(self) -> Iterator[Segment]:
         for _, segments in self.read():
@@ -121,14 +133,14 @@ class Query:
     def spans(self) -> list[tuple[int, int]]:
         return [span for entry in self.entries if (span := wall_span(entry, self.window))]
 
-    def _segments(self, source: ProcessReader, position: int) -> Iterator[Segment]:
-        start_ns, end_ns = wall_span(source.entry, self.window) or (0, 0)
-        for segment in source.segments(self.window):
+    def _segments(self, reader: ProcessReader, position: int) -> Iterator[Segment]:
+        start_ns, end_ns = wall_span(reader.entry, self.window) or (0, 0)
+        for segment in reader.segments(self.window):
             yield self._of_chosen_threads(segment) if self.chooses_threads else segment
             reached_ns = int(segment.counts.time_ns.max(initial=0)) + segment.head.wall_offset_ns
             within = min(1, max(0, reached_ns - start_ns) / max(1, end_ns - start_ns))
             self.on_progress((position + within) / len(self.entries))
-        for problem in source.problems:
+        for problem in reader.problems:
             self.on_problem(problem)
 
     def _of_chosen_threads(self, segment: Segment) -> Segment:
@@ -160,7 +172,7 @@ def of_threads(segment: Segment, numbers: Collection[int], *, invert: bool = Fal
 
 def owner_names(segment: Segment, threads: Ints) -> Iterator[tuple[str, Ints]]:
     """Rows by the name of their process, which for a roll-up of short-lived children is not the segment's."""
-    rollups = [number for number, thread in segment.definitions.threads.items() if thread.tid == 0]
+    rollups = [number for number, thread in segment.definitions.threads.items() if thread.tid == ROLLUP_TID]
     for number, rows in grouped(np.where(np.isin(threads, rollups), threads, -1)):
         yield segment.head.process.comm if number < 0 else segment.definitions.thread(number).name, rows
 
@@ -173,6 +185,6 @@ def grouped(keys: Ints) -> Iterator[tuple[int, Ints]]:
 
 
 def owner_of(segment: Segment, number: int) -> tuple[int, str, Thread]:
-    """A thread, with its process's pid and name. As in the report, a roll-up has pid 0."""
+    """A thread, with its process's pid and name. As in the report, a roll-up has ROLLUP_PID."""
     thread, process = segment.definitions.thread(number), segment.head.process
-    return (0, thread.name, thread) if thread.tid == 0 else (process.id.pid, process.comm, thread)
+    return (ROLLUP_PID, thread.name, thread) if thread.tid == ROLLUP_TID else (process.id.pid, process.comm, thread)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
+from hrrd.analysis.results import SeriesResult
 from hrrd.archive.read.arrays import Readings
 from hrrd.records import Series
 
@@ -34,14 +34,13 @@ class ReadingTable:
                 row.weighted += float(readings.value.astype(float) @ readings.span_ns.astype(float))
                 row.peak, row.last = max(row.peak, int(readings.value.max())), int(readings.value[-1])
 
-    def as_json(self) -> list[dict[str, Any]]:
-        """A counter has a `total`, and a time its `share` too. A gauge has `mean`, `peak` and `last`."""
+    def results(self) -> list[SeriesResult]:
         return [_describe(series, self._rows[series]) for series in sorted(self._rows)]
 
 
-def _describe(series: Series, row: _SeriesSums) -> dict[str, Any]:
+def _describe(series: Series, row: _SeriesSums) -> SeriesResult:
     labels = dict(series.labels)
-    result = {"name": series.name, "labels": labels, "unit": series.unit, "covered_ns": row.covered_ns}
+    result = SeriesResult(name=series.name, labels=labels, unit=series.unit, covered_ns=row.covered_ns)
     if series.kind == "gauge":
         mean = row.weighted / row.covered_ns if row.covered_ns else row.last
         return result | {"mean": mean, "peak": row.peak, "last": row.last}

@@ -1,111 +1,164 @@
-"""The report on one process, as the JSON that docs/report.md describes."""
+"""Makes the report on each process."""
 
 from __future__ import annotations
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from hrrd.analysis.curves import Steps
 from hrrd.analysis.hip import summarise_calls
 from hrrd.analysis.history import History, last_minutes
 from hrrd.analysis.profile import Profile
-from hrrd.analysis.query import SECOND_NS, Query, of_threads
+from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, unknown_weight
 from hrrd.analysis.readings import ReadingTable
+from hrrd.analysis.results import ROLLUP_PID, CaptureResult, End, GapResult, Identity, ProcessReport, SourceResult
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.arrays import join_readings
 from hrrd.archive.read.process_reader import ProcessReader
-from hrrd.records import SHORT_THREADS, CaptureInfo, Note
+from hrrd.errors import ArchiveError
+from hrrd.records import ROLLUP_TID, SHORT_THREADS, CaptureInfo, Note, SourceStatus
 
-SCHEMA_VERSION = 1
 MAX_GAPS = 1000
 MAX_ROLLUPS = 500
 _MAX_SOURCES = 100
 _MAX_CAPTURES = 20
 _TIMELINE_STEPS = 60
+_FEWEST_STEPS_FOR_LAST_MINUTES = 4
+_OTHER_ROLLUPS = "[other]"
 
 
-def report(query: Query) -> Iterator[dict[str, Any]]:
-    """Each process, and after it one entry with pid 0 for each roll-up of its short-lived children."""
-    for source, segments in query.read():
-        yield from _report_process(query, source, segments)
+def report(query: Query) -> Iterator[ProcessReport]:
+    """Each process, and after it one entry for each roll-up of its short-lived children."""
+    for reader, segments in query.read():
+        yield from _report_process(query, reader, segments)
 
 
-def _report_process(query: Query, source: ProcessReader, segments: Iterator[Segment]) -> Iterator[dict[str, Any]]:
-    identity = _identity(source, query.window)
-    start_ns, end_ns = identity.get("start_ns", 0), identity.get("end_ns", 0)
-    steps = Steps(start_ns, end_ns, SECOND_NS // 4, _TIMELINE_STEPS)
-    story, readings, history = _HeadsAndNotes(), ReadingTable(), History(steps)
-    profiles: dict[str | None, Profile] = defaultdict(lambda: Profile(query.names()))
+def checked_report(query: Query, weight: str | None) -> Iterator[ProcessReport]:
+    """The same, but it ends with an error if no thread matched, or no process has that weight."""
+    known: dict[str, None] = {}
+    is_empty = True
+    for process in report(query):
+        if process["functions"]:
+            known |= dict.fromkeys([*process["functions"][0]["counters"], SAMPLES])
+        known |= {name: None for name, key in ((OFF_CPU, "off_cpu"), (PYTHON, "python_functions")) if key in process}
+        is_empty = False
+        yield process
+    if is_empty and query.chooses_threads:
+        raise ArchiveError("no thread of the chosen processes matches; hrrd report lists them")
+    if weight and weight not in known:
+        raise unknown_weight(weight, known)
+
+
+def _report_process(query: Query, reader: ProcessReader, segments: Iterable[Segment]) -> Iterator[ProcessReport]:
+    identity = _identity(reader, query.window)
+    steps = Steps(identity.get("start_ns", 0), identity.get("end_ns", 0), SECOND_NS // 4, _TIMELINE_STEPS)
+    notes, readings, history = _HeadsAndNotes(), ReadingTable(), History(steps)
+    own = Profile(query.names())
+    rollups: dict[str, Profile] = defaultdict(lambda: Profile(query.names()))
     for segment in segments:
-        story.add(segment)
+        notes.add(segment)
         readings.add(by_series := join_readings([segment]))
-        for owner, part in _by_owner(segment):
-            profiles[owner if owner in profiles or len(profiles) < MAX_ROLLUPS else "[other]"].add(part)
-            if owner is None and steps.count > 1:
-                history.add(part, by_series)
-    common = identity | story.capture_json()
-    process = common | profiles[None].as_json() | story.as_json()
-    series = readings.as_json()
-    process["gpu"] = [row for row in series if row["name"].startswith("gpu_")]
-    process["resources"] = [row for row in series if not row["name"].startswith("gpu_")]
-    process["absent_counters"] |= story.capture.absent_counters if story.capture else {}
-    if (summary := source.entry.summary) and not source.entry.is_being_written:
-        process["end"] = summary.end or (process["end"] if end_ns == summary.last_ns else None)
-        process["last_seen_ns"] = summary.last_ns
-        if end_ns == summary.last_ns and steps.count >= 4 and (query.window.since or not _ended_well(process["end"])):
-            process["last_minutes"] = last_minutes(query, source.entry, start_ns, end_ns)
+        own_rows, by_rollup = _split_rollups(segment)
+        own.add(own_rows)
+        if steps.count > 1:
+            history.add(own_rows, by_series)
+        for name, rows in by_rollup:
+            rollups[name if name in rollups or len(rollups) < MAX_ROLLUPS else _OTHER_ROLLUPS].add(rows)
+    if notes.captures:
+        identity |= {"capture": notes.captures[-1], "earlier_captures": notes.captures[:-1]}
+    series = readings.results()
+    process = _entry(identity, own, reader)
+    process |= {
+        "lost": notes.lost,
+        "gaps": notes.gaps,
+        "sources": list(notes.sources.values()),
+        "end": notes.end,
+        "gpu": [row for row in series if row["name"].startswith("gpu_")],
+        "resources": [row for row in series if not row["name"].startswith("gpu_")],
+    }
+    process["absent_counters"] |= notes.absent_counters
+    _add_end(process, query, reader, steps)
     if steps.count > 1:
-        process["timeline"] = history.as_json()
-    if verdicts := source.verdicts():
-        process["iket"] = verdicts
-    with source.hrr_file() as file:
-        if file and file.version:
-            process["hip"] = summarise_calls(file.calls(*source.bounds(query.window)))
-    hrr_alone_complete = source.entry.route is None and bool(file and file.closed)
-    state = {"complete": source.complete or hrr_alone_complete, "problems": source.problems}
-    if not process["threads"] and any(status["source"] == SHORT_THREADS for status in process["sources"]):
+        process["timeline"] = history.timeline()
+    _add_attachments(process, reader, query.window)
+    if not process["threads"] and SHORT_THREADS in notes.sources:
         process["counters"] = {}  # unknown, which is not zero
         process.pop("unsampled_ns", None)
     if process["threads"] or not query.chooses_threads:
-        yield process | state
-    common.pop("command_line", None)
-    for name, profile in profiles.items():
-        if name is not None and (rollup := profile.as_json())["threads"]:
-            whose = {"pid": 0, "parent_pid": source.entry.pid, "comm": name, "rolled_up": story.rolled_up[name]}
-            empty = {"lost": 0, "threads": [], "gaps": [], "sources": [], "gpu": [], "resources": []}
-            yield common | rollup | whose | state | empty
+        yield process
+    for name, profile in rollups.items():
+        if (rollup := _entry(identity, profile, reader))["threads"]:
+            rollup |= {"pid": ROLLUP_PID, "parent_pid": reader.entry.pid, "comm": name, "threads": []}
+            rollup["rolled_up"] = notes.rolled_up[name]
+            rollup.pop("command_line", None)
+            yield rollup
 
 
-def _ended_well(end: dict[str, Any] | None) -> bool:
-    return (
-        end is not None
-        and end["reason"] != "interrupted"
-        and not any(map(end.get, ("exit_code", "signal", "oom_kill")))
-    )
+def _entry(identity: Identity, profile: Profile, reader: ProcessReader) -> ProcessReport:
+    return {
+        **identity,
+        **profile.result(),  # type: ignore[typeddict-item]  # mypy wants even the optional keys in one of these
+        "lost": 0,
+        "gaps": [],
+        "sources": [],
+        "gpu": [],
+        "resources": [],
+        "complete": reader.complete,
+        "problems": reader.problems,
+    }
 
 
-def _by_owner(segment: Segment) -> Iterator[tuple[str | None, Segment]]:
-    """The process's own rows under None, and each roll-up's under its name."""
-    rollups: dict[str, list[int]] = defaultdict(list)
+def _add_end(process: ProcessReport, query: Query, reader: ProcessReader, steps: Steps) -> None:
+    """How it ended, even if that lies beyond the window. If it ended badly within it, also its last minutes."""
+    if (summary := reader.entry.summary) is None or reader.entry.is_being_written:
+        return
+    reaches_the_end = process["end_ns"] == summary.last_ns
+    process["end"] = summary.end or (process["end"] if reaches_the_end else None)
+    process["last_seen_ns"] = summary.last_ns
+    is_of_interest = query.window.since or not _ended_well(process["end"])
+    if reaches_the_end and is_of_interest and steps.count >= _FEWEST_STEPS_FOR_LAST_MINUTES:
+        process["last_minutes"] = last_minutes(query, reader.entry, process["start_ns"], process["end_ns"])
+
+
+def _add_attachments(process: ProcessReport, reader: ProcessReader, window: Window) -> None:
+    if results := reader.iket_results():
+        process["iket"] = results
+    with reader.hrr_file() as file:
+        if file and file.version:
+            process["hip"] = summarise_calls(file.calls(*reader.bounds(window)))
+    is_hrrs_alone = reader.entry.route is None
+    process["complete"] = reader.complete or (is_hrrs_alone and file is not None and file.closed)
+
+
+def _ended_well(end: End | None) -> bool:
+    if end is None or end["reason"] == "interrupted":
+        return False
+    return not any(map(end.get, ("exit_code", "signal", "oom_kill")))
+
+
+def _split_rollups(segment: Segment) -> tuple[Segment, Iterable[tuple[str, Segment]]]:
+    """The process's own rows, and each roll-up's with its name."""
+    by_name: dict[str, list[int]] = defaultdict(list)
     for number, thread in segment.definitions.threads.items():
-        if thread.tid == 0:
-            rollups[thread.name if thread.name in rollups or len(rollups) < MAX_ROLLUPS else "[other]"].append(number)
-    others = [number for numbers in rollups.values() for number in numbers]
-    yield None, of_threads(segment, others, invert=True) if others else segment
-    rest = of_threads(segment, others) if others else segment
-    for name, numbers in rollups.items():
-        yield name, of_threads(rest, numbers)
+        if thread.tid == ROLLUP_TID:
+            has_room = thread.name in by_name or len(by_name) < MAX_ROLLUPS
+            by_name[thread.name if has_room else _OTHER_ROLLUPS].append(number)
+    if not by_name:
+        return segment, ()
+    rolled_up = [number for numbers in by_name.values() for number in numbers]
+    theirs = of_threads(segment, rolled_up)
+    parts = ((name, of_threads(theirs, numbers)) for name, numbers in by_name.items())
+    return of_threads(segment, rolled_up, invert=True), parts
 
 
-def _identity(source: ProcessReader, window: Window) -> dict[str, Any]:
-    result: dict[str, Any] = {"pid": source.entry.pid, "comm": "[unknown]", "running": source.entry.is_being_written}
-    if summary := source.entry.summary:
+def _identity(reader: ProcessReader, window: Window) -> Identity:
+    identity: Identity = {"pid": reader.entry.pid, "comm": "[unknown]", "running": reader.entry.is_being_written}
+    if summary := reader.entry.summary:
         process = summary.process
-        since_ns, until_ns = source.bounds(window)
-        result |= {
+        since_ns, until_ns = reader.bounds(window)
+        identity |= {
             "comm": process.comm,
             "parent_pid": process.parent_pid,
             "host": process.host,
@@ -115,60 +168,57 @@ def _identity(source: ProcessReader, window: Window) -> dict[str, Any]:
             "end_ns": min(summary.last_ns, until_ns),
             "wall_offset_ns": summary.wall_offset_ns,
         }
-        if process.command_line and (blob := source.blob(process.command_line)):
-            result["command_line"] = shlex.join(blob.decode("utf-8", "backslashreplace").rstrip("\0").split("\0"))
-    return result
+        if process.command_line and (blob := reader.blob(process.command_line)):
+            identity["command_line"] = shlex.join(blob.decode("utf-8", "backslashreplace").rstrip("\0").split("\0"))
+    return identity
 
 
 class _HeadsAndNotes:
-    """What the heads and the notes tell."""
+    """Gathers what a process's heads and notes tell: how it was measured, what is missing, and how it ended."""
 
     def __init__(self) -> None:
-        self.capture: CaptureInfo | None = None
+        self.captures: list[CaptureResult] = []
+        self.absent_counters: dict[str, str] = {}
         self.rolled_up: Counter[str] = Counter()
-        self._captures: list[dict[str, Any]] = []
-        self._lost = 0
-        self._gaps: list[dict[str, Any]] = []
-        self._sources: dict[str, dict[str, str]] = {}
-        self._end: dict[str, Any] | None = None
+        self.lost = 0
+        self.gaps: list[GapResult] = []
+        self.sources: dict[str, SourceResult] = {}
+        self.end: End | None = None
 
     def add(self, segment: Segment) -> None:
-        self.capture = segment.head.capture
-        if (capture := _describe_capture(self.capture)) in self._captures:
-            self._captures.remove(capture)
-        self._captures = [*self._captures[-_MAX_CAPTURES:], capture]
+        self.absent_counters = segment.head.capture.absent_counters
+        if (capture := _describe_capture(segment.head.capture)) in self.captures:
+            self.captures.remove(capture)
+        self.captures = [*self.captures[-_MAX_CAPTURES:], capture]
         for status in segment.head.process.sources:
-            self._add_source(status._asdict())
-        self._end = None  # an end before this segment was a pause
+            self._add_source(status)
+        self.end = None  # an end before this segment was a pause
         for note in segment.notes:
             self._add_note(note)
 
     def _add_note(self, note: Note) -> None:
         details = note.details
         if note.kind == "gap":
-            self._lost += details["lost"]
-            if len(self._gaps) < MAX_GAPS:
-                self._gaps.append(
-                    {key: details[key] for key in ("start_ns", "reason", "lost")} | {"end_ns": note.time_ns}
-                )
+            self.lost += details["lost"]
+            if len(self.gaps) < MAX_GAPS:
+                start_ns, reason, lost = details["start_ns"], details["reason"], details["lost"]
+                self.gaps.append(GapResult(start_ns=start_ns, end_ns=note.time_ns, reason=reason, lost=lost))
         elif note.kind == "source" and details["state"] != "working":
-            self._add_source(details)
+            self._add_source(SourceStatus(details["source"], details["state"], details["reason"]))
         elif note.kind == "rollup" and (details["comm"] in self.rolled_up or len(self.rolled_up) < MAX_ROLLUPS):
             self.rolled_up[details["comm"]] += details["count"]
         elif note.kind == "end":
-            self._end = details
+            self.end = details
 
-    def _add_source(self, status: dict[str, str]) -> None:
-        if len(self._sources) < _MAX_SOURCES:
-            self._sources[status["source"]] = {key: status[key] for key in ("source", "state", "reason")}
-
-    def capture_json(self) -> dict[str, Any]:
-        return {"capture": self._captures[-1], "earlier_captures": self._captures[:-1]} if self._captures else {}
-
-    def as_json(self) -> dict[str, Any]:
-        return {"lost": self._lost, "gaps": self._gaps, "sources": list(self._sources.values()), "end": self._end}
+    def _add_source(self, status: SourceStatus) -> None:
+        if len(self.sources) < _MAX_SOURCES:
+            self.sources[status.source] = SourceResult(source=status.source, state=status.state, reason=status.reason)
 
 
-def _describe_capture(capture: CaptureInfo) -> dict[str, Any]:
-    rate = {"frequency_hz": capture.frequency_hz} if capture.frequency_hz else {"period": capture.period}
-    return {"strategy": capture.strategy, "trigger": capture.counters[0].name, "stacks": capture.stacks} | rate
+def _describe_capture(capture: CaptureInfo) -> CaptureResult:
+    result = CaptureResult(strategy=capture.strategy, trigger=capture.counters[0].name, stacks=capture.stacks)
+    if capture.frequency_hz:
+        result["frequency_hz"] = capture.frequency_hz
+    else:
+        result["period"] = capture.period
+    return result

@@ -1,7 +1,8 @@
 """Wording that every output shares."""
 
 import signal
-from typing import Any
+
+from hrrd.analysis.results import End
 
 
 def printable(text: str) -> str:
@@ -11,7 +12,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def describe_end(end: dict[str, Any] | None) -> str:
+def describe_end(end: End | None) -> str:
     if not end:
         return "end unknown"
     if end.get("oom_kill"):

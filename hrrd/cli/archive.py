@@ -7,22 +7,22 @@ import contextlib
 import json
 import os
 import sys
-import time
 from collections.abc import Callable
-from typing import Any
 
-from hrrd.analysis.wording import describe_end
+from hrrd.analysis.inventory import list_process, state_of
+from hrrd.analysis.results import SCHEMA_VERSION
+from hrrd.analysis.selection import Selected
 from hrrd.archive.files.folder import Folder, describe
-from hrrd.archive.files.pins import read_pins, write_pins
-from hrrd.archive.format.window import FOREVER, to_wall_ns
+from hrrd.archive.files.pins import add_pin, read_pins, write_pins
 from hrrd.archive.read.listing import Entry, is_process_folder, open_root, without_collector
 from hrrd.archive.retention.catalog import Catalog
 from hrrd.archive.retention.policy import prune
 from hrrd.archive.tools.repair import as_its_owner, repair
 from hrrd.cli.arguments import add_budget_arguments, budget_from
-from hrrd.cli.selection import Chosen, add_archive_argument, add_selection_arguments, archive_path, choose
+from hrrd.cli.selection import add_archive_argument, add_selection_arguments, archive_path, selection_from
 from hrrd.errors import ArchiveError, UsageError
-from hrrd.text.terminal import duration, plural, printable, size, table
+from hrrd.text.inventory import render_inventory
+from hrrd.text.terminal import plural, printable, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,106 +51,67 @@ def run(args: argparse.Namespace) -> int:
     return exit_code
 
 
+def _open(args: argparse.Namespace) -> contextlib.AbstractContextManager[Selected]:
+    return selection_from(args, args.archive).open()
+
+
 def _say(text: str, *, problem: bool = False) -> None:
     print(printable(f"hrrd: {text}" if problem else text), file=sys.stderr if problem else sys.stdout)
 
 
-def _skipped(chosen: Chosen) -> int:
-    for problem in chosen.problems:
+def _skipped(selected: Selected) -> int:
+    for problem in selected.problems:
         _say(f"skipped {problem}", problem=True)
-    return len(chosen.problems)
-
-
-def _state(entry: Entry) -> str:
-    if entry.route is None:
-        return "HRR only"
-    if entry.is_being_written:
-        return "running"
-    return "complete" if entry.summary and entry.summary.complete else "incomplete"
-
-
-def _row(entry: Entry) -> dict[str, Any]:
-    row: dict[str, Any] = {"pid": entry.pid, "folder": "/".join(entry.route or entry.hrr_route or ".")}
-    state = _state(entry)
-    row |= {
-        "state": state,
-        "complete": state == "complete",
-        "pinned": entry.is_pinned,
-        "comm": "[unknown]",
-        "labels": {},
-    }
-    if summary := entry.summary:
-        row |= {
-            "comm": summary.process.comm,
-            "parent_pid": summary.process.parent_pid,
-            "host": summary.process.host,
-            "uid": summary.process.uid,
-            "labels": summary.process.labels,
-            "start_ns": summary.first_ns,
-            "end_ns": summary.last_ns,
-            "wall_offset_ns": summary.wall_offset_ns,
-            "end": summary.end,
-        }
-    return row
-
-
-def _local_time(wall_ns: int) -> str:
-    return time.strftime("%F %T", time.localtime(max(0, wall_ns) // 10**9))
+    return len(selected.problems)
 
 
 @without_collector()
 def _list(args: argparse.Namespace) -> int:
-    with choose(args) as chosen:
-        rows = [_row(entry) for entry in chosen.entries]
+    with _open(args) as selected:
+        rows = list(map(list_process, selected.entries))
     if args.json:
-        print(json.dumps({"schema_version": 1, "problems": chosen.problems, "processes": rows}))
+        print(json.dumps({"schema_version": SCHEMA_VERSION, "problems": selected.problems, "processes": rows}))
         return 0
-    cells = [
-        [
-            str(row["pid"]),
-            row["comm"],
-            _local_time(row["start_ns"] + row["wall_offset_ns"]) if "start_ns" in row else "-",
-            duration(row["end_ns"] - row["start_ns"]) if "start_ns" in row else "-",
-            row["state"] + ", pinned" * row["pinned"],
-            "-" if row["state"] == "running" else describe_end(row.get("end")),
-            " ".join(f"{key}={value}" for key, value in row["labels"].items()),
-        ]
-        for row in rows
-    ]
-    print("\n".join(table(["pid", "name", "from", "for", "archive", "process", "labels"], cells, "><<><<<")))
-    _skipped(chosen)
+    print("\n".join(render_inventory(rows)))
+    _skipped(selected)
     return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
     from hrrd.archive.read.process_reader import ProcessReader  # needs numpy, which listing does not
 
-    with choose(args) as chosen:
-        chosen.require_some()
+    with _open(args) as selected:
+        selected.require_some()
         bad = 0
-        for entry in chosen.entries:
-            source = ProcessReader(chosen.root, entry)
-            problems = source.verify(chosen.window)
-            if not problems and _state(entry) == "incomplete":
-                problems = [f"{source.path}: incomplete, as its writer died or failed; what it holds is readable"]
+        for entry in selected.entries:
+            reader = ProcessReader(entry)
+            problems = reader.verify(selected.window)
+            if not problems and state_of(entry) == "incomplete":
+                problems = [f"{reader.path}: incomplete, as its writer died or failed; what it holds is readable"]
             for problem in problems:
                 _say(problem)
             bad += bool(problems)
     verdict = f"{bad:,} damaged or incomplete; hrrd archive repair mends them" if bad else "all sound"
-    _say(f"{plural(len(chosen.entries), 'process')} checked: {verdict}")
-    return int(bad + _skipped(chosen) > 0)
+    _say(f"{plural(len(selected.entries), 'process')} checked: {verdict}")
+    return int(bad + _skipped(selected) > 0)
 
 
-def _change_each(chosen: Chosen, change: Callable[[Folder, Entry], str | None]) -> int:
+def _folder_of(selected: Selected) -> Folder:
+    [root] = selected.roots
+    if not isinstance(root, Folder):
+        raise ArchiveError(f"{root.path} is a packed file, which cannot be changed")
+    return root
+
+
+def _change_each(selected: Selected, change: Callable[[Folder, Entry], str | None]) -> int:
     """Apply a change to each of hrrd's own folders. Gives the number of failures."""
-    if not isinstance(chosen.root, Folder):
-        raise ArchiveError(f"{chosen.root.path} is a packed file, which cannot be changed")
-    chosen.require_some()
-    failures = _skipped(chosen)
-    for entry in chosen.entries:
+    base = _folder_of(selected)
+    selected.require_some()
+    failures = _skipped(selected)
+    for entry in selected.entries:
         if entry.route is not None:
             try:
-                with as_its_owner(chosen.root, entry.route) as folder:
+                with as_its_owner(base, entry.route) as folder:
                     if done := change(folder, entry):
                         _say(f"{folder.path}: {done}")
             except (OSError, ArchiveError) as error:
@@ -171,15 +132,14 @@ def _repair(args: argparse.Namespace) -> int:
     def change(folder: Folder, entry: Entry) -> str | None:
         return "is being written, and is left alone" if entry.is_being_written else ", ".join(repair(folder))
 
-    with choose(args) as chosen:
-        failures = _change_each(chosen, change)
-        assert isinstance(chosen.root, Folder)
-        _reindex(chosen.root)
+    with _open(args) as selected:
+        failures = _change_each(selected, change)
+        _reindex(_folder_of(selected))
     return int(failures > 0)
 
 
 def _prune(args: argparse.Namespace) -> int:
-    with contextlib.closing(open_root(archive_path(args))) as root:
+    with contextlib.closing(open_root(archive_path(args.archive))) as root:
         if not isinstance(root, Folder) or is_process_folder(root.names()):
             raise UsageError(f"{root.path} is not a base folder; budgets apply to a whole archive")
         catalog = Catalog(root)
@@ -198,17 +158,12 @@ def _prune(args: argparse.Namespace) -> int:
 
 
 def _pin(args: argparse.Namespace) -> int:
-    pin = (
-        max(0, to_wall_ns(args.since)) if args.since else 0,
-        min(to_wall_ns(args.until), FOREVER) if args.until else time.time_ns(),
-    )
-
     def change(folder: Folder, _: Entry) -> str:
-        write_pins(folder, [*read_pins(folder), pin])
+        add_pin(folder, args.since, args.until)
         return "pinned"
 
-    with choose(args) as chosen:
-        return int(_change_each(chosen, change) > 0)
+    with _open(args) as selected:
+        return int(_change_each(selected, change) > 0)
 
 
 def _unpin(args: argparse.Namespace) -> int:
@@ -218,8 +173,8 @@ def _unpin(args: argparse.Namespace) -> int:
         write_pins(folder, [])
         return "unpinned"
 
-    with choose(args) as chosen:
-        return int(_change_each(chosen, change) > 0)
+    with _open(args) as selected:
+        return int(_change_each(selected, change) > 0)
 
 
 def _pack(args: argparse.Namespace) -> int:
@@ -228,16 +183,16 @@ def _pack(args: argparse.Namespace) -> int:
 
     if args.output == "-" and os.isatty(1):
         raise UsageError("a packed file is binary; name one with -o FILE, or redirect the output")
-    with choose(args) as chosen:
-        chosen.require_some()
-        sources = [ProcessReader(chosen.root, entry) for entry in chosen.entries]
+    with _open(args) as selected:
+        selected.require_some()
+        readers = [ProcessReader(entry) for entry in selected.entries]
         if args.output == "-":
-            count = write_pack(sources, chosen.window, sys.stdout.buffer)
+            count = write_pack(readers, selected.window, sys.stdout.buffer)
         else:
-            count = write_pack_file(sources, chosen.window, args.output)
-    for problem in (problem for source in sources for problem in source.problems):
+            count = write_pack_file(readers, selected.window, args.output)
+    for problem in (problem for reader in readers for problem in reader.problems):
         _say(f"left out: {problem}", problem=True)
-    _skipped(chosen)
+    _skipped(selected)
     _say(
         f"Packed {plural(count, 'process')}" + ("" if args.output == "-" else f" into {args.output}"),
         problem=True,

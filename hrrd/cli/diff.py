@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
-from typing import Any
 
-from hrrd.analysis.diff import compare, measure
-from hrrd.analysis.report import SCHEMA_VERSION
+from hrrd.analysis.diff import Side, compare, find_regressions, measure
+from hrrd.analysis.results import SCHEMA_VERSION
+from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import positive, typed
-from hrrd.cli.reading import add_stack_arguments, open_reading, runs_of, warn
-from hrrd.cli.selection import add_filter_arguments, choose
+from hrrd.cli.reading import add_stack_arguments, open_query, warn
+from hrrd.cli.selection import add_filter_arguments, selection_from
 from hrrd.errors import UsageError
-from hrrd.text.functions import function_table, more
-from hrrd.text.terminal import duration, print_lines, printable, table
-
-Json = dict[str, Any]
-
-_FILTERS = ("pid", "comm", "label", "descendants", "since", "until", "last")
+from hrrd.text.diff import render_diff
+from hrrd.text.terminal import print_lines
 
 
 @typed
@@ -52,97 +47,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_stack_arguments(parser, "a counter, samples, off-cpu or python (the event that triggered A's samples)")
 
 
-def _sides(args: argparse.Namespace) -> list[argparse.Namespace]:
-    sides = []
-    for side, path in (("a", args.a), ("b", args.b or args.a)):
-        own = {name: value for name in _FILTERS if (value := getattr(args, f"{side}_{name}"))}
-        own["label"] = args.label + own.get("label", [])
-        sides.append(argparse.Namespace(**vars(args) | own, archive=path))
-    if args.b is None and sides[0] == sides[1]:
-        with choose(sides[0]) as chosen:
-            chosen.require_some()
-            if len(runs := runs_of(chosen.entries)) < 2:
-                raise UsageError("name two archives, or tell the sides apart, as in --a-until 12:00 --b-since 12:00")
-        for arguments, run in zip(sides, runs[-2:], strict=True):
-            arguments.label = [*arguments.label, ("run", run)]
-    return sides
+def _selections(args: argparse.Namespace) -> tuple[Selection, Selection]:
+    a, b = selection_from(args, args.a, "a_"), selection_from(args, args.b or args.a, "b_")
+    if args.b is not None or a != b:
+        return a, b
+    with a.open() as selected:
+        selected.require_some()
+        if len(runs := selected.runs()) < 2:
+            raise UsageError("name two archives, or tell the sides apart, as in --a-until 12:00 --b-since 12:00")
+    return a.of_run(runs[-2]), b.of_run(runs[-1])
 
 
-def _describe(path: str, args: argparse.Namespace) -> str:
-    parts = [f"pid {pid}" for pid in args.pid] + [f"{key}={value}" for key, value in args.label]
-    parts += [f"comm {args.comm.pattern}"] if args.comm else []
-    parts += [f"{name} {moment:%F %T}" for name in ("since", "until") if (moment := getattr(args, name))]
-    return " ".join([path, *parts, *([f"last {args.last}"] if args.last else [])])
+def _measure(selection: Selection, args: argparse.Namespace, weight: str | None) -> Side:
+    with open_query(selection, args, is_named=args.a is not None) as opened:
+        opened.query.selected.require_some()
+        side = measure(opened.query, selection.describe(), weight)
+    for warning in opened.warnings():
+        warn(warning)
+    return side
 
 
 def run(args: argparse.Namespace) -> int:
-    weight, measured, descriptions = args.weight, [], []
-    for arguments in _sides(args):
-        with open_reading(arguments) as reading:
-            reading.chosen.require_some()
-            measured.append(side := measure(reading.query, weight))
-        weight = side.weight
-        descriptions.append(_describe(reading.chosen.root.path, arguments))
-        for warning in reading.warnings():
-            warn(warning)
-    result = compare(*measured, per_run=args.per == "run")
-    for key, description in zip("ab", descriptions, strict=True):
-        result[key]["selection"] = description
+    selection_a, selection_b = _selections(args)
+    a = _measure(selection_a, args, args.weight)
+    result = compare(a, _measure(selection_b, args, a.weight), per_run=args.per == "run")
     if args.fail_above is not None:
-        rows = [result | {"name": "[total]"}, *result["functions"]]
-        grown = [row for row in rows if row["significant"] and 100 * row["change"] > args.fail_above]
-        result["regressions"] = [{"name": row["name"], "change": row["change"]} for row in grown]
+        result["regressions"] = find_regressions(result, args.fail_above)
     if args.json:
-        print(json.dumps({"schema_version": SCHEMA_VERSION} | result))
+        print(json.dumps({"schema_version": SCHEMA_VERSION, **result}))
     else:
-        print_lines(_render(result, args.top))
+        print_lines(render_diff(result, args.top))
     for row in result.get("regressions", [])[: args.top]:
         warn(f"{row['name']} grew by {row['change']:.1%} of A, which is above {args.fail_above:g}%")
-    return int(bool(result.get("regressions")))
-
-
-def _render(result: Json, top: int) -> Iterator[str]:
-    a, b, weight = result["a"], result["b"], result["weight"]
-    per, mark = "/s" * (result["per"] == "second"), "~" * result["estimated"]
-
-    def figure(value: float) -> str:
-        return duration(value) if result["unit"] == "ns" else f"{value:,.{int(0 < value < 100 and value % 1 > 0)}f}"
-
-    def figures(side: Json) -> list[float]:
-        return [side["elapsed_ns"], side["total"], side["total"] * 1e9 / side["elapsed_ns"]]
-
-    rows = [
-        [key, duration(figures(s)[0]), *map(figure, figures(s)[1:]), f"{s['samples']:,}", s["selection"]]
-        for key, s in (("A", a), ("B", b))
-    ]
-    changes = (
-        f"{after / before - 1:+.1%}" if before else "-" for before, after in zip(figures(a), figures(b), strict=True)
-    )
-    yield from table(
-        ["", "elapsed", weight, "a second", "samples", ""], [*rows, ["", *changes, "", ""]], "<>>>><", "  "
-    )
-    changed = [function for function in result["functions"] if function["change"]]
-    chosen = sorted(changed, key=lambda function: not function["significant"])[:top]
-    rows = [
-        [
-            f"{mark}{function['change']:+.1%}{' ' if function['significant'] else '?'}",
-            *(mark + figure(function[key]["self"]) + per for key in "ab"),
-            *(f"{function[key]['self_samples']:,}" for key in "ab"),
-            function["name"],
-            function["module"][:40],
-        ]
-        for function in chosen
-    ]
-    yield ""
-    if not rows:
-        yield "  No function changed."
-        return
-    yield from function_table(["change ", "A", "B", "A samples", "B samples", "function", "module"], rows)
-    yield from more(len(changed) - len(chosen), "function")
-    yield printable(f"  A change is in a function's own {weight} per {result['per']}, as a share of all of A's.")
-    if not all(function["significant"] for function in chosen):
-        yield "  ? is within the noise of sampling. Record for longer, or raise -F."
-    if mark:
-        yield printable(f"  ~ is an estimate: it goes to whatever the next sample hits. For exact figures: -e {weight}")
-    if per and abs(b["elapsed_ns"] / a["elapsed_ns"] - 1) > 0.02:
-        yield "  If both sides did the same work, compare their totals: --per run."
+    return 1 if result.get("regressions") else 0

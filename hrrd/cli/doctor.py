@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from hrrd.doctor.diagnosis import diagnose
 from hrrd.doctor.selftest import run_selftest
 from hrrd.errors import UsageError
 from hrrd.host.files import PROC_ROOT, SYS_ROOT
-from hrrd.text.terminal import printable, table
+from hrrd.text.doctor import render_diagnosis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,24 +25,5 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--sys-root {args.sys_root} is not a folder")
     checks = run_selftest() if args.selftest else []  # it forks, so it goes before the GPUs' threads start
     diagnosis = diagnose(PROC_ROOT, args.sys_root) | ({"selftest": checks} if args.selftest else {})
-    print(json.dumps(diagnosis, indent=1) if args.json else "\n".join(_render(diagnosis)))
+    print(json.dumps(diagnosis, indent=1) if args.json else "\n".join(render_diagnosis(diagnosis)))
     return int(any(check["result"] == "failed" for check in checks))
-
-
-def _render(diagnosis: dict[str, Any]) -> Iterator[str]:
-    host = diagnosis["host"]
-    yield printable(f"hrrd {diagnosis['hrrd']}, Python {host['python']}, Linux {host['kernel']} on {host['machine']}")
-    yield f"perf_event_paranoid: {host['perf_event_paranoid']}"
-    yield f"capabilities that matter: {', '.join(host['capabilities']) or 'none'}"
-    for gpu in diagnosis["gpus"]:
-        read = [engine["name"] for engine in gpu["engines"] if engine["busy_ns"] is not None]
-        yield printable(f"GPU {gpu['pci_bdf']} ({gpu['driver']}), engines read: {' '.join(read) or 'none'}")
-    yield ""
-    rows = ([source["source"], source["state"], source["reason"]] for source in diagnosis["sources"])
-    yield from table(("SOURCE", "STATE", "WHY"), rows, "<<<")
-    if checks := diagnosis.get("selftest"):
-        yield ""
-        yield from table(("CHECK", "RESULT", "DETAIL"), ([c["check"], c["result"], c["detail"]] for c in checks), "<<<")
-    if diagnosis["gpus"]:
-        yield ""
-        yield "When you report how hrrd does on this GPU, attach the output of: hrrd doctor --json"

@@ -15,17 +15,10 @@ from collections.abc import Iterator
 from typing import IO
 
 from hrrd.analysis.query import Query
-from hrrd.cli.reading import add_stack_arguments, open_reading, warn
-from hrrd.cli.selection import add_selection_arguments
+from hrrd.cli.reading import add_stack_arguments, open_query, warn
+from hrrd.cli.selection import add_selection_arguments, selection_from
 from hrrd.errors import HrrdError, UsageError
-
-FORMATS = {
-    "html": (".html", ".htm"),
-    "folded": (".folded", ".collapsed"),
-    "pprof": (".pprof", ".pb.gz"),
-    "perfetto": (".pftrace", ".perfetto-trace"),
-    "parquet": (".parquet",),
-}
+from hrrd.export import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    name = args.format or next((name for name, ends in FORMATS.items() if args.output.lower().endswith(ends)), None)
+    by_suffix = (name for name, known in FORMATS.items() if args.output.lower().endswith(known.suffixes))
+    name = args.format or next(by_suffix, None)
     if not name:
         raise UsageError(f"give --format {'|'.join(FORMATS)}, or an output such as -o profile.html")
     is_file = args.output == "-" or (args.output.lower().endswith(".parquet") and not os.path.isdir(args.output))
@@ -54,35 +48,37 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("-o needs a name")
     if args.host and not is_dataset:
         raise UsageError("--host goes with --format parquet and a folder as the output")
-    if args.weight and name in ("perfetto", "parquet"):
+    if args.weight and not FORMATS[name].takes_weight:
         raise UsageError(f"--weight does not apply to {name}, which holds every sample as it was taken")
-    if args.output == "-" and name != "folded" and sys.stdout.isatty():
-        raise UsageError(f"{name} is not for a terminal; add -o profile{FORMATS[name][0]}")
+    if args.output == "-" and not FORMATS[name].is_text and sys.stdout.isatty():
+        raise UsageError(f"{name} is not for a terminal; add -o profile{FORMATS[name].suffixes[0]}")
     if name == "parquet" and not importlib.util.find_spec("pyarrow"):
         raise HrrdError("Parquet needs pyarrow; install hrrd's extra `parquet`, or: pip install pyarrow")
     exporter = importlib.import_module(f"hrrd.export.{name}")
-    with open_reading(args) as reading, contextlib.ExitStack() as files:
-        reading.chosen.require_some()
-        _refuse_to_replace_the_archive(reading.query, args.output)
+    selection = selection_from(args, args.archive)
+    with open_query(selection, args, is_named=args.archive is not None) as opened, contextlib.ExitStack() as files:
+        opened.query.selected.require_some()
+        for path in selection.paths:
+            _refuse_to_replace_the_archive(path, args.output)
         if is_dataset:
-            part = _part_name(reading.query, args)
+            part = _part_name(opened.query, args)
 
             def create(folder: str) -> IO[bytes]:
                 os.makedirs(args.output, 0o700, exist_ok=True)
                 os.makedirs(os.path.join(args.output, folder), exist_ok=True)
                 return files.enter_context(_output(os.path.join(args.output, folder, part)))
 
-            remarks = exporter.write_dataset(reading.query, create, args.host)
+            remarks = exporter.write_dataset(opened.query, create, args.host)
         else:
             options = {"weight": args.weight} if args.weight else {}
-            remarks = exporter.write(reading.query, files.enter_context(_output(args.output)), **options)
-    for warning in remarks + reading.warnings():
+            remarks = exporter.write(opened.query, files.enter_context(_output(args.output)), **options)
+    for warning in remarks + opened.warnings():
         warn(warning)
     return 0
 
 
-def _refuse_to_replace_the_archive(query: Query, output: str) -> None:
-    archive, target = os.path.realpath(query.root.path), os.path.realpath(output)
+def _refuse_to_replace_the_archive(path: str, output: str) -> None:
+    archive, target = os.path.realpath(path), os.path.realpath(output)
     inside = os.path.relpath(target, archive)
     if output != "-" and re.match(
         r"\.$|pid-[0-9]+(\.prev-[0-9]+)?(/|$)|(events\.bin|manifest\.json)$|segments/", inside
@@ -93,7 +89,7 @@ def _refuse_to_replace_the_archive(query: Query, output: str) -> None:
 def _part_name(query: Query, args: argparse.Namespace) -> str:
     """The same choice from the same archive replaces its earlier files, so that no row is there twice."""
     choice = [getattr(args, name) for name in ("pid", "comm", "label", "descendants", "tid", "thread")]
-    facts = (os.path.realpath(query.root.path), query.window.bounds(0), choice)
+    facts = (*(os.path.realpath(root.path) for root in query.selected.roots), query.window.bounds(0), choice)
     return f"part-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}.parquet"
 
 

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 
 from hrrd.analysis.names import Resolver
 from hrrd.analysis.query import Query
-from hrrd.archive.read.listing import Entry
+from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import RECORD_FOLDER, pattern, positive
 from hrrd.cli.logs import log_to_stderr
-from hrrd.cli.selection import Chosen, choose
 from hrrd.errors import UsageError
 from hrrd.text.terminal import Progress, printable
 
@@ -55,62 +54,49 @@ def _resolver(args: argparse.Namespace) -> Resolver | None:
     return Symbolizer(args.symbols, urls).resolve
 
 
-def runs_of(entries: list[Entry]) -> list[str]:
-    """The `hrrd record` commands that made them, oldest first."""
-    return list(dict.fromkeys(run for entry in entries if (run := _run_of(entry))))
-
-
-def _run_of(entry: Entry) -> str | None:
-    return entry.summary.process.labels.get("run") if entry.summary else None
-
-
 def warn(text: str) -> None:
     print(f"hrrd: {printable(text)}", file=sys.stderr)
 
 
 @dataclass
-class Reading:
-    """`damage` fills as the query is read."""
+class OpenQuery:
+    """A query on archives that are open, with what the user should be told about them. `damage` fills as it is read."""
 
-    chosen: Chosen
     query: Query
     progress: Progress
     damage: dict[str, None]
     remarks: list[str]
 
-    def warnings(self) -> list[str]:
-        problems = [f"Skipped {problem}" for problem in self.chosen.problems] + [f"Damage: {d}" for d in self.damage]
-        return (
-            self.remarks
-            + problems[:_MAX_PROBLEMS]
-            + ["hrrd archive verify lists more."] * (len(problems) > _MAX_PROBLEMS)
-        )
+    def warnings(self, *, with_damage: bool = True) -> list[str]:
+        problems = [f"Skipped {problem}" for problem in self.query.selected.problems]
+        if with_damage:
+            problems += [f"Damage: {damage}" for damage in self.damage]
+        if len(problems) > _MAX_PROBLEMS:
+            problems[_MAX_PROBLEMS:] = ["hrrd archive verify lists more."]
+        return self.remarks + problems
 
 
 @contextlib.contextmanager
-def open_reading(args: argparse.Namespace) -> Iterator[Reading]:
-    """In `record`'s own folder, and with no filter, only the last run."""
+def open_query(selection: Selection, args: argparse.Namespace, *, is_named: bool) -> Iterator[OpenQuery]:
+    """In `record`'s own folder, unless the user has named it or given a filter, only the last run is read."""
     resolver, progress = _resolver(args), Progress()
     damage: dict[str, None] = {}
-    with choose(args) as chosen:
-        entries, remarks = chosen.entries, []
-        if args.archive is None and chosen.root.path == RECORD_FOLDER and not chosen.is_filtered:
-            last = runs_of(entries)[-1:]
-            entries = [entry for entry in entries if _run_of(entry) in last] or entries
-            if len(entries) < len(chosen.entries):
+    remarks = []
+    with selection.open() as selected:
+        if not is_named and selected.where == RECORD_FOLDER and not selection.is_filtered:
+            before, selected = len(selected.entries), selected.last_run()
+            if len(selected.entries) < before:
                 remarks.append(f"This is the last run. For all of them, name the folder: {RECORD_FOLDER}")
         query = Query(
-            chosen.root,
-            entries,
-            chosen.window,
+            selected,
             set(args.tid),
             args.thread,
             args.all_frames,
             resolver,
-            progress.show,
-            lambda problem: damage.update({problem: None}),
+            on_progress=progress.show,
+            on_problem=lambda problem: damage.update({problem: None}),
         )
         try:
-            yield Reading(chosen, query, progress, damage, remarks)
+            yield OpenQuery(query, progress, damage, remarks)
         finally:
             progress.clear()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from hrrd.analysis.selection import RUN_LABEL
 from hrrd.archive.format.layout import pid_of_folder
 from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
 from hrrd.cli.logs import log_to_stderr
@@ -74,7 +75,7 @@ def record(
     settings = RecordSettings(
         output=args.output,
         capture=capture_options(values),
-        labels={"run": run_label, **dict(values.get("label", ()))},
+        labels={RUN_LABEL: run_label, **dict(values.get("label", ()))},
         hrr_bases=tuple(values.get("hrr_base", ())),
         join_hrr=True,
         reserve=reserve_of(values),
@@ -83,7 +84,7 @@ def record(
     )
     outcome = start(settings)
     if outcome.failures < outcome.processes:
-        _summarise(outcome, args.output, settings.labels["run"] if had_earlier_runs else None, unit)
+        _summarise(outcome, args.output, settings.labels[RUN_LABEL] if had_earlier_runs else None, unit)
     return outcome.exit_code
 
 

@@ -5,19 +5,16 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
-from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, unknown_weight
-from hrrd.analysis.report import SCHEMA_VERSION, report
+from hrrd.analysis.report import checked_report, report
+from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.cli.arguments import positive
-from hrrd.cli.reading import Reading, add_stack_arguments, open_reading
-from hrrd.cli.selection import add_selection_arguments
-from hrrd.errors import ArchiveError, UsageError
+from hrrd.cli.reading import OpenQuery, add_stack_arguments, open_query
+from hrrd.cli.selection import add_selection_arguments, selection_from
+from hrrd.errors import UsageError
 from hrrd.text.report import render
 from hrrd.text.terminal import print_lines, printable
-
-Json = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,68 +33,44 @@ def run(args: argparse.Namespace) -> int:
     if args.weight and args.gpu_idle:
         raise UsageError("--gpu-idle weighs stacks by time, so it takes no --weight")
     args.descendants |= args.gpu_idle
-    with open_reading(args) as reading:
-        if not (args.json and reading.chosen.total):
-            reading.chosen.require_some()
+    with open_query(selection_from(args, args.archive), args, is_named=args.archive is not None) as opened:
+        query = opened.query
+        if not (args.json and query.selected.total):
+            query.selected.require_some()
         if args.json:
-            _print_json(reading, args)
+            _print_json(opened, args)
             return 0
         if args.gpu_idle:
+            from hrrd.analysis.gpu_idle.explain import explain_idle_time, no_readings_error
             from hrrd.text.gpu_idle import render_idle
 
-            lines = list(render_idle(_some_jobs(reading.query, args.gpu), args.top, args.all))
+            if not (jobs := list(explain_idle_time(query, args.gpu))):
+                raise no_readings_error(query, args.gpu)
+            lines = list(render_idle(jobs, args.top, args.all))
         else:
-            lines = list(
-                render(_checked(report(reading.query), reading.query, args.weight), args.top, args.all, args.weight)
-            )
-            reading.damage.clear()  # each process's is shown with it
-    remarks = [printable(warning) for warning in reading.warnings()]
-    print_lines(lines + [""] * bool(remarks) + remarks)
+            lines = list(render(checked_report(query, args.weight), args.top, args.all, args.weight))
+    if warnings := opened.warnings(with_damage=args.gpu_idle):  # the report shows each process's damage with it
+        lines += ["", *map(printable, warnings)]
+    print_lines(lines)
     return 0
 
 
-def _jobs(query: Query, gpus: list[str]) -> Iterator[Json]:
-    from hrrd.analysis.idle import explain_idle_time
-
-    return explain_idle_time(query, {form for gpu in gpus for form in (gpu, gpu.lower(), f"0000:{gpu.lower()}")})
-
-
-def _some_jobs(query: Query, gpus: list[str]) -> list[Json]:
-    if jobs := list(_jobs(query, gpus)):
-        return jobs
-    sources = (source for entry in query.entries if entry.summary for source in entry.summary.process.sources)
-    reason = next((source.reason for source in sources if source.source.startswith("gpu")), None)
-    advice = f": {reason}" if reason else "; hrrd report lists the GPUs that it has, and hrrd doctor what can be read"
-    raise ArchiveError(
-        f"the chosen part of {query.root.path} has no readings of {' or '.join(gpus) or 'any GPU'}{advice}"
-    )
-
-
-def _checked(processes: Iterable[Json], query: Query, weight: str | None) -> Iterator[Json]:
-    known: dict[str, None] = {}
-    is_empty = True
-    for process in processes:
-        if process["functions"]:
-            known |= dict.fromkeys([*process["functions"][0]["counters"], SAMPLES])
-        known |= {name: None for name, key in ((OFF_CPU, "off_cpu"), (PYTHON, "python_functions")) if key in process}
-        is_empty = False
-        yield process
-    if is_empty and query.chooses_threads:
-        raise ArchiveError("no thread of the chosen processes matches; hrrd report lists them")
-    if weight and weight not in known:
-        raise unknown_weight(weight, known)
-
-
-def _print_json(reading: Reading, args: argparse.Namespace) -> None:
+def _print_json(opened: OpenQuery, args: argparse.Namespace) -> None:
     """A process at a time, so that memory does not grow with the archive."""
-    write = sys.stdout.write
-    write(f'{{"schema_version": {SCHEMA_VERSION}, "problems": {json.dumps(reading.chosen.problems)}')
-    lists = {"jobs": _jobs(reading.query, args.gpu)} if args.gpu_idle else {}
-    for key, items in (lists | {"processes": report(reading.query)}).items():
+    query, write = opened.query, sys.stdout.write
+
+    def write_list(key: str, items: Iterable[object]) -> None:
         write(f', "{key}": [')
         for position, item in enumerate(items):
             if sys.stdout.isatty():
-                reading.progress.clear()
-            write(("," if position else "") + "\n" + json.dumps(item))
+                opened.progress.clear()
+            write((",\n" if position else "\n") + json.dumps(item))
         write("\n]")
+
+    write(f'{{"schema_version": {SCHEMA_VERSION}, "problems": {json.dumps(query.selected.problems)}')
+    if args.gpu_idle:
+        from hrrd.analysis.gpu_idle.explain import explain_idle_time
+
+        write_list("jobs", explain_idle_time(query, args.gpu))
+    write_list("processes", report(query))
     write("}\n")

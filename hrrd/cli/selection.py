@@ -1,4 +1,4 @@
-"""How every reading command names an archive and chooses from it."""
+"""The flags with which every reading command names an archive and chooses from it."""
 
 from __future__ import annotations
 
@@ -6,16 +6,13 @@ import argparse
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import datetime, time, timedelta
 from typing import Any
 
-from hrrd.archive.files.folder import Tree
-from hrrd.archive.format.window import Window, to_datetime
-from hrrd.archive.read.listing import Entry, Selection, find_entries, open_root
+from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import RECORD_FOLDER, label, pattern, positive, service_folder, typed
-from hrrd.errors import ArchiveError, UsageError
+from hrrd.errors import ArchiveError
 from hrrd.quantities import parse_duration
 
 
@@ -77,9 +74,9 @@ def _positive_duration(text: str) -> timedelta:
     return timedelta(seconds=seconds)
 
 
-def archive_path(args: argparse.Namespace) -> str:
-    if args.archive is not None:
-        return str(args.archive)
+def archive_path(named: str | None) -> str:
+    if named is not None:
+        return named
     for path in (RECORD_FOLDER, service_folder()):
         if os.path.isdir(path):
             return path
@@ -88,40 +85,19 @@ def archive_path(args: argparse.Namespace) -> str:
     )
 
 
-@dataclass
-class Chosen:
-    """`total` counts all the archive's processes, and `problems` names the folders that could not be read."""
+def selection_from(args: argparse.Namespace, archive: str | None, prefix: str = "") -> Selection:
+    """With a `prefix`, such as `a_`, the filters that have it replace the others, except that labels add up."""
 
-    root: Tree
-    entries: list[Entry]
-    window: Window
-    total: int
-    problems: list[str]
-    is_filtered: bool
+    def given(name: str) -> Any:
+        return getattr(args, prefix + name) or getattr(args, name)
 
-    def require_some(self) -> None:
-        if self.entries:
-            return
-        if self.total:
-            raise ArchiveError(f"none of the {self.total} processes in {self.root.path} matches; see: hrrd archive ls")
-        raise ArchiveError(self.problems[0] if self.problems else f"{self.root.path} holds no captured process")
-
-
-@contextlib.contextmanager
-def choose(args: argparse.Namespace) -> Iterator[Chosen]:
-    if args.since and args.until and args.since >= args.until:
-        raise UsageError(f"--since ({args.since:%F %T}) must come before --until ({args.until:%F %T})")
-    if args.since and args.last:
-        raise UsageError("give --since or --last, not both")
-    window = Window(args.since, args.until)
-    selection = Selection(args.pid, args.comm and args.comm.pattern, dict(args.label), window, args.descendants)
-    with contextlib.closing(open_root(archive_path(args))) as root:
-        problems: list[str] = []
-        entries = find_entries(root, problems)
-        is_filtered = bool(args.pid or args.comm or args.label or args.since or args.until)
-        chosen = selection.apply(entries)
-        if args.last and (ends := [e.summary.last_ns + e.summary.wall_offset_ns for e in chosen if e.summary]):
-            end = to_datetime(max(ends))
-            window = Window(min(end, args.until or end) - args.last, args.until)
-            chosen = Selection(window=window).apply(chosen)
-        yield Chosen(root, chosen, window, len(entries), problems, is_filtered)
+    return Selection(
+        paths=[archive_path(archive)],
+        pids=given("pid"),
+        comm=given("comm").pattern if given("comm") else None,
+        labels=dict([*args.label, *given("label")]),
+        descendants=given("descendants"),
+        since=given("since"),
+        until=given("until"),
+        last=given("last"),
+    )

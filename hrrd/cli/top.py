@@ -57,7 +57,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     for number in range(args.count) if args.count else itertools.count():
         time.sleep(args.interval)
-        print_lines([""] * bool(number) + render(scraper.update(), hottest, args.sort, args.top or 30))
+        if number:
+            print()
+        print_lines(render(scraper.update(), hottest, args.sort, args.top or 30))
         sys.stdout.flush()
     return 0
 

@@ -9,6 +9,7 @@ import json
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from importlib import resources
 from typing import IO, Any
 
@@ -17,9 +18,13 @@ from numpy.typing import ArrayLike
 
 from hrrd import __version__
 from hrrd.analysis.curves import Steps
-from hrrd.analysis.gpu_use import Use, find_uses
+from hrrd.analysis.gpu_idle.explain import explain_job
+from hrrd.analysis.gpu_idle.results import JobIdleResult, gpu_name
+from hrrd.analysis.gpu_idle.use import Use, find_uses
+from hrrd.analysis.gpu_idle.verdict import describe_straggler
 from hrrd.analysis.names import Role, abbreviate
 from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, StackRows, is_time, stacks_of, unknown_weight
+from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.tree import CallTree
 from hrrd.analysis.wording import describe_end, printable
 from hrrd.archive.format.segment import Segment
@@ -34,12 +39,15 @@ _MOST_STEPS = 4096
 _SHORTEST_STEP_NS = 5_000_000
 _MAX_NAME_LENGTH = 600
 _MAX_NOTES = 12
+_MAX_GAPS = 500
 
 
 def write(query: Query, file: IO[bytes], weight: str | None = None) -> list[str]:
     """`weight` is the one that the page shows first."""
     if not (spans := query.spans()):
-        raise ArchiveError(f"{query.root.path} holds only HRR's calls; hrrd report and --format perfetto show those")
+        raise ArchiveError(
+            f"{query.selected.where} holds only HRR's calls; hrrd report and --format perfetto show those"
+        )
     page = _Page(query, Steps(min(s for s, _ in spans), max(e for _, e in spans), _SHORTEST_STEP_NS, _MOST_STEPS))
     for source, segments in query.read():
         for segment in segments:
@@ -82,7 +90,9 @@ class _Page:
         self._lost = 0
         self._uses: dict[ProcessId, list[Use]] = defaultdict(list)
         self._idle_ns = self._observed_ns = 0
-        for use in (use for job in find_uses(query) for use in job.uses):
+        jobs = [job for job in find_uses(query) if job.uses]
+        self._verdicts = [line for job in jobs for line in _verdicts(explain_job(query, job))]
+        for use in (use for job in jobs for use in job.uses):
             summary = use.members[0].entry.summary
             self._lanes.add_use(use, summary.wall_offset_ns if summary else 0)
             self._idle_ns += use.activity.idle_ns
@@ -98,9 +108,8 @@ class _Page:
             if note.kind == "gap":
                 self._lost += note.details["lost"]
                 times = np.array([note.details["start_ns"], note.time_ns]) + offset_ns
-                self._gaps += [[*self._steps.place(times).tolist(), printable(note.details["reason"])]][
-                    : 500 - len(self._gaps)
-                ]
+                if len(self._gaps) < _MAX_GAPS:
+                    self._gaps.append([*self._steps.place(times).tolist(), printable(note.details["reason"])])
         for rows in stacks_of(segment):
             self._add_stacks(segment, rows)
 
@@ -136,12 +145,13 @@ class _Page:
         names = [printable(callee.name)[:_MAX_NAME_LENGTH] for callee in self._names.callees]
         return {
             "title": printable(processes[0].comm),
-            "labels": [printable(f"{key}={value}") for key, value in sorted(shared) if key != "run"],
+            "labels": [printable(f"{key}={value}") for key, value in sorted(shared) if key != RUN_LABEL],
             "processes": len(processes),
             "startMs": steps.start_ns / 1e6,
             "stepNs": steps.step_ns,
             "steps": steps.count,
             "notes": [printable(note) for note in self._all_notes()],
+            "verdicts": [printable(line) for line in self._verdicts],
             "gaps": self._gaps,
             "gpu": None
             if busy is None
@@ -171,7 +181,7 @@ class _Page:
         }
 
     def _all_notes(self) -> list[str]:
-        notes = [f"{self._lost:,} records were lost; the timeline shows where."] * bool(self._lost)
+        notes = [f"{self._lost:,} records were lost; the timeline shows where."] if self._lost else []
         if any(stacks.is_thinned for stacks in self._stacks.values()):
             notes.append(
                 "Samples were merged to keep this page small, so a short range or one thread is approximate. "
@@ -199,6 +209,14 @@ class _Page:
         }
 
 
+def _verdicts(job: JobIdleResult) -> Iterator[str]:
+    """As the report has them: the straggler, and what filled each GPU's idle time, the idlest first."""
+    if job["straggler"]:
+        yield describe_straggler(job["straggler"])
+    for gpu in sorted(job["gpus"], key=lambda gpu: -gpu["idle_share"]):
+        yield " ".join([f"{gpu_name(gpu)} was idle for {gpu['idle_share']:.1%} of the time.", *gpu["verdict"]])
+
+
 def _tree(tree: CallTree, kind: str, arrays: _Arrays) -> dict[str, Any]:
     is_outermost = np.zeros(len(tree), bool)
     is_outermost[tree.layout().outermost(np.array(tree.functions))] = True
@@ -211,7 +229,9 @@ def _tree(tree: CallTree, kind: str, arrays: _Arrays) -> dict[str, Any]:
 
 
 def _kind(role: Role) -> str:
-    return "native" if role == Role.PLAIN else "system" if role >= Role.SYSTEM else role.name.lower()
+    if role >= Role.SYSTEM:
+        return "system"
+    return "native" if role == Role.PLAIN else role.name.lower()
 
 
 def _assemble(document: dict[str, Any], arrays: str) -> bytes:

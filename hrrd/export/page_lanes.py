@@ -10,18 +10,17 @@ from itertools import islice
 import numpy as np
 
 from hrrd.analysis.curves import Floats, Levels, Steps
-from hrrd.analysis.gpu_use import Use
-from hrrd.analysis.history import RESIDENT
-from hrrd.analysis.query import CPU_TIME, SECOND_NS, grouped, is_time, owner_of, sample_times
+from hrrd.analysis.gpu_idle.use import Use
+from hrrd.analysis.query import SECOND_NS, grouped, is_time, owner_of, sample_times
 from hrrd.archive.format.hip_calls import HipCall
 from hrrd.archive.format.segment import Ints, Segment
 from hrrd.archive.read.arrays import Readings, join_readings
-from hrrd.records import Series
+from hrrd.records import CPU_TIME, GPU_PROCESS_MEMORY, RESIDENT, Series
 
 MAX_THREADS = 2048
 MAX_THREAD_LANES = 160
 _MAX_LANES = 64
-_SUMMED = {RESIDENT: "Resident", "gpu_process_memory": "GPU memory"}
+_SUMMED = {RESIDENT.name: "Resident", GPU_PROCESS_MEMORY: "GPU memory"}
 _CGROUP = {"cgroup_memory_used": "Cgroup", "cgroup_memory_limit": "Cgroup's limit"}
 _BUSY = Series("", "counter", "ns")
 _HIP_KINDS = {"launch": "Launches", "copy": "Copies", "synchronisation": "Synchronisations", "other": "Other calls"}

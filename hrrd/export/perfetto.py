@@ -10,14 +10,14 @@ import numpy as np
 
 from hrrd.analysis.demangle import demangle
 from hrrd.analysis.names import Callee
-from hrrd.analysis.query import CPU_TIME, Query, grouped, is_time
+from hrrd.analysis.query import Query, grouped, is_time
 from hrrd.analysis.tree import CallTree
 from hrrd.archive.format.head import wall_offset_ns
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.read.arrays import Readings, join_readings
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.export.protobuf import double, message, number, text
-from hrrd.records import Series
+from hrrd.records import CPU_TIME, ROLLUP_TID, Series, is_of_a_gpu_process
 
 # The fields of TracePacket.
 _CLOCKS, _TIMESTAMP, _SEQUENCE, _EVENT, _INTERNED, _FLAGS, _TRACK, _SAMPLE = 6, 8, 10, 11, 12, 13, 60, 66
@@ -105,7 +105,7 @@ class _Trace:
         thread = segment.definitions.thread(thread_number)
         if (key := thread.tid if thread.tid > 0 else (thread.tid, thread.name)) not in self._threads:
             tid = thread.tid if thread.tid > 0 else next(self._made_up_ids)
-            pid = self._pid if thread.tid else tid
+            pid = self._pid if thread.tid != ROLLUP_TID else tid
             if not thread.tid:
                 self._add_process(pid, thread.name, [f"short-lived children of {self._pid}"])
             track = self._add_track(message(4, number(1, pid), number(2, tid), text(5, thread.name)))
@@ -197,7 +197,7 @@ class _Trace:
                 self._event(time_ms * 10**6, track, _COUNTER, double(44, level))
 
     def _add_readings(self, segment: Segment, series: Series, readings: Readings) -> None:
-        is_device = series.name.startswith("gpu_") and not series.name.startswith("gpu_process_")
+        is_device = series.name.startswith("gpu_") and not is_of_a_gpu_process(series.name)
         key = (segment.head.process.id.boot_id, series)
         values, unit = readings.value.astype(float), series.unit
         if series.kind == "counter":

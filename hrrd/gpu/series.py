@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from hrrd.records import Reading, Series
+from hrrd.records import GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, Reading, Series
 
 SECOND_NS = 1_000_000_000
 
@@ -34,9 +34,9 @@ QUANTITIES = (
         "gpu_unattributed_busy", "counter", "ns", "Busy time of a class of engines that no watched process explains."
     ),
     PROCESS_BUSY := Quantity(
-        "gpu_process_busy", "counter", "ns", "Time that a class of engines worked for a process, summed over the class."
+        GPU_PROCESS_BUSY, "counter", "ns", "Time that a class of engines worked for a process, summed over the class."
     ),
-    PROCESS_MEMORY := Quantity("gpu_process_memory", "gauge", "bytes", "GPU memory that a process has resident."),
+    PROCESS_MEMORY := Quantity(GPU_PROCESS_MEMORY, "gauge", "bytes", "GPU memory that a process has resident."),
     MEMORY_USED := Quantity("gpu_memory_used", "gauge", "bytes", "Memory in use on the device."),
     FREQUENCY := Quantity("gpu_frequency", "gauge", "MHz", "Actual or requested clock frequency."),
     SLEEP := Quantity("gpu_sleep", "counter", "ns", "Time that a GT spent in RC6 or C6."),

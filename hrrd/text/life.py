@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from hrrd.analysis.names import shorten
+from hrrd.analysis.results import ProcessReport, Timeline
 from hrrd.analysis.wording import describe_end
 from hrrd.archive.format.window import to_datetime
-from hrrd.text.functions import fitted
+from hrrd.records import RESIDENT
 from hrrd.text.terminal import duration, percent, size, sparkline, table
-
-Json = dict[str, Any]
 
 _FEWEST_STEPS = 4
 _NO_LIMIT = 2**62
 
 
-def resources(process: Json) -> Iterator[str]:
+def resources(process: ProcessReport) -> Iterator[str]:
     gauges = {row["name"]: row for row in process["resources"] if "peak" in row and not row["labels"]}
     memory = []
-    if resident := gauges.get("process_resident"):
+    if resident := gauges.get(RESIDENT.name):
         memory.append(f"{size(resident['peak'])} resident at most, {size(resident['last'])} at the last reading")
     used, limit = gauges.get("cgroup_memory_used"), gauges.get("cgroup_memory_limit")
     if limit and limit["last"] < _NO_LIMIT:
@@ -40,27 +40,40 @@ def resources(process: Json) -> Iterator[str]:
         yield f"pressure: some task of its cgroup waited {', '.join(waits)}"
 
 
-def curves(timeline: Json) -> list[str]:
-    rows = []
-    for key, title in (("cpus", "CPU"), ("resident_bytes", "memory"), ("gpu_busy_share", "GPU")):
-        known = [value for value in timeline.get(key, ()) if value is not None]
-        if known and len(timeline[key]) >= _FEWEST_STEPS:
-            peak = max(known)
-            scale, text = (peak, size(peak)) if key == "resident_bytes" else (max(1, peak), f"{peak:.0%}")
-            rows.append(f"  {title:6}  {sparkline(timeline[key], scale)}  peak {text}")
-    return rows
+class _Curve(NamedTuple):
+    """One of a timeline's curves, and how a value of it is written."""
+
+    values: list[float | None]
+    title: str
+    column: str
+    write: Callable[[float], str] = "{:.0%}".format
 
 
-def last_minutes(process: Json) -> Iterator[str]:
+def _curves_of(timeline: Timeline) -> list[_Curve]:
+    curves = [
+        _Curve(timeline.get("cpus", []), "CPU", "CPU"),
+        _Curve(timeline.get("resident_bytes", []), "memory", "resident", size),
+        _Curve(timeline.get("gpu_busy_share", []), "GPU", "GPU"),
+    ]
+    return [curve for curve in curves if curve.values]
+
+
+def curves(timeline: Timeline) -> Iterator[str]:
+    for values, title, _, write in _curves_of(timeline):
+        known = [value for value in values if value is not None]
+        if known and len(values) >= _FEWEST_STEPS:
+            yield f"  {title:6}  {sparkline(values, max(1, *known))}  peak {write(max(known))}"
+
+
+def last_minutes(process: ProcessReport) -> Iterator[str]:
     last = process["last_minutes"]
-    formats = {"cpus": "{:.0%}".format, "resident_bytes": size, "gpu_busy_share": "{:.0%}".format}
-    titles = {key: title for key, title in zip(formats, ("CPU", "resident", "GPU"), strict=True) if key in last}
-    rows = []
+    shown, rows = _curves_of(last), []
     for at, function in enumerate(last["hottest_function"]):
         end = to_datetime(last["start_ns"] + (at + 1) * last["step_ns"] + process["wall_offset_ns"])
-        figures = ["-" if last[key][at] is None else formats[key](last[key][at]) for key in titles]
-        time = f"{end:%T}" if last["step_ns"] >= 2e9 else f"{end:%T.%f}"[:-5]
-        rows.append([time, *figures, fitted(function or "-")])
+        figures = ["-" if (value := curve.values[at]) is None else curve.write(value) for curve in shown]
+        time = f"{end:%T}" if last["step_ns"] >= 2e9 else f"{end:%T}.{end.microsecond // 100_000}"
+        rows.append([time, *figures, shorten(function or "-")])
+    header = ["up to", *(curve.column for curve in shown), "hottest function"]
     yield f"  Its last {duration(last['step_ns'] * len(rows))}:"
-    yield from table(["up to", *titles.values(), "hottest function"], rows, "<" + ">" * len(titles) + "<", "  ")
+    yield from table(header, rows, "<" + ">" * len(shown) + "<", "  ")
     yield f"  {rows[-1][0]}  {describe_end(process['end'])}"

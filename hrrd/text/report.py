@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import heapq
 import signal
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
-from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, is_time
+from hrrd.analysis.query import OFF_CPU, PYTHON, is_time
+from hrrd.analysis.results import ROLLUP_PID, CaptureResult, HipResult, ProcessReport, SeriesResult
+from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import describe_end
+from hrrd.archive.files.iket_results import IketResult
 from hrrd.archive.format.window import to_datetime
-from hrrd.text.functions import amount, in_python, more, off_cpu, on_cpu
+from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, is_of_a_gpu_process
+from hrrd.text.functions import amount, in_python, off_cpu, on_cpu
 from hrrd.text.life import curves, last_minutes, resources
-from hrrd.text.terminal import duration, percent, plural, printable, size, table
-
-Json = dict[str, Any]
+from hrrd.text.terminal import duration, more, percent, plural, printable, size, table
 
 _DETAILED = 3
-_DEATH_KEYS = ("pid", "comm", "end", "last_seen_ns", "wall_offset_ns")
+_NEGLIGIBLE_FACTOR = 100
 _MAX_REMARKS = 5
 _STRATEGIES = {
     "cgroup": "sampled through its cgroup, so functions have no figures for the other counters",
@@ -28,51 +30,65 @@ _STRATEGIES = {
 }
 
 
-def render(processes: Iterable[Json], top: int, everything: bool, weight: str | None = None) -> Iterator[str]:
+class _Detail(NamedTuple):
+    """One process's section. They compare by how much they deserve to be shown."""
+
+    ran_out_of_memory: bool
+    weight: int
+    earliness: int
+    lines: list[str]
+
+
+def render(processes: Iterable[ProcessReport], top: int, everything: bool, weight: str | None = None) -> Iterator[str]:
+    """An overview, and the processes that matter most in detail. Only those are kept in memory."""
     by_name: dict[str, Counter[str]] = defaultdict(Counter)
-    details: list[tuple[tuple[bool, int], int, list[str]]] = []
-    deaths: list[Json] = []
+    details: list[_Detail] = []
+    deaths: deque[list[str]] = deque(maxlen=top + 1)
     count = 0
     for count, process in enumerate(processes, 1):
-        cpu_ns = process["counters"].get(CPU_TIME, 0)
-        by_name[process["comm"]].update(
-            processes=process.get("rolled_up", 1),
-            cpu=cpu_ns,
-            counted=CPU_TIME in process["counters"],
-            samples=process["samples"],
-            unsampled=process.get("unsampled_ns", 0),
-            incomplete=not process["complete"] and not process["running"] and process["pid"] != 0,
-        )
-        if (end := process.get("end") or {}).get("oom_kill") or end.get("signal") not in (None, signal.SIGPIPE):
-            deaths = [*deaths[-top:], {key: process.get(key, 0) for key in _DEATH_KEYS}]
+        by_name[process["comm"]].update(_overview_figures(process))
+        end = process.get("end") or {}
+        if end.get("oom_kill") or end.get("signal") not in (None, signal.SIGPIPE):
+            when = _when(process, process.get("last_seen_ns", 0))
+            deaths.append([when, str(process["pid"]), process["comm"], describe_end(end)])
         interest = (bool(end.get("oom_kill")), _weigh(process, weight))
-        if everything or len(details) < _DETAILED or interest > details[0][0]:
-            heapq.heappush(details, (interest, -count, list(_process(process, top, weight))))
+        if everything or len(details) < _DETAILED or interest > details[0][:2]:
+            heapq.heappush(details, _Detail(*interest, -count, list(_process(process, top, weight))))
         if not everything and len(details) > _DETAILED:
             heapq.heappop(details)
     if count > 1:
         yield from _overview(by_name, top)
         if deaths:
-            rows = [[_when(p, p["last_seen_ns"]), str(p["pid"]), p["comm"], describe_end(p["end"])] for p in deaths]
-            yield from ["", *table(["ended", "pid", "name", "how"], sorted(rows)[-top:], "<><<", "  ")]
+            yield from ["", *table(["ended", "pid", "name", "how"], sorted(deaths)[-top:], "<><<", "  ")]
     details.sort(reverse=True)
     if not everything:
-        details = [detail for detail in details if detail[0][0] or detail[0][1] * 100 >= details[0][0][1]]
-    for position, (_, _, lines) in enumerate(details):
-        yield from [""] * (count > 1 or position > 0) + lines
+        details = [d for d in details if d.ran_out_of_memory or d.weight * _NEGLIGIBLE_FACTOR >= details[0].weight]
+    for detail in details:
+        yield from ["", *detail.lines] if count > 1 else detail.lines
     if count > len(details):
         left_out = plural(count - len(details), "more process")
         yield from ["", f"{left_out} left out; choose with --pid or --comm, or add --all."]
 
 
-def _weigh(process: Json, weight: str | None) -> int:
+def _overview_figures(process: ProcessReport) -> dict[str, int]:
+    return {
+        "processes": process.get("rolled_up", 1),
+        "cpu": process["counters"].get(CPU_TIME, 0),
+        "counted": CPU_TIME in process["counters"],
+        "samples": process["samples"],
+        "unsampled": process.get("unsampled_ns", 0),
+        "incomplete": not process["complete"] and not process["running"] and process["pid"] != ROLLUP_PID,
+    }
+
+
+def _weigh(process: ProcessReport, weight: str | None) -> int:
     if weight == OFF_CPU:
-        return sum(process.get("off_cpu", {}).get(key, 0) for key in ("slept_ns", "preempted_ns"))
+        return process["off_cpu"]["slept_ns"] + process["off_cpu"]["preempted_ns"] if "off_cpu" in process else 0
     counters = process["counters"]
-    return int(counters.get(weight, counters.get(CPU_TIME, process["samples"])))
+    return counters[weight] if weight in counters else counters.get(CPU_TIME, process["samples"])
 
 
-def _when(process: Json, time_ns: int) -> str:
+def _when(process: ProcessReport, time_ns: int) -> str:
     return f"{to_datetime(time_ns + process.get('wall_offset_ns', 0)):%F %T}"
 
 
@@ -97,16 +113,16 @@ def _overview(by_name: dict[str, Counter[str]], top: int) -> Iterator[str]:
     yield from table(["processes", "CPU time", "not sampled", "samples", "name"], rows, ">>>><", "  ")
 
 
-def _process(process: Json, top: int, weight: str | None) -> Iterator[str]:
+def _process(process: ProcessReport, top: int, weight: str | None) -> Iterator[str]:
     yield printable(_title(process))
     yield from (f"  {printable(line)}" for line in _facts(process))
-    profiles = {
+    profiles: dict[str | None, Iterable[str]] = {
         None: on_cpu(process, top, weight) if process["functions"] else (),
         PYTHON: in_python(process, top) if "python_functions" in process else (),
         OFF_CPU: off_cpu(process, top) if "off_cpu" in process else (),
     }
-    sections = [
-        curves(process.get("timeline", {})),
+    sections: list[Iterable[str]] = [
+        curves(process["timeline"]) if "timeline" in process else (),
         last_minutes(process) if "last_minutes" in process else (),
         _threads(process, top) if len(process["threads"]) > 1 else (),
         profiles.pop(weight, ()),
@@ -120,7 +136,7 @@ def _process(process: Json, top: int, weight: str | None) -> Iterator[str]:
         yield from ["", *lines]
 
 
-def _title(process: Json) -> str:
+def _title(process: ProcessReport) -> str:
     if "rolled_up" in process:
         count = f"{process['rolled_up']:,} short-lived, " if process["rolled_up"] else ""
         return f"{process['comm']}  {count}rolled up under pid {process['parent_pid']}"
@@ -139,14 +155,14 @@ def _title(process: Json) -> str:
     return "  ".join([*parts, *([] if process["complete"] else ["INCOMPLETE"])])
 
 
-def _threads(process: Json, top: int) -> Iterator[str]:
-    names, waits = list(process["counters"]), ["slept", "preempted"] * ("off_cpu" in process)
+def _threads(process: ProcessReport, top: int) -> Iterator[str]:
+    names, waits = list(process["counters"]), ["slept", "preempted"] if "off_cpu" in process else []
     rows = [
         [
             str(thread["tid"]) if thread["tid"] > 0 else "-",
             f"{thread['samples']:,}",
             *(amount(name, thread["counters"].get(name)) for name in names),
-            *(duration(thread[f"{wait}_ns"]) for wait in waits),
+            *([duration(thread["slept_ns"]), duration(thread["preempted_ns"])] if waits else []),
             thread["comm"],
         ]
         for thread in process["threads"][:top]
@@ -156,10 +172,10 @@ def _threads(process: Json, top: int) -> Iterator[str]:
     yield from more(len(process["threads"]) - top, "thread")
 
 
-def _facts(process: Json) -> Iterator[str]:
+def _facts(process: ProcessReport) -> Iterator[str]:
     if "command_line" in process:
         yield process["command_line"][:500]
-    if labels := [f"{key}={value}" for key, value in process.get("labels", {}).items() if key != "run"]:
+    if labels := [f"{key}={value}" for key, value in process.get("labels", {}).items() if key != RUN_LABEL]:
         yield " ".join(labels)
     totals = []
     for name, value in process["counters"].items():
@@ -177,7 +193,7 @@ def _facts(process: Json) -> Iterator[str]:
         yield from _sampling(process, capture)
 
 
-def _sampling(process: Json, capture: Json) -> Iterator[str]:
+def _sampling(process: ProcessReport, capture: CaptureResult) -> Iterator[str]:
     if capture.get("period") == 1 and not is_time(capture["trigger"]):
         verdict = f"{process['lost']:,} lost, so its counts are too low" if process["lost"] else "its counts are exact"
         yield f"{plural(process['samples'], 'sample')}, one for every event of {capture['trigger']}: {verdict}"
@@ -199,25 +215,25 @@ def _sampling(process: Json, capture: Json) -> Iterator[str]:
         yield _STRATEGIES[capture["strategy"]]
 
 
-def _rate(capture: Json) -> str:
+def _rate(capture: CaptureResult) -> str:
     if "frequency_hz" in capture:
         return f" at {capture['frequency_hz']} Hz"
     return f" every {amount(capture['trigger'], capture['period'])}" if capture["period"] else ""
 
 
-def _gpu(readings: list[Json], top: int) -> Iterator[str]:
+def _gpu(readings: list[SeriesResult], top: int) -> Iterator[str]:
     rows = []
     for reading in readings:
         labels = reading["labels"]
-        if reading["name"] in ("gpu_engine_busy", "gpu_process_busy") and "share" in reading:
+        if reading["name"] in ("gpu_engine_busy", GPU_PROCESS_BUSY) and "share" in reading:
             what, value = labels.get("engine") or labels.get("engine_class", ""), f"{reading['share']:.1%} busy"
             if (capacity := labels.get("capacity", "1")) != "1":
                 what += f", mean of {capacity} engines"
-        elif reading["name"] == "gpu_process_memory" and reading.get("peak") and labels.get("kind") != "shared":
+        elif reading["name"] == GPU_PROCESS_MEMORY and reading.get("peak") and labels.get("kind") != "shared":
             what, value = f"{labels.get('region', '')} {labels.get('kind', '')}", f"{size(reading['peak'])} at most"
         else:
             continue
-        whose = labels.get("child", "this process") if reading["name"].startswith("gpu_process_") else "whole device"
+        whose = labels.get("child", "this process") if is_of_a_gpu_process(reading["name"]) else "whole device"
         rows.append((-reading.get("share", 0), [labels.get("pci_bdf", ""), whose, what, value]))
     if rows:
         used = [(order, row) for order, row in rows if row[3] != "0.0% busy"] or rows
@@ -227,7 +243,7 @@ def _gpu(readings: list[Json], top: int) -> Iterator[str]:
         yield "  For what filled the GPU's idle time, add --gpu-idle."
 
 
-def _hip(hip: Json, top: int) -> Iterator[str]:
+def _hip(hip: HipResult, top: int) -> Iterator[str]:
     rows = [[f"{row['count']:,}", "launch", row["kernel"][:200]] for row in hip["launches"][:top]]
     rows += [[f"{row['count']:,}", "copy", f"{row['api']}, {size(row['bytes'])}"] for row in hip["copies"]]
     rows += [[f"{row['count']:,}", "synchronise", row["api"]] for row in hip["synchronisations"]]
@@ -235,7 +251,7 @@ def _hip(hip: Json, top: int) -> Iterator[str]:
     yield from table(["HIP calls", "", "from HRR's capture"], rows, "><<", "  ")
 
 
-def _iket(verdicts: list[Json], top: int) -> Iterator[str]:
+def _iket(verdicts: list[IketResult], top: int) -> Iterator[str]:
     rows = []
     for verdict in verdicts[:top]:
         problems = [
@@ -247,7 +263,7 @@ def _iket(verdicts: list[Json], top: int) -> Iterator[str]:
     yield from more(len(verdicts) - top, "kernel")
 
 
-def _warnings(process: Json) -> Iterator[str]:
+def _warnings(process: ProcessReport) -> Iterator[str]:
     yield from (f"Damage: {problem}" for problem in process["problems"][:_MAX_REMARKS])
     for gap in process["gaps"][:_MAX_REMARKS]:
         lost = f", {plural(gap['lost'], 'record')} lost" if gap["lost"] else ""
@@ -259,5 +275,6 @@ def _warnings(process: Json) -> Iterator[str]:
         for name, reason in reasons.items():
             by_reason[reason].append(name)
         for reason, names in list(by_reason.items())[:_MAX_REMARKS]:
-            yield f"{heading} {', '.join(names[:_MAX_REMARKS])}{', ...' * (len(names) > _MAX_REMARKS)}: {reason}"
+            shown = names if len(names) <= _MAX_REMARKS else [*names[:_MAX_REMARKS], "..."]
+            yield f"{heading} {', '.join(shown)}: {reason}"
     yield from (f"Source {source['source']} {source['state']}: {source['reason']}" for source in process["sources"])

@@ -23,7 +23,7 @@ def width_of(text: str) -> int:
     """In a terminal's cells."""
     if text.isascii():
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text if not unicodedata.combining(c))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str, indent: str = "") -> list[str]:
@@ -55,7 +55,14 @@ def size(count: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}es" if noun.endswith("s") else f"{count:,} {noun}s"
+
+
+def more(count: int, noun: str) -> list[str]:
+    """A line for what a table leaves out, if anything."""
+    return [f"  ... and {plural(count, f'more {noun}')}"] if count > 0 else []
 
 
 def percent(part: float, whole: float) -> str:
@@ -65,7 +72,12 @@ def percent(part: float, whole: float) -> str:
 def sparkline(values: Sequence[float | None], top: float) -> str:
     """A blank is unknown."""
     bars = _BARS if (sys.stdout.encoding or "").lower().startswith("utf") else "_.,-=+*#"
-    return "".join(" " if v is None else bars[round(min(1, max(0, v / top)) * 7) if top else 0] for v in values)
+
+    def bar(value: float) -> str:
+        share = min(1, max(0, value / top)) if top else 0
+        return bars[round(share * (len(bars) - 1))]
+
+    return "".join(" " if value is None else bar(value) for value in values)
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
-from hrrd.text.functions import fitted
+from hrrd.analysis.names import shorten
 from hrrd.text.terminal import plural, printable, size, table
 from hrrd.top.scrape import View
 
@@ -43,11 +43,11 @@ def render(
                 *(_share(figures.get(name)) for name in ("cpu", "gpu")),
                 *(size(figures[name]) if name in figures else "-" for name in ("memory", "gpu_memory")),
                 f"{figures['faults']:,.0f}" if "faults" in figures else "-",
-                f"{found[1]:4.0%} {fitted(found[0], max(20, width - 80))}" if found else "-",
+                f"{found[1]:4.0%} {shorten(found[0], max(20, width - 80))}" if found else "-",
             ]
         )
     header = ["PID", "COMMAND", "CPU", "GPU", "MEMORY", "GPU MEM", "FAULTS/S", "HOTTEST FUNCTION"]
-    return [*head, *table(header, rows, "><>>>>><"), *[""] * bool(foot), *foot]
+    return [*head, *table(header, rows, "><>>>>><"), *(["", *foot] if foot else [])]
 
 
 def _share(value: float | None) -> str:
@@ -89,18 +89,14 @@ def _gpus(view: View) -> Iterator[str]:
         busy = min(1, rate / seen) if seen and rate is not None else None
         engines = sorted(of_device(view.rates("gpu_engine_busy_seconds_total")), key=lambda pair: -pair[1])
         memory = of_device(view.levels("gpu_memory_used_bytes"))
-        is_asleep = any(value for _, value in of_device(view.levels("gpu_suspended")))
+        why_unread = "suspended" if any(value for _, value in of_device(view.levels("gpu_suspended"))) else "not read"
         rows.append(
             [
                 bdf,
                 labels.get("driver", ""),
                 f"[{'|' * round((busy or 0) * _BAR):{_BAR}}] {_share(busy):>4}",
                 size(sum(value for _, value in memory)) if memory else "-",
-                "  ".join(f"{name} {min(1, value / seen):.0%}" for name, value in engines)
-                if seen
-                else "suspended"
-                if is_asleep
-                else "not read",
+                "  ".join(f"{name} {min(1, value / seen):.0%}" for name, value in engines) if seen else why_unread,
             ]
         )
     if rows:

@@ -88,7 +88,7 @@ def rows_of(batches):
 def batches_in(path):
     root = open_root(str(path))
     (entry,) = find_entries(root, [])
-    source = ProcessReader(root, entry)
+    source = ProcessReader(entry)
     for segment in source.segments():
         known = segment.definitions
 

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 from hrrd.archive.files.folder import Folder, Tree, describe
 from hrrd.archive.files.space import Reserve
@@ -18,6 +18,24 @@ CUBINS = ("unpatched.cubin", "patched.cubin")
 MAX_PROBLEMS = 200
 _MAX_REASON = 500
 _MAX_KERNELS = 10_000
+
+
+class IketProblem(TypedDict):
+    """One way in which a patch breaks the rules."""
+
+    address: int | None
+    reason: str
+
+
+class IketResult(TypedDict):
+    """The stored verdict on one GPU kernel's patch."""
+
+    kernel: str
+    passed: bool
+    site_count: int | None
+    problem_count: int
+    problems: list[IketProblem]
+    sha256: dict[str, str]
 
 
 def write_verdict(
@@ -47,7 +65,7 @@ def write_verdict(
         place.replace(VERDICT, json.dumps(verdict, indent=1).encode() + b"\n", sync=True)
 
 
-def read_verdicts(folder: Tree, problems: list[str]) -> list[dict[str, Any]]:
+def read_verdicts(folder: Tree, problems: list[str]) -> list[IketResult]:
     """Rejected kernels first, then by name. One that cannot be read is named in `problems`."""
     verdicts = []
     try:
@@ -70,7 +88,7 @@ def read_verdicts(folder: Tree, problems: list[str]) -> list[dict[str, Any]]:
     return sorted(verdicts, key=lambda verdict: (verdict["passed"], verdict["kernel"]))
 
 
-def _parse(text: bytes) -> dict[str, Any]:
+def _parse(text: bytes) -> IketResult:
     document = parse_json(text)
     problems = [checked(problem, dict) for problem in checked(document.get("problems"), list)[:MAX_PROBLEMS]]
     digests = checked(document.get("sha256"), dict)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import time
+from datetime import datetime
 
 from hrrd.archive.files.folder import Folder, Tree
 from hrrd.archive.format import layout
 from hrrd.archive.format.body import MalformedError, checked_rows, parse_json
-from hrrd.archive.format.window import FOREVER
+from hrrd.archive.format.window import FOREVER, to_wall_ns
 
 Pins = list[tuple[int, int]]
 _MAX_BYTES = 256 << 10
@@ -29,6 +31,13 @@ def write_pins(folder: Folder, pins: Pins) -> None:
         folder.replace(layout.PINS, json.dumps({"pins": sorted(set(pins))}).encode() + b"\n", sync=True)
     else:
         folder.unlink(layout.PINS)
+
+
+def add_pin(folder: Folder, since: datetime | None, until: datetime | None) -> None:
+    """Without `until` it ends now, so that a running process cannot fill the disk."""
+    first_ns = max(0, to_wall_ns(since)) if since else 0
+    last_ns = min(to_wall_ns(until), FOREVER) if until else time.time_ns()
+    write_pins(folder, [*read_pins(folder), (first_ns, last_ns)])
 
 
 def is_pinned(pins: Pins, first_wall_ns: int, last_wall_ns: int) -> bool:

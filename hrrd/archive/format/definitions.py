@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hrrd.archive.format.body import MAX_ID, MAX_STACK_DEPTH, MalformedError, Table, checked_rows
-from hrrd.records import Function, Module, Series, Thread
+from hrrd.records import UNKNOWN_TID, Function, Module, Series, Thread
 
 Ints = NDArray[np.int64]
 
 UNKNOWN_MODULE = Module("[unknown]")
-UNKNOWN_THREAD = Thread(-1, "[unknown]")
+UNKNOWN_THREAD = Thread(UNKNOWN_TID, "[unknown]")
 _DEFINITION_COLUMNS = {Table.FRAMES: 3, Table.FRAME_FUNCTIONS: 2, Table.STACKS: 3}
 
 

@@ -24,11 +24,12 @@ _PARENT_SLACK_NS = 10 * 10**9  # a child's capture may begin a while after its b
 
 @dataclass(frozen=True)
 class Entry:
-    """One process. The routes are the folder names that lead from the archive's root to hrrd's data, and HRR's.
+    """One process. The routes are the folder names that lead from the archive's `root` to hrrd's data, and HRR's.
 
     `summary` is None where HRR alone captured the process, or where the writer died before its first record.
     """
 
+    root: Tree
     pid: int
     summary: Summary | None
     route: tuple[str, ...] | None
@@ -38,8 +39,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Selection:
-    """Which processes. All that is given must match; `descendants` adds those of each match."""
+class ProcessFilter:
+    """Chooses processes. All that is given must match; `descendants` adds those of each match."""
 
     pids: Sequence[int] = ()
     comm: str | None = None
@@ -143,7 +144,7 @@ def find_entries(root: Tree, problems: list[str]) -> list[Entry]:
         names = root.names()
         if is_process_folder(names):
             pid = layout.pid_of_folder(os.path.basename(os.path.abspath(root.path))) or 0
-            return [_entry(root, (), pid)]
+            return [_entry(root, root, (), pid)]
     except OSError as error:
         raise ArchiveError(f"cannot read the archive {describe(error, root.path)}") from None
     entries, newer = [], None
@@ -153,7 +154,7 @@ def find_entries(root: Tree, problems: list[str]) -> list[Entry]:
                 continue
             try:
                 with contextlib.closing(root.child(name)) as folder:
-                    entries.append(_entry(folder, (name,), folder_pid))
+                    entries.append(_entry(root, folder, (name,), folder_pid))
             except FileNotFoundError:  # pruned since it was listed
                 continue
             except OSError as error:
@@ -162,6 +163,10 @@ def find_entries(root: Tree, problems: list[str]) -> list[Entry]:
                 problems.append(str(newer := error))
     if newer and not entries:
         raise newer
+    return oldest_first(entries)
+
+
+def oldest_first(entries: list[Entry]) -> list[Entry]:
     return sorted(entries, key=_start)
 
 
@@ -170,22 +175,33 @@ def _start(entry: Entry) -> tuple[int, int]:
     return (summary.first_ns + summary.wall_offset_ns if summary else 2**64, entry.pid)
 
 
-def _entry(folder: Tree, route: tuple[str, ...], pid: int) -> Entry:
+def _entry(root: Tree, folder: Tree, route: tuple[str, ...], pid: int) -> Entry:
     summary = stated_summary(folder)
     if summary is None and holds_upstream_capture(folder):
         try:
             with contextlib.closing(folder.child(layout.INSIDE_HRR)) as hrr_folder:
-                return _own_entry(hrr_folder, stated_summary(hrr_folder), (*route, layout.INSIDE_HRR), route, pid)
+                return _own_entry(root, hrr_folder, stated_summary(hrr_folder), (*route, layout.INSIDE_HRR), route, pid)
         except FileNotFoundError:
-            return Entry(pid, None, None, route)
-    return _own_entry(folder, summary, route, None, pid)
+            return Entry(root, pid, None, None, route)
+    return _own_entry(root, folder, summary, route, None, pid)
 
 
 def _own_entry(
-    folder: Tree, summary: Summary | None, route: tuple[str, ...], hrr_route: tuple[str, ...] | None, pid: int
+    root: Tree,
+    folder: Tree,
+    summary: Summary | None,
+    route: tuple[str, ...],
+    hrr_route: tuple[str, ...] | None,
+    pid: int,
 ) -> Entry:
     summary = summary or derive_summary(folder)
     is_being_written = not (summary and summary.complete) and folder.is_locked()
     return Entry(
-        summary.process.id.pid if summary else pid, summary, route, hrr_route, is_being_written, folder.has(layout.PINS)
+        root,
+        summary.process.id.pid if summary else pid,
+        summary,
+        route,
+        hrr_route,
+        is_being_written,
+        folder.has(layout.PINS),
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 from hrrd.archive.files.blobs import read_blob
 from hrrd.archive.files.folder import Folder, Tree, describe
-from hrrd.archive.files.iket_results import IKET, read_verdicts
+from hrrd.archive.files.iket_results import IKET, IketResult, read_verdicts
 from hrrd.archive.files.probe import scan_file, sealed_segments, summarise
 from hrrd.archive.format import layout
 from hrrd.archive.format.framing import Scan
@@ -35,8 +35,10 @@ def _holes(names: list[SegmentName], current: Scan | None, window: Window) -> It
 
 
 class ProcessReader:
-    def __init__(self, root: Tree, entry: Entry) -> None:
-        self.entry = entry
+    """Reads one process's segments and other files. It skips what is damaged, and lists that in `problems`."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry, root = entry, entry.root
         self.path = "/".join([root.path, *(entry.route if entry.route is not None else entry.hrr_route or ())])
         self.problems: list[str] = []
         self._root = root
@@ -68,13 +70,13 @@ class ProcessReader:
         """Read everything, and give all that is wrong."""
         for _ in self.segments(window):
             pass
-        self.verdicts()
+        self.iket_results()
         name = self.entry.summary and self.entry.summary.process.command_line
         if name and self.blob(name) is None:
             self._complain(f"{self.path}: the blob with the command line is missing or altered")
         return self.problems
 
-    def verdicts(self) -> list[dict[str, Any]]:
+    def iket_results(self) -> list[IketResult]:
         """What `hrrd iket verify` found of the process's GPU kernels."""
         problems: list[str] = []
         found = []

@@ -20,7 +20,7 @@ from hrrd.archive.read.arrays import (
     join_samples,
     join_waits,
 )
-from hrrd.archive.read.listing import Selection, find_entries, open_root
+from hrrd.archive.read.listing import ProcessFilter, find_entries, open_root
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
 from hrrd.records import Note, Series
@@ -107,13 +107,10 @@ class Archive:
         until: Moment = None,
     ) -> list[Process]:
         """Oldest first. `comm` is a regular expression."""
-        selection = Selection(() if pid is None else (pid,), comm, labels or {}, Window(since, until))
+        selection = ProcessFilter(() if pid is None else (pid,), comm, labels or {}, Window(since, until))
         self._check_open()
         self.problems = []
-        return [
-            Process(self, ProcessReader(self._root, e))
-            for e in selection.apply(find_entries(self._root, self.problems))
-        ]
+        return [Process(self, ProcessReader(e)) for e in selection.apply(find_entries(self._root, self.problems))]
 
     def close(self) -> None:
         self._close()

@@ -9,7 +9,7 @@ const WEIGHT_TITLES = new Map([
 ]);
 
 function showHeader(recording) {
-  const { title, labels, processes, startMs, steps, stepNs, lanes, gpu, profiles, notes } = recording;
+  const { title, labels, processes, startMs, steps, stepNs, lanes, gpu, profiles, notes, verdicts } = recording;
   const start = `${calendarDay(startMs)} ${timeOfDay(startMs, 1000)}`;
   $("title").textContent = title;
   $("subtitle").textContent = [start, `${count(processes)} process${processes > 1 ? "es" : ""}`, ...labels].join(" · ");
@@ -24,6 +24,7 @@ function showHeader(recording) {
   for (const [name, text] of figures.filter(([, text]) => text)) {
     $("figures").append(element("div", "", element("dt", "", name), element("dd", "", text)));
   }
+  $("verdicts").append(...verdicts.map((verdict) => element("li", "", verdict)));
   $("notes").append(...notes.map((note) => element("li", "", note)));
 }
 

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from hrrd.analysis.activity import Activity
 from hrrd.analysis.functions import FunctionTable
-from hrrd.analysis.gpu_use import Job, Use, find_uses
+from hrrd.analysis.gpu_idle.activity import Activity
+from hrrd.analysis.gpu_idle.results import GpuIdleResult, IdleFunction, JobIdleResult, TableName
+from hrrd.analysis.gpu_idle.use import Job, Use, find_uses
+from hrrd.analysis.gpu_idle.verdict import find_cause, find_straggler, verdict_of
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.names import Callee, Names
-from hrrd.analysis.query import CPU_TIME, OFF_CPU, PYTHON, SAMPLES, Query, StackRows, sample_times, stacks_of
+from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, StackRows, sample_times, stacks_of
 from hrrd.analysis.tree import sum_by
 from hrrd.archive.format.segment import Ints, Segment
+from hrrd.errors import ArchiveError
+from hrrd.records import CPU_TIME
 
-_KEYS = {SAMPLES: "functions", OFF_CPU: "waits", PYTHON: "python_functions"}
+_KEYS: dict[str, TableName] = {SAMPLES: "functions", OFF_CPU: "waits", PYTHON: "python_functions"}
 _FEWEST_SAMPLES = 20
 _FEWEST_READINGS = 10
-_STRAGGLER_MARGIN = 0.05
 _SAMPLED_ENOUGH = 0.8
 _BUSY_ENOUGH = 0.02
 _MAX_PROCESS_NAMES = 100
@@ -30,54 +30,48 @@ _STACKS_KEPT = 100
 _CALLERS_KEPT = 12
 
 
-def explain_idle_time(query: Query, gpus: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-    """One object for each job, as docs/gpu-idle.md describes."""
-    for job in find_uses(query, gpus):
+def explain_idle_time(query: Query, gpus: Collection[str] = ()) -> Iterator[JobIdleResult]:
+    """For each job that has GPU readings. `gpus` are PCI addresses, which may lack the domain."""
+    addresses = {form for gpu in gpus for form in (gpu, gpu.lower(), f"0000:{gpu.lower()}")}
+    for job in find_uses(query, addresses):
         if job.uses:
-            yield _explain_job(query, job)
+            yield explain_job(query, job)
 
 
-def _explain_job(query: Query, job: Job) -> dict[str, Any]:
-    tallies = [_GpuIdleSums(query, use) for use in job.uses]
+def no_readings_error(query: Query, gpus: Collection[str]) -> ArchiveError:
+    """For when there was no job to explain."""
+    sources = (source for entry in query.entries if entry.summary for source in entry.summary.process.sources)
+    reason = next((source.reason for source in sources if source.source.startswith("gpu")), None)
+    advice = f": {reason}" if reason else "; hrrd report lists the GPUs that it has, and hrrd doctor what can be read"
+    which = " or ".join(gpus) or "any GPU"
+    return ArchiveError(f"the chosen part of {query.selected.where} has no readings of {which}{advice}")
+
+
+def explain_job(query: Query, job: Job) -> JobIdleResult:
+    by_gpu = [_GpuIdleSums(query, use) for use in job.uses]
     by_member: dict[Member, list[_GpuIdleSums]] = defaultdict(list)
-    for use, tally in zip(job.uses, tallies, strict=True):
+    for use, sums in zip(job.uses, by_gpu, strict=True):
         for member in use.members:
-            by_member[member].append(tally)
-    sources = replace(query, entries=[member.entry for member in by_member]).read()
-    for (member, theirs), (_, segments) in zip(by_member.items(), sources, strict=True):
+            by_member[member].append(sums)
+    readers = query.narrowed([member.entry for member in by_member]).read()
+    for (member, of_its_gpus), (_, segments) in zip(by_member.items(), readers, strict=True):
         for segment in segments:
-            for tally in theirs:
-                tally.add(member.process.comm, segment)
-    rows, first = [tally.as_json() for tally in tallies], job.members[0]
+            for sums in of_its_gpus:
+                sums.add(member.process.comm, segment)
+    gpus, first = [sums.result() for sums in by_gpu], job.members[0]
     return {
         "pid": first.process.id.pid,
         "comm": first.process.comm,
         "labels": {key: value for key, value in first.process.labels.items() if not key.endswith("rank")},
         "processes": len(job.members),
         "wall_offset_ns": first.entry.summary.wall_offset_ns if first.entry.summary else 0,
-        "gpus": rows,
-        "straggler": _straggler(rows),
+        "gpus": gpus,
+        "straggler": find_straggler(gpus),
     }
 
 
-def _straggler(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """The others wait for it inside a collective, which is a kernel that runs, so its GPU is the idlest."""
-    # A rank that touches its peers' GPUs is judged by the one that it uses most.
-    by_busy_time = sorted(rows, key=lambda row: row["observed_ns"] - row["idle_ns"])
-    rivals = sorted(
-        {row["rank"] or row["pci_bdf"]: row for row in by_busy_time}.values(), key=lambda r: r["idle_share"]
-    )
-    if len(rivals) < 2:
-        return None
-    *others, idlest = rivals
-    usual = statistics.median(row["idle_share"] for row in others)
-    if idlest["idle_share"] - usual < _STRAGGLER_MARGIN:
-        return None
-    return {key: idlest[key] for key in ("rank", "pci_bdf", "idle_share")} | {"others_idle_share": usual}
-
-
 class _IdleFunctions:
-    """One kind of stack in the processes of one name."""
+    """Adds up one kind of stack, by function, for the processes of one name."""
 
     def __init__(self, names: Names) -> None:
         self._names = names
@@ -94,26 +88,32 @@ class _IdleFunctions:
         for node in np.argsort(-idle_ns)[: min(_STACKS_KEPT, np.count_nonzero(idle_ns))].tolist():
             self._stacks[tuple(tree.path(node)[: _CALLERS_KEPT + 1])] += int(idle_ns[node])
 
-    def as_json(self, comm: str, activity: Activity) -> Iterator[dict[str, Any]]:
+    def results(self, comm: str, activity: Activity) -> Iterator[IdleFunction]:
         callees = self._names.callees
         callers: dict[Callee, list[str]] = {}
         for (leaf, *above), _ in self._stacks.most_common():
             callers.setdefault(callees[leaf], [callees[function].name for function in above])
         ratio = activity.idle_ns / activity.busy_ns if activity.busy_ns > _BUSY_ENOUGH * activity.observed_ns else 0
         for callee, own, total, call, _ in self._functions.rows():
-            yield {
+            function: IdleFunction = {
                 "name": callee.name,
                 "module": callee.module,
                 "comm": comm,
-                **own,
+                "idle_ns": own["idle_ns"],
+                "busy_ns": own["busy_ns"],
                 "excess_ns": own["idle_ns"] - round(own["busy_ns"] * ratio),
-                **{f"total_{key}": value for key, value in total.items()},
+                "total_idle_ns": total["idle_ns"],
+                "total_busy_ns": total["busy_ns"],
                 "callers": callers.get(callee, []),
-                **({"call": call} if call else {}),
             }
+            if call:
+                function["call"] = call
+            yield function
 
 
 class _GpuIdleSums:
+    """Splits the samples and waits of the processes that feed one GPU between its idle and its busy time."""
+
     def __init__(self, query: Query, use: Use) -> None:
         self._use, self._names = use, query.names()
         self._tables: dict[tuple[str, str], _IdleFunctions] = defaultdict(lambda: _IdleFunctions(self._names))
@@ -124,7 +124,8 @@ class _GpuIdleSums:
     def add(self, comm: str, segment: Segment) -> None:
         self._lost += sum(note.details["lost"] for note in segment.notes if note.kind == "gap")
         for counter, deltas in zip(segment.head.capture.counters, segment.counts.deltas, strict=True):
-            self._counted_ns += int(deltas.sum()) if counter.name == CPU_TIME else 0
+            if counter.name == CPU_TIME:
+                self._counted_ns += int(deltas.sum())
         for rows in stacks_of(segment):
             times = sample_times(segment) if rows.kind == SAMPLES else rows.weights[rows.kind]
             if times is None:
@@ -139,17 +140,16 @@ class _GpuIdleSums:
             has_room = (rows.kind, comm) in self._tables or len(self._tables) < _MAX_PROCESS_NAMES
             self._tables[rows.kind, comm if has_room else "[other]"].add(segment, rows, columns)
 
-    def as_json(self) -> dict[str, Any]:
+    def result(self) -> GpuIdleResult:
         use, activity = self._use, self._use.activity
         starts, ends = activity.stalls()
         lengths = ends - starts
-        tables: dict[str, list[dict[str, Any]]] = {"functions": []}
+        tables: dict[TableName, list[IdleFunction]] = {"functions": []}
         for (kind, comm), table in self._tables.items():
-            tables.setdefault(_KEYS[kind], []).extend(table.as_json(comm, activity))
+            tables.setdefault(_KEYS[kind], []).extend(table.results(comm, activity))
         for rows in tables.values():
             rows.sort(key=lambda row: (-row["excess_ns"], -row["total_idle_ns"], row["name"]))
-        doubts = list(self._doubts(tables))
-        return {
+        gpu: GpuIdleResult = {
             "rank": use.rank,
             "pci_bdf": use.pci_bdf,
             "pids": [member.process.id.pid for member in use.members],
@@ -167,9 +167,17 @@ class _GpuIdleSums:
             "longest_stall_start_ns": int(starts[lengths.argmax()]) if len(lengths) else None,
             "idle_samples": round(self._idle_samples),
             "python_frames_missing": self._names.has_interpreter and not self._names.has_python,
-            "too_thin": doubts,
+            "too_thin": list(self._doubts(tables)),
             "remarks": [*use.remarks, *self._shortfalls()],
-        } | tables
+            "cause": None,
+            "verdict": [],
+            "functions": [],
+        }
+        for name, rows in tables.items():
+            gpu[name] = rows
+        gpu["cause"] = find_cause(gpu)
+        gpu["verdict"] = verdict_of(gpu)
+        return gpu
 
     def _shortfalls(self) -> Iterator[str]:
         if self._lost:
@@ -178,7 +186,7 @@ class _GpuIdleSums:
             share = self._sampled_ns / self._counted_ns
             yield f"Only {share:.0%} of the CPU time was sampled, so functions are undercounted; hrrd report says why."
 
-    def _doubts(self, tables: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
+    def _doubts(self, tables: dict[TableName, list[IdleFunction]]) -> Iterator[str]:
         """Why the data cannot tell what filled the idle time."""
         activity = self._use.activity
         if (readings := np.count_nonzero(activity.spans)) < _FEWEST_READINGS:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hrrd.analysis.activity import Activity, joined, without_repeats
+from hrrd.analysis.gpu_idle.activity import Activity, joined, without_repeats
 from hrrd.analysis.jobs import Member, find_jobs, with_descendants
 from hrrd.analysis.query import Query
 from hrrd.archive.read.arrays import Readings, join_readings
-from hrrd.records import Series
+from hrrd.records import GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, Series
 
 _MAX_SERIES = 4096
 _IN_USE = 0.01
@@ -50,7 +50,7 @@ class _Evidence:
         self.refusal = ""
         self._device: dict[str, dict[str, list[Readings]]] = defaultdict(lambda: defaultdict(list))
         self._devices: dict[str, Activity] = {}
-        sources = replace(query, entries=[member.entry for member in members]).read()
+        sources = query.narrowed([member.entry for member in members]).read()
         for member, (_, segments) in zip(members, sources, strict=True):
             for segment in segments:
                 found = join_readings([segment])
@@ -68,10 +68,10 @@ class _Evidence:
 
     def _add(self, member: Member, bdf: str, series: Series, readings: Readings, has_group: bool) -> None:
         labels = dict(series.labels)
-        if series.name == "gpu_process_busy":
+        if series.name == GPU_PROCESS_BUSY:
             self.held[member].add(bdf)
             self.own[member][bdf, labels.get("engine_class", "")].append(readings)
-        elif series.name == "gpu_process_memory" and readings.value.any():
+        elif series.name == GPU_PROCESS_MEMORY and readings.value.any():
             self.held[member].add(bdf)
             if labels.get("region") == "kfd-vram":
                 self.without_compute.add(bdf)
@@ -129,8 +129,9 @@ def find_uses(query: Query, gpus: Collection[str] = ()) -> Iterator[Job]:
             yield _job(members, evidence)
         elif evidence.gpus:
             doubtful.append(members)
-    for members in [] if has_certain else doubtful:
-        yield _job(members, _Evidence(query, members, gpus))
+    if not has_certain:
+        for members in doubtful:
+            yield _job(members, _Evidence(query, members, gpus))
 
 
 def _job(members: list[Member], evidence: _Evidence) -> Job:

@@ -1,0 +1,93 @@
+"""The answer to why a GPU was idle, as the terminal, `--json` and the page get it."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+TableName = Literal["functions", "python_functions", "waits"]
+
+
+class _IdleFunction(TypedDict):
+    name: str
+    module: str
+    comm: str
+    idle_ns: int
+    busy_ns: int
+    excess_ns: int
+    total_idle_ns: int
+    total_busy_ns: int
+    callers: list[str]
+
+
+class IdleFunction(_IdleFunction, total=False):
+    """A function's time while the GPU was idle and busy. `excess_ns` is the first, beyond its rate in the second."""
+
+    call: str
+
+
+class IdleCause(TypedDict):
+    """The function that explains the idle time best, and the table that it is from."""
+
+    table: TableName
+    name: str
+    module: str
+    comm: str
+    callers: list[str]
+    excess_ns: int
+
+
+class _GpuIdleResult(TypedDict):
+    rank: str | None
+    pci_bdf: str
+    pids: list[int]
+    figure: Literal["process", "device"]
+    start_ns: int
+    end_ns: int
+    interval_ns: int
+    observed_ns: int
+    idle_ns: int
+    idle_share: float
+    stalls: int
+    stalled_ns: int
+    median_stall_ns: int | None
+    longest_stall_ns: int | None
+    longest_stall_start_ns: int | None
+    idle_samples: int
+    python_frames_missing: bool
+    too_thin: list[str]
+    remarks: list[str]
+    cause: IdleCause | None
+    verdict: list[str]
+    functions: list[IdleFunction]
+
+
+class GpuIdleResult(_GpuIdleResult, total=False):
+    """One GPU's idle time, and what the processes that feed it did meanwhile."""
+
+    python_functions: list[IdleFunction]
+    waits: list[IdleFunction]
+
+
+class Straggler(TypedDict):
+    """The rank, or the GPU, that the others wait for."""
+
+    rank: str | None
+    pci_bdf: str
+    idle_share: float
+    others_idle_share: float
+
+
+class JobIdleResult(TypedDict):
+    """One job, named after its oldest process, with each GPU that it used."""
+
+    pid: int
+    comm: str
+    labels: dict[str, str]
+    processes: int
+    wall_offset_ns: int
+    gpus: list[GpuIdleResult]
+    straggler: Straggler | None
+
+
+def gpu_name(gpu: GpuIdleResult | Straggler) -> str:
+    return f"GPU {gpu['pci_bdf']}" if gpu["rank"] is None else f"GPU {gpu['pci_bdf']} (rank {gpu['rank']})"

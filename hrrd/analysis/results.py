@@ -1,0 +1,235 @@
+"""The report on a process, as the analysis gives it to the terminal and to `--json`. docs/report.md has the meanings.
+
+A class whose name starts with an underscore holds the keys that are always there.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+from hrrd.archive.files.iket_results import IketResult
+
+SCHEMA_VERSION = 1
+ROLLUP_PID = 0
+"""The pid of an entry that stands for all the short-lived children of one name."""
+
+End = dict[str, Any]
+"""The details of an `end` note, as the archive has them."""
+
+
+class HotLine(TypedDict):
+    """A source line, and the samples that fell on it."""
+
+    file: str
+    line: int
+    self_samples: int
+
+
+class _FunctionResult(TypedDict):
+    name: str
+    module: str
+    self_samples: int
+    total_samples: int
+    counters: dict[str, int]
+    total_counters: dict[str, int]
+
+
+class FunctionResult(_FunctionResult, total=False):
+    """A function's samples and counters: its own, and the totals with its callees."""
+
+    lines: list[HotLine]
+
+
+class _WaiterResult(TypedDict):
+    name: str
+    module: str
+    call: str | None
+    slept_ns: int
+    preempted_ns: int
+    total_slept_ns: int
+    total_preempted_ns: int
+
+
+class WaiterResult(_WaiterResult, total=False):
+    """A function that waited, the `call` in which it did so most, and its time on the CPU where that is known."""
+
+    on_cpu_ns: int | None
+    total_on_cpu_ns: int | None
+
+
+class OffCpuResult(TypedDict):
+    """A process's time off the CPU."""
+
+    slept_ns: int
+    preempted_ns: int
+    functions: list[WaiterResult]
+
+
+class _ThreadResult(TypedDict):
+    tid: int
+    comm: str
+    samples: int
+    counters: dict[str, int]
+
+
+class ThreadResult(_ThreadResult, total=False):
+    """One thread's totals, with its waits if those were recorded."""
+
+    slept_ns: int
+    preempted_ns: int
+
+
+class _ProfileResult(TypedDict):
+    samples: int
+    counters: dict[str, int]
+    absent_counters: dict[str, str]
+    user_only_counters: list[str]
+    multiplexed_counters: dict[str, float]
+    estimated_function_counters: list[str]
+    threads: list[ThreadResult]
+    functions: list[FunctionResult]
+    stack_ends: dict[str, int]
+    unnamed_modules: dict[str, str]
+    python_frames_missing: bool
+
+
+class ProfileResult(_ProfileResult, total=False):
+    """What the samples, waits and counters of a process or a roll-up add up to."""
+
+    unsampled_ns: int
+    python_functions: list[FunctionResult]
+    off_cpu: OffCpuResult
+
+
+class _CaptureResult(TypedDict):
+    strategy: str
+    trigger: str
+    stacks: str
+
+
+class CaptureResult(_CaptureResult, total=False):
+    """How a process was measured. It has either a frequency or a period."""
+
+    frequency_hz: int
+    period: int | None
+
+
+class _SeriesResult(TypedDict):
+    name: str
+    labels: dict[str, str]
+    unit: str
+    covered_ns: int
+
+
+class SeriesResult(_SeriesResult, total=False):
+    """A series, summed up. A counter has a `total`, and a time its `share` too. A gauge has the other three."""
+
+    total: int
+    share: float
+    mean: float
+    peak: int
+    last: int
+
+
+class _Timeline(TypedDict):
+    start_ns: int
+    step_ns: int
+
+
+class Timeline(_Timeline, total=False):
+    """Curves over equal steps of time, in which None is unknown. Only the last minutes have functions."""
+
+    cpus: list[float | None]
+    resident_bytes: list[float | None]
+    gpu_busy_share: list[float | None]
+    hottest_function: list[str | None]
+
+
+class GapResult(TypedDict):
+    """A stretch of time from which data is missing."""
+
+    start_ns: int
+    end_ns: int
+    reason: str
+    lost: int
+
+
+class SourceResult(TypedDict):
+    """A source of data that did not work."""
+
+    source: str
+    state: str
+    reason: str
+
+
+class KernelLaunches(TypedDict):
+    """How often HIP launched one GPU kernel."""
+
+    kernel: str
+    count: int
+
+
+class ApiCalls(TypedDict):
+    """How often one HIP function was called."""
+
+    api: str
+    count: int
+
+
+class Copies(ApiCalls):
+    """The calls of one HIP function that copies, and what they copied."""
+
+    bytes: int
+
+
+class HipResult(TypedDict):
+    """The HIP calls that HRR captured."""
+
+    calls: int
+    launches: list[KernelLaunches]
+    copies: list[Copies]
+    synchronisations: list[ApiCalls]
+    other: list[ApiCalls]
+
+
+class _Identity(TypedDict):
+    pid: int
+    comm: str
+    running: bool
+
+
+class Identity(_Identity, total=False):
+    """Whose report it is, and how it was measured. Where only HRR captured a process, little of that is known."""
+
+    parent_pid: int
+    host: str | None
+    uid: int | None
+    labels: dict[str, str]
+    start_ns: int
+    end_ns: int
+    wall_offset_ns: int
+    command_line: str
+    capture: CaptureResult
+    earlier_captures: list[CaptureResult]
+
+
+class _ProcessReport(Identity, ProfileResult):
+    lost: int
+    gaps: list[GapResult]
+    sources: list[SourceResult]
+    gpu: list[SeriesResult]
+    resources: list[SeriesResult]
+    complete: bool
+    problems: list[str]
+
+
+class ProcessReport(_ProcessReport, total=False):
+    """All that is reported of one process or, with ROLLUP_PID, of one roll-up of its children."""
+
+    end: End | None
+    last_seen_ns: int
+    timeline: Timeline
+    last_minutes: Timeline
+    iket: list[IketResult]
+    hip: HipResult
+    rolled_up: int

@@ -1,0 +1,112 @@
+"""Chooses processes and a range of time from one or more archives. It reads no data, and so needs no numpy."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+
+from hrrd.archive.files.folder import Tree
+from hrrd.archive.format.window import Window, to_datetime
+from hrrd.archive.read.listing import Entry, ProcessFilter, find_entries, oldest_first, open_root
+from hrrd.errors import ArchiveError, UsageError
+
+RUN_LABEL = "run"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Says which data a question is about. `paths` are base folders, process folders or packed files.
+
+    All filters that are given must match. `last` counts back from the end of the chosen processes' lives.
+    """
+
+    paths: Sequence[str]
+    pids: Sequence[int] = ()
+    comm: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    descendants: bool = False
+    since: datetime | None = None
+    until: datetime | None = None
+    last: timedelta | None = None
+
+    def __post_init__(self) -> None:
+        if self.since and self.until and self.since >= self.until:
+            raise UsageError(f"--since ({self.since:%F %T}) must come before --until ({self.until:%F %T})")
+        if self.since and self.last:
+            raise UsageError("give --since or --last, not both")
+
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self.pids or self.comm is not None or self.labels or self.since or self.until)
+
+    def of_run(self, run: str) -> Selection:
+        return replace(self, labels={**self.labels, RUN_LABEL: run})
+
+    def describe(self) -> str:
+        parts = [*self.paths, *(f"pid {pid}" for pid in self.pids)]
+        parts += [f"{key}={value}" for key, value in self.labels.items()]
+        if self.comm is not None:
+            parts.append(f"comm {self.comm}")
+        for name, moment in (("since", self.since), ("until", self.until)):
+            if moment:
+                parts.append(f"{name} {moment:%F %T}")
+        if self.last:
+            parts.append(f"last {self.last}")
+        return " ".join(parts)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Selected]:
+        """Raises ArchiveError."""
+        with contextlib.ExitStack() as stack:
+            roots = [stack.enter_context(contextlib.closing(open_root(path))) for path in self.paths]
+            problems: list[str] = []
+            entries = [entry for root in roots for entry in find_entries(root, problems)]
+            if len(roots) > 1:
+                entries = oldest_first(entries)
+            window = Window(self.since, self.until)
+            chosen = ProcessFilter(self.pids, self.comm, self.labels, window, self.descendants).apply(entries)
+            if self.last and (ends := [e.summary.last_ns + e.summary.wall_offset_ns for e in chosen if e.summary]):
+                end = to_datetime(max(ends))
+                window = Window(min(end, self.until or end) - self.last, self.until)
+                chosen = ProcessFilter(window=window).apply(chosen)
+            yield Selected(roots, chosen, window, len(entries), problems)
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The processes that a selection has found, oldest first, in archives that are open."""
+
+    roots: Sequence[Tree]
+    entries: list[Entry]
+    window: Window
+    total: int
+    """How many processes the archives hold."""
+    problems: Sequence[str] = ()
+    """The folders that could not be read."""
+
+    @property
+    def where(self) -> str:
+        """For a message."""
+        return ", ".join(root.path for root in self.roots)
+
+    def require_some(self) -> None:
+        if self.entries:
+            return
+        if self.total:
+            raise ArchiveError(f"none of the {self.total} processes in {self.where} matches; see: hrrd archive ls")
+        raise ArchiveError(self.problems[0] if self.problems else f"{self.where} holds no captured process")
+
+    def runs(self) -> list[str]:
+        """The labels of the `hrrd record` commands that made the processes, oldest first."""
+        return list(dict.fromkeys(run for entry in self.entries if (run := _run_of(entry))))
+
+    def last_run(self) -> Selected:
+        if not (runs := self.runs()):
+            return self
+        return replace(self, entries=[entry for entry in self.entries if _run_of(entry) == runs[-1]])
+
+
+def _run_of(entry: Entry) -> str | None:
+    return entry.summary.process.labels.get(RUN_LABEL) if entry.summary else None
