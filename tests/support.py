@@ -9,9 +9,8 @@ import shutil
 import subprocess
 import sys
 import time
+import unittest
 from pathlib import Path
-
-import pytest
 
 from hrrd.cli import main
 
@@ -23,12 +22,10 @@ IN_GUEST = bool(os.environ.get("HRRD_LAB_GUEST"))
 
 
 def require(condition, reason):
-    """Skip on a laptop; fail in CI, where everything must run."""
-    if condition:
-        return
-    if os.environ.get("CI"):
-        pytest.fail(f"cannot run in CI: {reason}")
-    pytest.skip(reason)
+    """Skip on a laptop; fail in CI, where everything must run. It needs no pytest, for the benchmarks' sake."""
+    if not condition:
+        assert not os.environ.get("CI"), f"cannot run in CI: {reason}"
+        raise unittest.SkipTest(reason)
 
 
 def require_program(name):

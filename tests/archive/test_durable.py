@@ -8,6 +8,7 @@ import signal
 import struct
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -69,20 +70,27 @@ def test_kills_at_random_moments_lose_nothing_that_was_flushed(tmp_path, kills):
     assert total
 
 
+def run_delay_ns(pid):
+    """How long a process's threads have waited for a CPU. No recorder can make up for that."""
+    return sum(int(path.read_text().split()[1]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+
+
 @pytest.mark.slow
-def test_a_killed_recorder_loses_at_most_two_seconds(spawn, workload, base):
+def test_a_killed_recorder_loses_at_most_two_seconds(spawn, workload, base, stolen_ns):
     """HRRD_KILLS=200 makes this the long run."""
     rng, target, worst_ns = random.Random(5), spawn(workload, "forever", 9000), 0
     for kill in range(int(os.environ.get("HRRD_KILLS", "4"))):
         before = archived_samples(base, target.pid)
         recorder = attach(spawn, base, target.pid, "-F", 499, "--stacks", "fp")
         wait_for(lambda: archived_samples(base, target.pid) > before, "the first samples")  # noqa: B023
+        delayed_ns = -run_delay_ns(recorder.pid) - run_delay_ns(target.pid) - stolen_ns()
         time.sleep(rng.uniform(0, 2))
+        delayed_ns += run_delay_ns(recorder.pid) + run_delay_ns(target.pid) + stolen_ns()
         recorder.kill()
         killed_ns = time.monotonic_ns()
         recorder.wait()
         found = read(base)
-        worst_ns = max(worst_ns, killed_ns - max(found.times))
+        worst_ns = max(worst_ns, killed_ns - max(found.times) - delayed_ns)
         assert not found.complete and not found.problems and target.poll() is None
         assert sum(gap.details["reason"] == "the recorder died" for gap in found.gaps) == kill
     print(f"the worst loss was {worst_ns / 1e9:.2f} s")

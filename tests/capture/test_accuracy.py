@@ -8,7 +8,7 @@ import pytest
 from hrrd.archive import open_archive
 from hrrd.capture.events.exit_records import has_exit_records
 from tests.running import function, overflows, record
-from tests.support import hrrd, require_program
+from tests.support import hrrd, require, require_program
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
 
@@ -103,8 +103,7 @@ def test_sampling_faults_finds_who_faults(tmp_path, workload, strategy):
 def test_by_default_a_functions_faults_are_marked_as_estimates(tmp_path, workload):
     # No function gets the faults after the last sample, and an ordinary user has no samples in the kernel: so run long.
     [process], _ = record(tmp_path, "--", workload, "alternate", 2000)
-    if process["capture"]["strategy"] == "fallback":
-        pytest.skip("this kernel puts no counter values in inherited samples")
+    require(process["capture"]["strategy"] != "fallback", "this kernel puts no counter values in inherited samples")
     assert "page-faults" in process["estimated_function_counters"]
     assert "task-clock" not in process["estimated_function_counters"]
     assert sum(f["counters"]["page-faults"] for f in process["functions"]) > 0.9 * process["counters"]["page-faults"]

@@ -72,7 +72,9 @@ def test_forked_children_get_archives_and_names_of_their_own(tmp_path, workload,
         assert (tmp_path / f"out/pid-{child['pid']}/events.bin").exists()
         assert child["parent_pid"] == parent["pid"] and child["complete"]
         assert child["functions"][0]["name"] == "cool"
-        assert (147e6 if has_exit_records() else 110e6) <= child["counters"]["task-clock"] < 160e6 + stolen_ns()
+        assert child["counters"]["task-clock"] >= (147e6 if has_exit_records() else 110e6)  # it spins by its own clock
+    used_ns = parent["end"]["rusage_cpu_ns"]
+    assert sum(child["counters"]["task-clock"] for child in children) < 1.02 * used_ns + stolen_ns()
 
 
 @pytest.mark.guest
@@ -96,7 +98,7 @@ def test_no_sample_resolves_against_the_image_before_an_exec(tmp_path, workload)
 def test_exec_from_a_thread_other_than_the_main_one(tmp_path, workload, strategy, stolen_ns):
     [process], _ = record(tmp_path, "--strategy", strategy, "--", workload, "exec-from-thread")
     # The second half runs until the thread's own clock has advanced another 300 ms.
-    assert 580e6 < process["counters"]["task-clock"] < 630e6 + stolen_ns()
+    assert 580e6 < process["counters"]["task-clock"] < 1.02 * process["end"]["rusage_cpu_ns"] + stolen_ns()
     assert min(function(process, name)["total_samples"] for name in ("warm", "hot")) > 20
 
 
@@ -132,7 +134,7 @@ def test_a_set_uid_program_is_attached_again(shared_path, workload):
     assert ["set-uid" in gap["reason"] for gap in process["gaps"]] == [True]
 
 
-def test_lost_records_are_counted(tmp_path, workload, spawn):
+def test_lost_records_are_counted(tmp_path, workload, spawn, stolen_ns):
     target = spawn(workload, "obey", ready=True)
     recorder = attach(spawn, tmp_path / "out", target.pid, "-F", 10000)
     recorder.send_signal(signal.SIGSTOP)
@@ -143,7 +145,9 @@ def test_lost_records_are_counted(tmp_path, workload, spawn):
     assert recorder.wait(60) == 0
     [process] = report(tmp_path / "out")["processes"]
     assert process["lost"] > 3000 and process["gaps"]
-    assert process["lost"] + process["samples"] == pytest.approx(process["counters"]["task-clock"] / 1e5, rel=0.1)
+    # While a hypervisor has the CPU, task-clock runs on and no timer fires.
+    counted_ns, sampled_ns = process["counters"]["task-clock"], (process["lost"] + process["samples"]) * 1e5
+    assert 0.9 * (counted_ns - stolen_ns()) < sampled_ns < 1.1 * counted_ns
 
 
 def test_an_ordinary_user_gets_names_and_no_false_zero(shared_path, workload):
@@ -167,7 +171,7 @@ def test_a_live_archive_can_be_read(tmp_path, workload, spawn):
 
 
 @pytest.mark.guest
-def test_until_exec_keeps_the_first_program_and_nothing_of_the_next(tmp_path, workload):
+def test_until_exec_keeps_the_first_program_and_nothing_of_the_next(tmp_path, workload, stolen_ns):
     turns = 10_000 if IN_GUEST else 100_000
     script = f"i=0; while [ $i -lt {turns} ]; do i=$((i+1)); done; times; exec sh -c '{workload} spin 600; exit 7'"
     done = hrrd("record", "-o", tmp_path / "out", "--until-exec", "--", "bash", "-c", script, check=False)
@@ -175,12 +179,12 @@ def test_until_exec_keeps_the_first_program_and_nothing_of_the_next(tmp_path, wo
     used_s = sum(float(word[2:-1]) for word in done.stdout.split()[:2])
     assert (done.returncode, process["comm"], process["end"]["reason"]) == (7, "bash", "detached")
     assert process["samples"] > 5 and function(process, "hot")["total_samples"] == 0
-    assert used_s * 0.8 < process["counters"]["task-clock"] / 1e9 < used_s * 1.2 + 0.1
+    assert used_s * 0.8 < process["counters"]["task-clock"] / 1e9 < used_s * 1.2 + 0.1 + stolen_ns() / 1e9
 
 
-def test_until_exec_ends_an_attach(tmp_path, workload, spawn):
+def test_until_exec_ends_an_attach(tmp_path, workload, spawn, stolen_ns):
     target = spawn("sh", "-c", f"echo ready; read go; exec {workload} forever", ready=True)
     recorder = attach(spawn, tmp_path / "out", target.pid, "--until-exec")
     assert ask(target) == "ready\n" and recorder.wait(60) == 0 and target.poll() is None
     [process] = report(tmp_path / "out")["processes"]
-    assert process["complete"] and process["counters"]["task-clock"] < 20e6
+    assert process["complete"] and process["counters"]["task-clock"] < 20e6 + stolen_ns()

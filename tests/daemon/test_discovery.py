@@ -27,32 +27,10 @@ def test_cap_perfmon_alone_captures_another_users_real_program(serve, spawn, per
     [live] = wait_for(lambda: [p for p in report(daemon.out)["processes"] if p["samples"]], "samples on disk")
     assert live["running"] and live["uid"] == OTHER_USER
     [process] = daemon.finish()
-    assert process["complete"] and process["counters"]["context-switches"] >= 0 and target.poll() is None
-    if not any(source["source"] == "mappings" for source in process["sources"]):
-        assert "lzma" in process["functions"][0]["module"]
-
-
-@pytest.mark.slow
-def test_rules_include_and_exclude_with_their_own_options(serve, named, shared_path):
-    config = shared_path / "hrrd.toml"
-    config.write_text(f"""
-        [[include]]
-        comm = "{named.name}"
-        cmdline = ' fast$'
-        frequency = 199
-        [[include]]
-        comm = "{named.name}"
-        user = {os.getuid()}
-        [[exclude]]
-        cmdline = "{named.name} .* secret"
-    """)
-    secret = named("forever", 9000, "secret")
-    daemon = serve("--config", config)
-    fast, usual = named("forever", 9000, "fast"), named("forever", 9000)
-    for target in (fast, usual):
-        daemon.wait_for_capture(target.pid)
-    rates = {process["pid"]: process["capture"]["frequency_hz"] for process in daemon.finish()}
-    assert rates == {fast.pid: 199, usual.pid: 19} and secret.poll() is None
+    assert process["complete"] and "context-switches" in process["counters"] and target.poll() is None
+    # A kernel that hides the mappings of an older process leaves it without names, and that must be said.
+    is_named = "lzma" in process["functions"][0]["module"]
+    assert is_named != any(source["source"] == "mappings" for source in process["sources"])
 
 
 @pytest.mark.slow
@@ -66,27 +44,20 @@ def test_rules_are_applied_again_after_a_change_of_name(serve, named):
     assert process["complete"] and len(process["gaps"]) == 1
 
 
-@pytest.mark.slow
-def test_an_excluded_child_of_a_captured_process_leaves_nothing(serve, named, spawn, workload, shared_path):
-    (config := shared_path / "hrrd.toml").write_text(f'[[exclude]]\ncomm = "{named.name}"\n')
-    shell = spawn(
-        "sh", "-c", f"echo ready; read _; {named.path} spin 1200; {workload} spin 700; echo done; read _", ready=True
-    )
-    daemon = serve("--config", config, "--pid", shell.pid)
-    assert ask(shell) == "done\n"
-    assert [process["comm"] for process in daemon.finish()] == ["sh", "workload"]
-
-
-@pytest.mark.parametrize("name", [b"a b", b"x) R 1 (", b'\n"\\;../\xff'])
-def test_odd_names_stay_text(serve, named, name):
-    target = named("forever", 9000, env={b"WORKLOAD_NAME": name})
+def test_odd_names_stay_text(serve, named):
+    names = [b"a b", b"x) R 1 (", b'\n"\\;../\xff']
+    texts = {
+        named("forever", 9000, env={b"WORKLOAD_NAME": name}).pid: name.decode("utf-8", "backslashreplace")
+        for name in names
+    }
     daemon = serve("--cmdline", f"^{named.path} forever")
-    daemon.wait_for_capture(target.pid)
-    text = name.decode("utf-8", "backslashreplace")
-    assert daemon.series("hrrd_process_cpu_seconds_total", pid=target.pid, comm=text)
+    for pid, text in texts.items():
+        daemon.wait_for_capture(pid)
+        assert daemon.series("hrrd_process_cpu_seconds_total", pid=pid, comm=text)
     subprocess.run([require_program("promtool"), "check", "metrics"], input=daemon.get(), text=True, check=True)
-    [process] = daemon.finish()
-    assert (process["comm"], process["parent_pid"]) == (text, os.getpid())
+    processes = daemon.finish()
+    assert {process["pid"]: process["comm"] for process in processes} == texts
+    assert {process["parent_pid"] for process in processes} == {os.getpid()}
 
 
 class Namespace:

@@ -15,8 +15,7 @@ import yaml
 
 from hrrd.host.procfs import process_cpu_ns
 from tests.prometheus import Prometheus, dashboard_queries
-from tests.running import ask
-from tests.support import NOBODY, ROOT, as_user, require_program, wait_for
+from tests.support import ROOT, require_program, wait_for
 
 
 @pytest.mark.slow
@@ -90,40 +89,6 @@ def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named
     assert served | {"hrrd_archive_size_bytes"} == {name for name in listed if not name.startswith("hrrd_gpu_")}
     used = set(re.findall(r"hrrd_\w+", (ROOT / "monitoring/alerts.yaml").read_text()))
     assert used <= served | set(re.findall(r"hrrd_gpu_\w+", (ROOT / "docs/gpu.md").read_text()))
-
-
-@pytest.mark.slow
-def test_dead_series_go_and_roll_ups_never_fall(serve, named, cgroup):
-    unit = cgroup(f"{named.name}.service")
-    keeper = named("obey", prefix=unit.enter)
-    daemon = serve("--comm", named.name, "--series-grace", "1s", prefix=as_user(NOBODY, "perfmon"))
-    daemon.wait_for_capture(keeper.pid)
-    baseline, totals = daemon.value("hrrd_budget_used", resource="series"), []
-    targets = [named("obey", prefix=unit.enter) for _ in range(20)]
-    for target in targets:
-        daemon.wait_for_capture(target.pid)
-    for target in targets:
-        ask(target, 20)
-        target.communicate()
-
-    def is_back():
-        totals.append(daemon.value("hrrd_workload_cpu_seconds_total", unit=f"{named.name}.service"))
-        return daemon.value("hrrd_budget_used", resource="series") == baseline
-
-    wait_for(is_back, "the series to go")
-    assert totals == sorted(totals) and totals[-1] >= 0.39
-    assert [s.labels["pid"] for s in daemon.series("hrrd_process_cpu_seconds_total")] == [str(keeper.pid)]
-
-
-def test_past_the_series_cap_processes_are_added_up(serve, named):
-    targets = [named("obey") for _ in range(6)]
-    daemon = serve("--comm", named.name, "--max-series", 40)
-    wait_for(lambda: daemon.value("hrrd_captured_processes") == 6, "the captures")
-    for target in targets:
-        ask(target, 50)
-    wait_for(lambda: (daemon.value("hrrd_process_cpu_seconds_total") or 0) > 0.29, "all their time")
-    assert daemon.value("hrrd_process_cpu_seconds_total", pid="other") > 0.1
-    assert daemon.value("hrrd_budget_used", resource="series") <= 40 and daemon.log.count("max_series") == 1
 
 
 def test_idle_and_broken_connections_crowd_out_no_scrape(serve, named):

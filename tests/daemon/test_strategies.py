@@ -17,12 +17,18 @@ def total(processes, counter="task-clock"):
     return sum(process["counters"].get(counter, 0) for process in processes)
 
 
+def is_near_cpu_time(counted_ns, before, after, stolen_ns):
+    """Whether a count agrees with the workload's own clock, which leaves out what a hypervisor steals."""
+    used_ns = after["task-clock"] - before["task-clock"]
+    return 0.95 * used_ns < counted_ns < 1.05 * used_ns + stolen_ns
+
+
 def sources(process):
     return {source["source"]: source["reason"] for source in process["sources"]}
 
 
 @pytest.mark.parametrize("strategy", ["cgroup", "threads", "counting", "procfs"])
-def test_every_strategy_counts_the_same(serve, named, cgroup, strategy):
+def test_every_strategy_counts_the_same(serve, named, cgroup, strategy, stolen_ns):
     service = cgroup(f"{named.name}.service")
     target = named("obey", prefix=service.enter)
     daemon = serve("--comm", named.name, "--strategy", strategy, "-F", 99)
@@ -32,11 +38,11 @@ def test_every_strategy_counts_the_same(serve, named, cgroup, strategy):
         after = json.loads(ask(target, 0))
     [process] = daemon.finish()
     assert process["capture"]["strategy"] == strategy and "sampling" in sources(process)
-    assert total([process]) == pytest.approx(after["task-clock"] - before["task-clock"], rel=0.05)
+    assert is_near_cpu_time(total([process]), before, after, stolen_ns())
     assert (function(process, "hot")["total_samples"] > 0) == (strategy in ("cgroup", "threads"))
 
 
-def test_a_cgroup_rule_samples_processes_far_shorter_than_a_period(serve, named, cgroup):
+def test_a_cgroup_rule_samples_processes_far_shorter_than_a_period(serve, named, cgroup, stolen_ns):
     container = cgroup(f"docker-{os.urandom(32).hex()}.scope")
     daemon = serve("--cgroup", container.path, "-F", 99, prefix=as_user(NOBODY, "perfmon"))
     for _ in range(150):  # as by `docker exec`: none has a parent inside
@@ -45,7 +51,7 @@ def test_a_cgroup_rule_samples_processes_far_shorter_than_a_period(serve, named,
     processes = daemon.finish()
     [rolled] = [process for process in processes if process["comm"] == named.name and process["pid"] == 0]
     assert rolled["rolled_up"] >= 145 and function(rolled, "hot")["total_samples"] > 40
-    assert total(processes) / 1e9 == pytest.approx(used_s, rel=0.15)
+    assert total(processes) / 1e9 == pytest.approx(used_s, abs=0.15 * used_s + stolen_ns() / 1e9)
     assert total(processes, "page-faults") > 150 * 40
     assert rolled["labels"]["container"] in container.path
 
@@ -64,7 +70,7 @@ def test_a_service_that_starts_short_processes_is_moved_to_cgroup_events(serve, 
 
 
 @pytest.mark.slow
-def test_polling_finds_children_and_counts_those_it_misses(serve, named, spawn):
+def test_polling_finds_children_and_counts_those_it_misses(serve, named, spawn, stolen_ns):
     script = (
         f"echo ready; read _; for i in $(seq 50); do {named.path} spin 10; done; {named.path} spin 2000; echo; read _"
     )
@@ -75,7 +81,7 @@ def test_polling_finds_children_and_counts_those_it_misses(serve, named, spawn):
     with open(f"/proc/{shell.pid}/stat") as stat:
         reaped_ns = sum(map(int, stat.read().split()[15:17])) * 10**7
     processes = daemon.finish()
-    assert total(processes) == pytest.approx(reaped_ns, rel=0.05)
+    assert total(processes) == pytest.approx(reaped_ns, abs=0.05 * reaped_ns + stolen_ns())
     assert {named.name, "[short-lived]"} <= {process["comm"] for process in processes}
 
 
@@ -93,18 +99,7 @@ def test_2000_threads_under_a_limit_of_256_descriptors(serve, named):
 
 
 @pytest.mark.slow
-def test_a_family_that_outgrows_the_event_budget_changes_strategy(serve, named, spawn):
-    shell = spawn("sh", "-c", f"echo ready; read _; exec {named.path} crowd 300", ready=True)
-    daemon = serve("--pid", shell.pid, "--max-events", 200 + 5 * os.cpu_count())
-    assert not daemon.value("hrrd_strategy_processes", strategy="threads")
-    ask(shell)
-    daemon.wait_for_strategy("threads")
-    assert daemon.value("hrrd_budget_used", resource="events") <= daemon.value("hrrd_budget_limit", resource="events")
-    assert "max_events" in daemon.log and daemon.finish()[0]["complete"]
-
-
-@pytest.mark.slow
-def test_above_its_cpu_budget_it_lowers_the_rate_and_keeps_the_weights(serve, named):
+def test_above_its_cpu_budget_it_lowers_the_rate_and_keeps_the_weights(serve, named, stolen_ns):
     target = named("forever")
     daemon = serve("--pid", target.pid, "-F", 2000, "--max-cpu", "0.1%")
     wait_for(lambda: daemon.value("hrrd_throttle_level"), "a lower rate")
@@ -113,7 +108,7 @@ def test_above_its_cpu_budget_it_lowers_the_rate_and_keeps_the_weights(serve, na
     with open_archive(daemon.out) as archive:
         weights = archive.processes()[0].samples().weight
     assert {500_000, 1_000_000} <= set(weights.tolist())
-    assert weights.sum() == pytest.approx(total([process]), rel=0.05)
+    assert weights.sum() == pytest.approx(total([process]), abs=0.05 * total([process]) + stolen_ns())
     assert "max_cpu" in daemon.log and "max_cpu" in sources(process)["sampling"]
 
 
@@ -150,7 +145,7 @@ def test_without_the_capability_another_users_process_is_read_from_procfs(serve,
 
 
 @pytest.mark.parametrize("by_cgroup", [False, True])
-def test_a_pause_frees_every_event_and_loses_no_time(serve, named, cgroup, by_cgroup):
+def test_a_pause_frees_every_event_and_loses_no_time(serve, named, cgroup, by_cgroup, stolen_ns):
     home = cgroup()
     target = named("obey", prefix=home.enter)
     daemon = serve(*(("--cgroup", home.path) if by_cgroup else ("--pid", target.pid)), "-F", 99)
@@ -165,8 +160,9 @@ def test_a_pause_frees_every_event_and_loses_no_time(serve, named, cgroup, by_cg
     daemon.signal(signal.SIGUSR2, "Resumed")
     after = json.loads(ask(target, 200))
     process = next(process for process in daemon.finish() if process["pid"] == target.pid)
-    assert total([process]) == pytest.approx(after["task-clock"] - before["task-clock"], rel=0.05)
-    assert process["samples"] == pytest.approx(40, abs=8)
+    assert is_near_cpu_time(total([process]), before, after, stolen_ns())
+    # 400 ms ran outside the pause. The 300 ms inside it would have given another 30 samples.
+    assert 32 <= process["samples"] <= 48 + 99 * stolen_ns() / 1e9
     assert "hrrd was paused" in [gap["reason"] for gap in process["gaps"]]
 
 

@@ -73,6 +73,7 @@ NOINLINE void mostly_asleep(long step_ns, long total_ns, int naps) {
         for (int n = 0; n < naps; n++) napping();
         dozing((now() - began - slept) * 7 / 3 - slept);
     }
+    printf("%ld\n", slept);
 }
 
 static int there[2], back[2];

@@ -11,25 +11,25 @@ from tests.support import NOBODY, as_user, hrrd, report, require
 pytestmark = pytest.mark.usefixtures("privileged")
 
 
-def sleeping_share(process, name):
-    off = process["off_cpu"]
-    [row] = [f for f in off["functions"] if f["name"] == name]
-    return row["total_slept_ns"] / (off["slept_ns"] + off["preempted_ns"] + process["counters"]["task-clock"])
+def assert_slept(process, name, printed, stolen_ns, rel=0.04):
+    """Compares the time asleep in a function with the workload's own figure, which holds on a busy host too."""
+    [row] = [f for f in process["off_cpu"]["functions"] if f["name"] == name]
+    assert row["total_slept_ns"] == pytest.approx(int(printed), abs=rel * int(printed) + stolen_ns)
 
 
 @pytest.mark.parametrize(
     "options", [(), ("--strategy", "fallback"), ("--waits", "sampled", "-F", 19), ("--stack-size", "8K")]
 )
-def test_sleeping_seventy_percent(tmp_path, shapes, options):
-    [process], _ = record(tmp_path, "--off-cpu", *options, "--", shapes, "asleep", 100, 1500, 0)
-    assert sleeping_share(process, "dozing") == pytest.approx(0.7, abs=0.03)
+def test_sleeping_seventy_percent(tmp_path, shapes, options, stolen_ns):
+    [process], printed = record(tmp_path, "--off-cpu", *options, "--", shapes, "asleep", 100, 1500, 0)
+    assert_slept(process, "dozing", printed, stolen_ns())
     assert "dozing" in hrrd("report", tmp_path / "out").stdout
 
 
 @pytest.mark.slow
-def test_many_short_waits_are_not_blamed_for_a_long_one(tmp_path, shapes):
-    [process], _ = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", shapes, "asleep", 20, 3000, 10)
-    assert sleeping_share(process, "dozing") == pytest.approx(0.7, abs=0.05)
+def test_many_short_waits_are_not_blamed_for_a_long_one(tmp_path, shapes, stolen_ns):
+    [process], printed = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", shapes, "asleep", 20, 3000, 10)
+    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07)
     assert "similar wait" in str(process["sources"])
 
 
@@ -55,21 +55,21 @@ def test_a_storm_of_switches_is_limited_and_costs_no_samples(tmp_path, shapes):
     assert not overflows(process) and process["unsampled_ns"] < 0.4 * process["counters"]["task-clock"]
 
 
-def test_an_ordinary_user_gets_the_time_and_the_reason_for_no_stacks(shared_path, shapes):
+def test_an_ordinary_user_gets_the_time_and_the_reason_for_no_stacks(shared_path, shapes, stolen_ns):
     require(
         subprocess.check_output(["cat", "/proc/sys/kernel/perf_event_paranoid"]).strip() == b"2", "paranoid is not 2"
     )
-    [process], _ = record(shared_path, "--off-cpu", "--", shapes, "asleep", 100, 1000, 0, prefix=as_user(NOBODY))
-    assert sleeping_share(process, "[unknown]") == pytest.approx(0.7, abs=0.03)
+    [process], printed = record(shared_path, "--off-cpu", "--", shapes, "asleep", 100, 1000, 0, prefix=as_user(NOBODY))
+    assert_slept(process, "[unknown]", printed, stolen_ns())
     assert "CAP_PERFMON" in str(process["sources"])
 
 
 @pytest.mark.slow
-def test_cgroup_events_follow_waits_too(serve, cgroup, shapes, spawn):
+def test_cgroup_events_follow_waits_too(serve, cgroup, shapes, spawn, stolen_ns):
     group = cgroup()
     daemon = serve("--cgroup", group.path, "--off-cpu")
     target = spawn(*group.enter, shapes, "asleep", 200, 5000, 0)
-    target.wait()
+    printed, _ = target.communicate()
     [process] = [p for p in daemon.finish() if p["pid"] == target.pid]
     assert process["capture"]["strategy"] == "cgroup"
-    assert sleeping_share(process, "dozing") == pytest.approx(0.7, abs=0.05)
+    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07)
