@@ -53,7 +53,9 @@ class Regression(TypedDict):
     change: float
 
 
-class _Comparison(TypedDict):
+class _ComparisonRequiredKeys(TypedDict):
+    """The keys that every Comparison has."""
+
     weight: str
     unit: Literal["ns", "count"]
     per: Literal["run", "second"]
@@ -65,7 +67,7 @@ class _Comparison(TypedDict):
     functions: list[FunctionChange]
 
 
-class Comparison(_Comparison, total=False):
+class Comparison(_ComparisonRequiredKeys, total=False):
     """The result of `hrrd diff`. It has `regressions` if a limit was given."""
 
     regressions: list[Regression]

@@ -18,7 +18,10 @@ _LINES_SHOWN = 10
 
 
 class FunctionRow(NamedTuple):
-    """`call` is what a function spent most of its waiting in."""
+    """One function's values, for each column of a FunctionTable.
+
+    `call` is what a function spent most of its waiting in.
+    """
 
     callee: Callee
     own: dict[str, int]
@@ -28,6 +31,8 @@ class FunctionRow(NamedTuple):
 
 
 class FunctionTable:
+    """Sums the values of stacks by function, one column for each kind of value."""
+
     def __init__(self, names: Names) -> None:
         self._names = names
         self._sums: dict[str, Ints] = {}

@@ -22,6 +22,8 @@ _LAST_STEPS = 5
 
 
 class History:
+    """Sums a process's counts and readings into the steps of its timeline."""
+
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._cpu_ns = np.zeros(steps.count)

@@ -10,7 +10,9 @@ from hrrd.archive.read.listing import Entry
 ArchiveState = Literal["HRR only", "running", "complete", "incomplete"]
 
 
-class _ListedProcess(TypedDict):
+class _ListedProcessRequiredKeys(TypedDict):
+    """The keys that every ListedProcess has."""
+
     pid: int
     folder: str
     state: ArchiveState
@@ -20,7 +22,7 @@ class _ListedProcess(TypedDict):
     labels: dict[str, str]
 
 
-class ListedProcess(_ListedProcess, total=False):
+class ListedProcess(_ListedProcessRequiredKeys, total=False):
     """One row of the listing. The keys here are missing where hrrd has written nothing about the process."""
 
     parent_pid: int

@@ -15,6 +15,8 @@ _JOB_LABELS = (RUN_LABEL, "slurm_job", "pod_uid")
 
 @dataclass(eq=False)
 class Member:
+    """One process of a job, with its descendants."""
+
     entry: Entry
     process: ProcessInfo
     children: list[Member] = field(default_factory=list)

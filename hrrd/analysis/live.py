@@ -21,6 +21,8 @@ _FRESH_S = 3
 
 
 class HottestFunctions:
+    """Tells `hrrd top` which function each running process has lately spent most time in."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._answers: dict[int, tuple[float, tuple[str, float] | None]] = {}

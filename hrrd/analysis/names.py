@@ -41,6 +41,8 @@ class Role(IntEnum):
 
 
 class SourceLine(NamedTuple):
+    """A place in a source file."""
+
     file: str
     line: int
 

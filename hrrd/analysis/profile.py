@@ -20,6 +20,8 @@ MAX_THREADS = 50_000
 
 @dataclass(slots=True)
 class _ThreadRow:
+    """The sums of one thread, while a profile is being added up."""
+
     comm: str
     samples: int = 0
     counters: Counter[str] = field(default_factory=Counter)
@@ -27,6 +29,8 @@ class _ThreadRow:
 
 
 class Profile:
+    """Adds up segments into the threads, functions and counters of one report."""
+
     def __init__(self, names: Names) -> None:
         self._names = names
         self._functions, self._python, self._waiters = (FunctionTable(names) for _ in range(3))

@@ -14,6 +14,8 @@ MAX_SERIES = 10_000
 
 @dataclass(slots=True)
 class _SeriesSums:
+    """The running sums of one series, from which its mean, peak and total follow."""
+
     covered_ns: int = 0
     total: int = 0
     weighted: float = 0
@@ -22,6 +24,8 @@ class _SeriesSums:
 
 
 class ReadingTable:
+    """Adds up readings into one summary for each series."""
+
     def __init__(self) -> None:
         self._rows: dict[Series, _SeriesSums] = {}
 

@@ -25,7 +25,9 @@ class HotLine(TypedDict):
     self_samples: int
 
 
-class _FunctionResult(TypedDict):
+class _FunctionResultRequiredKeys(TypedDict):
+    """The keys that every FunctionResult has."""
+
     name: str
     module: str
     self_samples: int
@@ -34,13 +36,15 @@ class _FunctionResult(TypedDict):
     total_counters: dict[str, int]
 
 
-class FunctionResult(_FunctionResult, total=False):
+class FunctionResult(_FunctionResultRequiredKeys, total=False):
     """A function's samples and counters: its own, and the totals with its callees."""
 
     lines: list[HotLine]
 
 
-class _WaiterResult(TypedDict):
+class _WaiterResultRequiredKeys(TypedDict):
+    """The keys that every WaiterResult has."""
+
     name: str
     module: str
     call: str | None
@@ -50,7 +54,7 @@ class _WaiterResult(TypedDict):
     total_preempted_ns: int
 
 
-class WaiterResult(_WaiterResult, total=False):
+class WaiterResult(_WaiterResultRequiredKeys, total=False):
     """A function that waited, the `call` in which it did so most, and its time on the CPU where that is known."""
 
     on_cpu_ns: int | None
@@ -65,21 +69,25 @@ class OffCpuResult(TypedDict):
     functions: list[WaiterResult]
 
 
-class _ThreadResult(TypedDict):
+class _ThreadResultRequiredKeys(TypedDict):
+    """The keys that every ThreadResult has."""
+
     tid: int
     comm: str
     samples: int
     counters: dict[str, int]
 
 
-class ThreadResult(_ThreadResult, total=False):
+class ThreadResult(_ThreadResultRequiredKeys, total=False):
     """One thread's totals, with its waits if those were recorded."""
 
     slept_ns: int
     preempted_ns: int
 
 
-class _ProfileResult(TypedDict):
+class _ProfileResultRequiredKeys(TypedDict):
+    """The keys that every ProfileResult has."""
+
     samples: int
     counters: dict[str, int]
     absent_counters: dict[str, str]
@@ -93,7 +101,7 @@ class _ProfileResult(TypedDict):
     python_frames_missing: bool
 
 
-class ProfileResult(_ProfileResult, total=False):
+class ProfileResult(_ProfileResultRequiredKeys, total=False):
     """What the samples, waits and counters of a process or a roll-up add up to."""
 
     unsampled_ns: int
@@ -101,27 +109,31 @@ class ProfileResult(_ProfileResult, total=False):
     off_cpu: OffCpuResult
 
 
-class _CaptureResult(TypedDict):
+class _CaptureResultRequiredKeys(TypedDict):
+    """The keys that every CaptureResult has."""
+
     strategy: str
     trigger: str
     stacks: str
 
 
-class CaptureResult(_CaptureResult, total=False):
+class CaptureResult(_CaptureResultRequiredKeys, total=False):
     """How a process was measured. It has either a frequency or a period."""
 
     frequency_hz: int
     period: int | None
 
 
-class _SeriesResult(TypedDict):
+class _SeriesResultRequiredKeys(TypedDict):
+    """The keys that every SeriesResult has."""
+
     name: str
     labels: dict[str, str]
     unit: str
     covered_ns: int
 
 
-class SeriesResult(_SeriesResult, total=False):
+class SeriesResult(_SeriesResultRequiredKeys, total=False):
     """A series, summed up. A counter has a `total`, and a time its `share` too. A gauge has the other three."""
 
     total: int
@@ -131,12 +143,14 @@ class SeriesResult(_SeriesResult, total=False):
     last: int
 
 
-class _Timeline(TypedDict):
+class _TimelineRequiredKeys(TypedDict):
+    """The keys that every Timeline has."""
+
     start_ns: int
     step_ns: int
 
 
-class Timeline(_Timeline, total=False):
+class Timeline(_TimelineRequiredKeys, total=False):
     """Curves over equal steps of time, in which None is unknown. Only the last minutes have functions."""
 
     cpus: list[float | None]
@@ -192,13 +206,15 @@ class HipResult(TypedDict):
     other: list[ApiCalls]
 
 
-class _Identity(TypedDict):
+class _IdentityRequiredKeys(TypedDict):
+    """The keys that every Identity has."""
+
     pid: int
     comm: str
     running: bool
 
 
-class Identity(_Identity, total=False):
+class Identity(_IdentityRequiredKeys, total=False):
     """Whose report it is, and how it was measured. Where only HRR captured a process, little of that is known."""
 
     parent_pid: int
@@ -213,7 +229,9 @@ class Identity(_Identity, total=False):
     earlier_captures: list[CaptureResult]
 
 
-class _ProcessReport(Identity, ProfileResult):
+class _ProcessReportRequiredKeys(Identity, ProfileResult):
+    """The keys that every ProcessReport has."""
+
     lost: int
     gaps: list[GapResult]
     sources: list[SourceResult]
@@ -223,7 +241,7 @@ class _ProcessReport(Identity, ProfileResult):
     problems: list[str]
 
 
-class ProcessReport(_ProcessReport, total=False):
+class ProcessReport(_ProcessReportRequiredKeys, total=False):
     """All that is reported of one process or, with ROLLUP_PID, of one roll-up of its children."""
 
     end: End | None

@@ -31,6 +31,8 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are in the style of hrrd's other messages."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 

@@ -16,7 +16,10 @@ _MAX_HOST_NAME_LENGTH = 253
 
 
 class Option(NamedTuple):
-    """`kind` is what a file may give: text, a number, either (`10GiB` or bytes), or true and false."""
+    """One setting of the daemon.
+
+    `kind` is what a file may give: text, a number, either (`10GiB` or bytes), or true and false.
+    """
 
     name: str
     kind: Literal["text", "number", "amount", "switch"]

@@ -22,6 +22,8 @@ _SELECTORS = (PIDS.name, *(option.name for option in MATCHERS))
 
 @dataclass(frozen=True)
 class Settings:
+    """Everything that `hrrd serve` was configured with, parsed and checked."""
+
     output: str
     capture: CaptureOptions
     include: tuple[Rule, ...]

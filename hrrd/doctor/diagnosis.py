@@ -32,6 +32,8 @@ State = Literal["working", "degraded", "off"]
 
 
 class SourceDiagnosis(NamedTuple):
+    """Whether one source of data works on this host, and why not."""
+
     source: str
     state: State
     reason: str

@@ -81,6 +81,8 @@ class _Arrays:
 
 
 class _Page:
+    """Collects the data that the page's scripts get as JSON."""
+
     def __init__(self, query: Query, steps: Steps) -> None:
         self._query, self._steps, self._names, self._lanes = query, steps, query.names(), Lanes(steps)
         self._stacks: dict[str, PageStacks] = defaultdict(lambda: PageStacks(self._names))

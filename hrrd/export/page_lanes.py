@@ -28,7 +28,10 @@ _HIP_KINDS = {"launch": "Launches", "copy": "Copies", "synchronisation": "Synchr
 
 @dataclass
 class Lane:
-    """`unit` is share, cpus, bytes or rate. A thread's lane has the `threads` that it stands for."""
+    """One curve of the timeline.
+
+    `unit` is share, cpus, bytes or rate. A thread's lane has the `threads` that it stands for.
+    """
 
     group: str
     name: str
@@ -39,6 +42,8 @@ class Lane:
 
 
 class Lanes:
+    """Sums segments into the curves of the timeline."""
+
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._numbers: dict[object, int] = {}

@@ -39,6 +39,8 @@ def write(query: Query, file: IO[bytes]) -> list[str]:
 
 
 class _Trace:
+    """Writes the packets of one Perfetto trace."""
+
     def __init__(self, query: Query, file: IO[bytes]) -> None:
         self._query, self._write = query, file.write
         self._uuids, self._made_up_ids = itertools.count(1), itertools.count(_FIRST_MADE_UP_ID)

@@ -42,6 +42,8 @@ def write(query: Query, file: IO[bytes], weight: str | None = None) -> list[str]
 
 
 class _PprofWriter:
+    """Writes one profile, and numbers its strings, functions and locations."""
+
     def __init__(self, query: Query, file: gzip.GzipFile, types: list[str]) -> None:
         self._write, self._types = file.write, types
         self._names = query.names(by_address=True)

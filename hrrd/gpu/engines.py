@@ -11,7 +11,10 @@ INTEL_CLASSES = {"rcs": "render", "bcs": "copy", "vcs": "video", "vecs": "video-
 
 
 class Engine(NamedTuple):
-    """`tile` is set on devices with more than one. A `sampled` engine has percentages in place of a counter."""
+    """One of a GPU's engines, which runs work independently of the others.
+
+    `tile` is set on devices with more than one. A `sampled` engine has percentages in place of a counter.
+    """
 
     name: str
     engine_class: str

@@ -11,6 +11,8 @@ SECOND_NS = 1_000_000_000
 
 
 class Quantity(NamedTuple):
+    """One thing that is measured on a GPU, with its unit and meaning."""
+
     name: str
     kind: Literal["counter", "gauge"]
     unit: str

@@ -13,7 +13,10 @@ from hrrd.records import Series, SourceStatus
 
 
 class EngineStats(NamedTuple):
-    """`usage` is None until the engine has been measured. `reason` says why it is not being measured now."""
+    """One engine's running totals.
+
+    `usage` is None until the engine has been measured. `reason` says why it is not being measured now.
+    """
 
     engine: Engine
     usage: Usage | None
@@ -21,7 +24,10 @@ class EngineStats(NamedTuple):
 
 
 class GroupStats(NamedTuple):
-    """`usage` is zes_engine_stats_t in nanoseconds: `busy_ns` is activeTime, and `observed_ns` the timestamp."""
+    """The running totals of one sysman group of engines.
+
+    `usage` is zes_engine_stats_t in nanoseconds: `busy_ns` is activeTime, and `observed_ns` the timestamp.
+    """
 
     handle: Handle
     usage: Usage | None

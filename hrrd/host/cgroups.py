@@ -66,6 +66,8 @@ def _mounts(mountinfo: str) -> Iterator[tuple[list[str], str, str]]:
 
 
 class Cgroups:
+    """Finds the folders of cgroups, and reads their gauges."""
+
     def __init__(self, proc_root: Path = PROC_ROOT) -> None:
         self._proc_root = proc_root
         self._mounts = list(_mounts(f"{proc_root}/self/mountinfo"))

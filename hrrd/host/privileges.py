@@ -11,6 +11,8 @@ from hrrd.host.procfs import parse_status
 
 
 class Capability(enum.IntEnum):
+    """The capabilities that matter to hrrd, numbered as in linux/capability.h."""
+
     DAC_READ_SEARCH = 2
     NET_ADMIN = 12
     SYS_PTRACE = 19

@@ -16,6 +16,8 @@ _PF_EXITING, _PF_KTHREAD = 0x4, 0x00200000
 
 
 class Stat(NamedTuple):
+    """The fields of `/proc/PID/stat` that hrrd uses."""
+
     pid: int
     comm: str
     state: str
@@ -35,6 +37,8 @@ class Stat(NamedTuple):
 
 
 class Mapping(NamedTuple):
+    """One line of `/proc/PID/maps`."""
+
     start: int
     end: int
     file_offset: int

@@ -14,6 +14,8 @@ _SI_KERNEL = 0x80
 
 
 class Signal(NamedTuple):
+    """One signal, as read from a signalfd."""
+
     number: int
     from_terminal: bool
 

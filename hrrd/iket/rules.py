@@ -22,7 +22,7 @@ _ADVANCE = re.compile(_PREDICATE + r"UIADD3\.64 UR0, (?:UPT, UPT, )?UR0, 0x4, UR
 
 
 class Problem(NamedTuple):
-    """`address` is None for what concerns the whole kernel."""
+    """One way in which a patch breaks the rules. `address` is None for what concerns the whole kernel."""
 
     address: int | None
     reason: str

@@ -20,7 +20,7 @@ _ANNOUNCEMENT = re.compile(rb"Patching SASS => name: (.*?), .*?driver_patch_offs
 
 
 class Kernel(NamedTuple):
-    """`folder` is the `pid_*` folder of the process that loaded it."""
+    """One GPU kernel that `run-iket` patched. `folder` is the `pid_*` folder of the process that loaded it."""
 
     folder: Path
     name: str
@@ -56,6 +56,8 @@ def _read(path: Path) -> bytes:
 
 
 class Run:
+    """The files that one `run-iket --keep` has left."""
+
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
             raise IketError(f"{folder} is not a folder")

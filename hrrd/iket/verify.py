@@ -25,7 +25,9 @@ _MAX_WORKERS = 8
 
 @dataclass
 class Verdict:
-    """`folder` holds the kernel's output. `module` is set once the patched cubin could be rebuilt from it.
+    """What the verification of one kernel found.
+
+    `folder` holds the kernel's output. `module` is set once the patched cubin could be rebuilt from it.
 
     `unlisted_bytes` differ between the images, but not within an instruction whose text changed.
     """
@@ -54,6 +56,8 @@ def verify(run: Run, kernels: list[Kernel], output: Path, nvdisasm: str) -> Iter
 
 
 class _Verifier:
+    """Judges the kernels of one run."""
+
     def __init__(self, run: Run, nvdisasm: str, pool: ThreadPoolExecutor) -> None:
         self._run, self._nvdisasm, self._pool = run, nvdisasm, pool
         self._listings: dict[Path, Future[str]] = {}

@@ -11,6 +11,8 @@ SYSCALL_NUMBERS = {"x86_64": 298, "aarch64": 241}
 
 
 class EventType(IntEnum):
+    """What `perf_event_attr.type` can be: enum perf_type_id."""
+
     HARDWARE = 0
     SOFTWARE = 1
     TRACEPOINT = 2
@@ -23,6 +25,8 @@ PMU_TYPE_SHIFT = 32
 
 
 class Hardware(IntEnum):
+    """The generalised hardware events: enum perf_hw_id."""
+
     CPU_CYCLES = 0
     INSTRUCTIONS = 1
     CACHE_REFERENCES = 2
@@ -36,6 +40,8 @@ class Hardware(IntEnum):
 
 
 class Cache(IntEnum):
+    """The caches of cache events: enum perf_hw_cache_id."""
+
     L1D = 0
     L1I = 1
     LL = 2
@@ -46,17 +52,23 @@ class Cache(IntEnum):
 
 
 class CacheOp(IntEnum):
+    """The operations of cache events: enum perf_hw_cache_op_id."""
+
     READ = 0
     WRITE = 1
     PREFETCH = 2
 
 
 class CacheResult(IntEnum):
+    """The results of cache events: enum perf_hw_cache_op_result_id."""
+
     ACCESS = 0
     MISS = 1
 
 
 class Software(IntEnum):
+    """The events that the kernel counts by itself: enum perf_sw_ids."""
+
     CPU_CLOCK = 0
     TASK_CLOCK = 1
     PAGE_FAULTS = 2
@@ -72,7 +84,7 @@ class Software(IntEnum):
 
 
 class Breakpoint(IntFlag):
-    """`bp_type`, from linux/hw_breakpoint.h."""
+    """The accesses that trigger a breakpoint. `bp_type`, from linux/hw_breakpoint.h."""
 
     R = 1
     W = 2
@@ -80,6 +92,8 @@ class Breakpoint(IntFlag):
 
 
 class SampleType(IntFlag):
+    """The fields that a sample can have: enum perf_event_sample_format."""
+
     IP = 1 << 0
     TID = 1 << 1
     TIME = 1 << 2
@@ -115,6 +129,8 @@ class BranchSampleType(IntFlag):
 
 
 class ReadFormat(IntFlag):
+    """The fields that reading an event can give: enum perf_event_read_format."""
+
     TOTAL_TIME_ENABLED = 1 << 0
     TOTAL_TIME_RUNNING = 1 << 1
     ID = 1 << 2
@@ -123,6 +139,8 @@ class ReadFormat(IntFlag):
 
 
 class RecordType(IntEnum):
+    """The kinds of record in a ring: enum perf_event_type."""
+
     MMAP = 1
     LOST = 2
     COMM = 3
@@ -171,6 +189,8 @@ class Context(IntEnum):
 
 
 class OpenFlag(IntFlag):
+    """The flags of perf_event_open: PERF_FLAG_*."""
+
     FD_NO_GROUP = 1 << 0
     FD_OUTPUT = 1 << 1
     PID_CGROUP = 1 << 2
@@ -178,6 +198,8 @@ class OpenFlag(IntFlag):
 
 
 class Ioctl(IntEnum):
+    """The requests that an event's descriptor takes: PERF_EVENT_IOC_*."""
+
     ENABLE = 0x2400
     DISABLE = 0x2401
     REFRESH = 0x2402

@@ -29,6 +29,8 @@ class Record:
 
 @dataclass(slots=True, kw_only=True)
 class Sample(Record):
+    """One overflow of a sampling event: PERF_RECORD_SAMPLE."""
+
     ip: int | None = None
     addr: int | None = None
     period: int | None = None
@@ -67,6 +69,8 @@ class Mmap(Record):
 
 @dataclass(slots=True, kw_only=True)
 class Comm(Record):
+    """A thread has got a new name, perhaps by an exec: PERF_RECORD_COMM."""
+
     comm: bytes
     is_exec: bool
 
@@ -81,6 +85,8 @@ class Fork(Record):
 
 @dataclass(slots=True, kw_only=True)
 class Exit(Record):
+    """A thread has ended: PERF_RECORD_EXIT."""
+
     parent_pid: int
     parent_tid: int
 
@@ -94,16 +100,22 @@ class Read(Record):
 
 @dataclass(slots=True, kw_only=True)
 class Lost(Record):
+    """The ring had no room for so many records: PERF_RECORD_LOST."""
+
     lost: int
 
 
 @dataclass(slots=True, kw_only=True)
 class Throttle(Record):
+    """The kernel has stopped or resumed an event that sampled too fast: PERF_RECORD_THROTTLE and UNTHROTTLE."""
+
     throttled: bool
 
 
 @dataclass(slots=True, kw_only=True)
 class Switch(Record):
+    """A thread has left a CPU or got one: PERF_RECORD_SWITCH."""
+
     out: bool
     preempted: bool
 
@@ -162,6 +174,8 @@ def _fixed_part(parts: tuple[tuple[SampleType, str, str], ...], wanted: int) -> 
 
 
 class _Cursor:
+    """Reads the fields of one record in turn."""
+
     def __init__(self, data: bytes, offset: int) -> None:
         self.data = data
         self.offset = offset

@@ -24,7 +24,10 @@ def _listdir(path: Path) -> list[str]:
 
 @dataclass(frozen=True)
 class Pmu:
-    """`cpus` are those that the PMU's events must be opened on, or None for any."""
+    """One performance monitoring unit, which turns names of events into their configuration.
+
+    `cpus` are those that the PMU's events must be opened on, or None for any.
+    """
 
     name: str
     type: int

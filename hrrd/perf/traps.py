@@ -20,7 +20,7 @@ _sigtimedwait = ctypes.CDLL(None, use_errno=True).sigtimedwait
 
 
 class Trap(NamedTuple):
-    """`address` is a breakpoint's own; `type` is the event's."""
+    """One signal from a `sigtrap` event. `address` is a breakpoint's own; `type` is the event's."""
 
     address: int
     sig_data: int

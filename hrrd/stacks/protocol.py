@@ -49,7 +49,10 @@ class Region(NamedTuple):
 
 
 class NamesRequest(NamedTuple):
-    """`places` are offsets in a file or, if there is none, addresses in the perf maps of `perf_map_owners`."""
+    """Asks the worker for the names of code in one file.
+
+    `places` are offsets in a file or, if there is none, addresses in the perf maps of `perf_map_owners`.
+    """
 
     where: MappedFileRef | None
     places: list[int]
@@ -57,6 +60,8 @@ class NamesRequest(NamedTuple):
 
 
 class NamesReply(NamedTuple):
+    """The worker's answer to a NamesRequest."""
+
     functions: list[Function]
     build_id: str | None = None
     problem: str | None = None

@@ -44,6 +44,8 @@ class View:
 
 
 class Scraper:
+    """Gives `hrrd top` the rates between two scrapes of a daemon."""
+
     def __init__(self, url: str, ca: str | None, cert: str | None, key: str | None) -> None:
         try:
             parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")

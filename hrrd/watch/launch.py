@@ -28,6 +28,8 @@ _R_STATE, _RT_CONSISTENT = 24, 0  # in the loader's struct r_debug
 
 
 class _BreakpointLayout(NamedTuple):
+    """How a software breakpoint is set and left on one architecture."""
+
     trap: bytes
     trap_advances: bool
     registers: int
@@ -44,6 +46,8 @@ _ptrace.argtypes = (ctypes.c_long, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_
 
 
 class LoadedLaunch(Launch):
+    """A launched command that is held at its entry point, so that watchpoints can be resolved first."""
+
     def __init__(self, command: Sequence[str]) -> None:
         super().__init__(command)
         self._program = command[0]

@@ -31,7 +31,10 @@ def _number(text: str) -> int:
 
 @dataclass(frozen=True)
 class Place:
-    """`what` is a symbol or an address. `title` is the text without its length."""
+    """What the user asked to watch, parsed but not yet looked up in a process.
+
+    `what` is a symbol or an address. `title` is the text without its length.
+    """
 
     title: str
     file: str | None
@@ -57,6 +60,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Watchpoint:
+    """A place that has been resolved to an address in one process."""
+
     title: str
     address: int
     length: int

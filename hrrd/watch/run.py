@@ -23,6 +23,8 @@ _WATCHED = {"w": "writes to", "rw": "reads and writes of", "x": "every execution
 
 @dataclass(frozen=True)
 class WatchCommand:
+    """What `hrrd watch` was asked for. It resolves the places, for a command or for a running process."""
+
     places: Sequence[Place]
     access: str | None
     demangle: Demangle

@@ -30,6 +30,8 @@ _RESERVED_SECTIONS = range(0xFF00, 0xFFFF)  # such as SHN_ABS, whose values are 
 
 
 class SymbolType(IntEnum):
+    """What a symbol stands for: the STT_* values of ELF."""
+
     LABEL = 0
     VARIABLE = 1
     FUNCTION = 2
@@ -42,7 +44,10 @@ _ADDRESSED = {kind.value for kind in SymbolType if kind != SymbolType.FILE}
 
 
 class Symbol(NamedTuple):
-    """`value` is the address that the file states. `source` is known only for one that is local to a source file."""
+    """One entry of a binary's symbol table.
+
+    `value` is the address that the file states. `source` is known only for one that is local to a source file.
+    """
 
     binary: LoadedFile
     name: str

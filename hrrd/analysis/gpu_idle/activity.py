@@ -36,7 +36,10 @@ def _rows(readings: Readings, chosen: Ints) -> Readings:
 
 @dataclass
 class Activity:
-    """`busy` is the share of each interval between `edges`, or NaN where it is unknown."""
+    """How busy one GPU was over time, as a step function.
+
+    `busy` is the share of each interval between `edges`, or NaN where it is unknown.
+    """
 
     edges: Ints
     busy: Floats

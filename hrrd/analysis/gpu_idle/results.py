@@ -7,7 +7,9 @@ from typing import Literal, TypedDict
 TableName = Literal["functions", "python_functions", "waits"]
 
 
-class _IdleFunction(TypedDict):
+class _IdleFunctionRequiredKeys(TypedDict):
+    """The keys that every IdleFunction has."""
+
     name: str
     module: str
     comm: str
@@ -19,7 +21,7 @@ class _IdleFunction(TypedDict):
     callers: list[str]
 
 
-class IdleFunction(_IdleFunction, total=False):
+class IdleFunction(_IdleFunctionRequiredKeys, total=False):
     """A function's time while the GPU was idle and busy. `excess_ns` is the first, beyond its rate in the second."""
 
     call: str
@@ -36,7 +38,9 @@ class IdleCause(TypedDict):
     excess_ns: int
 
 
-class _GpuIdleResult(TypedDict):
+class _GpuIdleResultRequiredKeys(TypedDict):
+    """The keys that every GpuIdleResult has."""
+
     rank: str | None
     pci_bdf: str
     pids: list[int]
@@ -61,7 +65,7 @@ class _GpuIdleResult(TypedDict):
     functions: list[IdleFunction]
 
 
-class GpuIdleResult(_GpuIdleResult, total=False):
+class GpuIdleResult(_GpuIdleResultRequiredKeys, total=False):
     """One GPU's idle time, and what the processes that feed it did meanwhile."""
 
     python_functions: list[IdleFunction]

@@ -36,6 +36,8 @@ class Use:
 
 @dataclass
 class Job:
+    """Processes that belong together, with the use that they made of each GPU."""
+
     members: list[Member]
     uses: list[Use]
 

@@ -73,7 +73,10 @@ def acting_as(uid: int, gid: int) -> Iterator[None]:
 
 
 class Folder:
-    """`owner` is the user whom everything written or claimed below must belong to."""
+    """Reads and writes below one folder, without following a link out of it.
+
+    `owner` is the user whom everything written or claimed below must belong to.
+    """
 
     def __init__(self, fd: int, path: str, owner: int) -> None:
         self.fd = fd

@@ -54,6 +54,8 @@ class _Directory(_Slice):
 
 
 class PackedFolder:
+    """Lets readers open a packed file as they would a folder."""
+
     def __init__(self, fd: int, path: str, entries: dict[str, Any], *, is_root: bool = False) -> None:
         self.path = path
         self._fd, self._entries, self._is_root = fd, entries, is_root

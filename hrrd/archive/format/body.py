@@ -39,6 +39,8 @@ _decode_json = json.JSONDecoder().decode
 
 
 class Table(IntEnum):
+    """The kinds of table that a record's body can hold."""
+
     SAMPLES = 1
     COUNTS = 2
     READINGS = 3

@@ -72,6 +72,8 @@ class Definitions:
 
 
 class DefinitionsBuilder:
+    """Collects and checks the definitions of one segment, record by record."""
+
     def __init__(self) -> None:
         self._definitions = Definitions()
         self._columns: dict[int, dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))

@@ -33,6 +33,8 @@ _MAX_FAILED_CHECKS = 1000
 
 
 class Kind(IntEnum):
+    """The kinds of record that hrrd writes."""
+
     HEAD = 0xE000
     DEFINITIONS = 0xE001
     DATA = 0xE002
@@ -113,6 +115,8 @@ def latest_time(tail: bytes) -> int | None:
 
 
 class _RecordScanner:
+    """Finds the whole records in a file's bytes, and goes on after damage."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._view = memoryview(data)

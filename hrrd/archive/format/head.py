@@ -70,6 +70,8 @@ def process_from_json(pid: Any, parent_pid: Any, rest: dict[str, Any]) -> Proces
 
 @dataclass(frozen=True)
 class Head:
+    """Says which process a segment is of, and how it was captured."""
+
     process: ProcessInfo
     capture: CaptureInfo
     wall_offset_ns: int

@@ -54,7 +54,10 @@ _OTHERS = {
 
 
 class HipCall(NamedTuple):
-    """`time_ns` is when the call returned. `kind` is launch, copy, synchronisation or other."""
+    """One call into the HIP runtime, as HRR recorded it.
+
+    `time_ns` is when the call returned. `kind` is launch, copy, synchronisation or other.
+    """
 
     time_ns: int
     tid: int
@@ -74,6 +77,8 @@ class RawCall(NamedTuple):
 
 
 class HrrFile:
+    """Reads the calls of one of HRR's own `events.bin` files."""
+
     def __init__(self, file: IO[bytes]) -> None:
         """`version` is None if this is not a file that we can read; an empty one is merely not written yet."""
         self._file = file

@@ -55,6 +55,8 @@ _MAX_PROBLEMS = 20
 
 
 class SampleRows(NamedTuple):
+    """A segment's samples, as columns."""
+
     time_ns: Ints
     thread: Ints
     stack: Ints
@@ -64,6 +66,8 @@ class SampleRows(NamedTuple):
 
 
 class WaitRows(NamedTuple):
+    """A segment's waits off the CPU, as columns."""
+
     time_ns: Ints
     span_ns: Ints
     thread: Ints
@@ -74,6 +78,8 @@ class WaitRows(NamedTuple):
 
 
 class CountRows(NamedTuple):
+    """A segment's counter deltas by thread, as columns."""
+
     time_ns: Ints
     span_ns: Ints
     thread: Ints
@@ -83,6 +89,8 @@ class CountRows(NamedTuple):
 
 
 class ReadingRows(NamedTuple):
+    """A segment's readings of series, as columns."""
+
     time_ns: Ints
     span_ns: Ints
     series: Ints
@@ -133,6 +141,8 @@ def read_segment(scan: Scan, window: Window, *, notes_only: bool = False) -> Seg
 
 
 class _Builder:
+    """Collects the records of one segment that fall in a window of time, and makes the Segment."""
+
     def __init__(self, head: Head, window: Window) -> None:
         self._head = head
         self._since, self._until = window.bounds(head.wall_offset_ns)

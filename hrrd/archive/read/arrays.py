@@ -16,7 +16,10 @@ from hrrd.records import Series
 
 
 class StackFrame(NamedTuple):
-    """`function` is the mangled name, or None for code without a symbol. `offset` is a file offset."""
+    """One frame of a stack in the public API.
+
+    `function` is the mangled name, or None for code without a symbol. `offset` is a file offset.
+    """
 
     function: str | None
     module: str
@@ -69,6 +72,8 @@ class Readings:
 
 
 class _Joiner:
+    """Joins one table of many segments into single arrays."""
+
     def __init__(self, width: int) -> None:
         self._columns: list[list[Ints]] = [[] for _ in range(width)]
         self._counters: list[dict[str, Ints]] = []

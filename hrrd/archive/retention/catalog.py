@@ -35,6 +35,8 @@ class PrunableUnit(NamedTuple):
 
 
 class IndexRow(NamedTuple):
+    """One process's entry in the root manifest."""
+
     pid: int
     parent_pid: int
     complete: bool

@@ -22,6 +22,8 @@ _REST_WHEN_PRESSED = 50
 
 
 class Housekeeper:
+    """Owns the thread that keeps a base folder within its budget and its root manifest current."""
+
     def __init__(self, base: Folder, budget: Budget | None, reserve: Reserve) -> None:
         self.used_bytes: int | None = None
         self.budget = budget

@@ -27,6 +27,8 @@ class Budget:
 
 @dataclass
 class Pruned:
+    """What one pruning deleted, and what it could not."""
+
     segments: int = 0
     processes: int = 0
     freed_bytes: int = 0

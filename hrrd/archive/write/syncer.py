@@ -14,6 +14,8 @@ OnFailure = Callable[[OSError], None]
 
 
 class Syncer:
+    """Owns the thread that calls fsync."""
+
     def __init__(self) -> None:
         # Each waiting job holds a descriptor, so the queue is short.
         self._jobs: queue.Queue[tuple[int, OnFailure] | None] = queue.Queue(32)

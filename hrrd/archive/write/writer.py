@@ -31,6 +31,8 @@ _FOLDER_BYTES = 32 << 10
 
 @dataclass(frozen=True)
 class WriterOptions:
+    """The settings that all the writers of one store share."""
+
     segment_bytes: int = MAX_SEGMENT_TARGET
     segment_ns: int = 3600 * 10**9
     reserve: Reserve = Reserve()  # noqa: RUF009 (it is frozen)

@@ -48,6 +48,8 @@ def tls_context(certificate: str | None, key: str | None, client_ca: str | None)
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers one HTTP request."""
+
     server: Endpoint
 
     def do_GET(self) -> None:

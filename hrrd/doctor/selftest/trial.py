@@ -29,6 +29,8 @@ class FailedError(Exception):
 
 @dataclass(frozen=True)
 class Trial:
+    """What one self-check runs with. It can leave an attribute out, to show that the check fails without it."""
+
     leave_out: Collection[str] = ()
 
     def kept(self, **fields: int) -> dict[str, int]:
@@ -40,7 +42,7 @@ class Trial:
 
 
 class Check(NamedTuple):
-    """`run` says what it saw, or raises FailedError."""
+    """One self-check of a perf_event feature. `run` says what it saw, or raises FailedError."""
 
     run: Callable[[Trial], str]
     needs: tuple[str, ...] = ()

@@ -19,6 +19,8 @@ _ENGINE = Engine("gpu", "gpu", sampled=True)  # the firmware's one figure, for g
 
 
 class Amdgpu(Driver):
+    """Reads one AMD GPU."""
+
     def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
         self.engines = [_ENGINE]

@@ -22,6 +22,8 @@ _LONGEST_SAMPLE_NS = 2 * SECOND_NS
 
 
 class DriverSettings(NamedTuple):
+    """What every driver needs to know of the monitor's configuration."""
+
     interval_s: float
     proc_root: Path
     sys_root: Path
@@ -29,6 +31,8 @@ class DriverSettings(NamedTuple):
 
 
 class DriverState(NamedTuple):
+    """Whether a GPU's engines are being read, and why not."""
+
     state: Literal["working", "absent", "failed"]
     reason: str = ""
 

@@ -28,6 +28,8 @@ def _engines(names: Iterable[str]) -> list[Engine]:
 
 
 class I915(IntelDriver):
+    """Reads one GPU that is bound to i915."""
+
     def refresh(self, gate: PowerGate) -> None:
         if not self._groups:
             self._open_engines()

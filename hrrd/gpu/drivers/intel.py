@@ -26,6 +26,8 @@ def pmu_name(device: Device) -> str:
 
 
 class IntelDriver(Driver):
+    """The base of the drivers that read engines from an Intel PMU."""
+
     def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
         self._groups: list[EngineEvents] = []

@@ -30,7 +30,10 @@ _THROTTLE_REASONS = {
 
 
 class _NvmlError(HrrdError):
-    """`code` is NVML's, without its NVML_ERROR_ prefix, for the few that are told apart."""
+    """A call into NVML has failed.
+
+    `code` is NVML's, without its NVML_ERROR_ prefix, for the few that are told apart.
+    """
 
     def __init__(self, code: str | None, message: str) -> None:
         super().__init__(message)
@@ -38,6 +41,8 @@ class _NvmlError(HrrdError):
 
 
 class _Throttling(Sensor):
+    """Reads why NVML says that a GPU's clocks are held down."""
+
     def __init__(self, pci_bdf: str, source: Callable[[], int]) -> None:
         super().__init__(THROTTLED.series(pci_bdf, reason="any"), source)
         self._reasons = {THROTTLED.series(pci_bdf, reason=name): bit for name, bit in _THROTTLE_REASONS.items()}
@@ -51,6 +56,8 @@ class _Throttling(Sensor):
 
 
 class Nvidia(Driver):
+    """Reads one NVIDIA GPU."""
+
     def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
         self.health = self.process_health = ASLEEP

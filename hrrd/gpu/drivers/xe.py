@@ -50,6 +50,8 @@ def _errno(error: HrrdError) -> int | None:
 
 
 class Xe(IntelDriver):
+    """Reads one GPU that is bound to Xe."""
+
     fdinfo_wakes_device = True
 
     def __init__(self, device: Device, settings: DriverSettings) -> None:

@@ -45,6 +45,8 @@ class Client:
 
 @dataclass
 class _ClientCounters:
+    """One DRM client's counters when they were last read."""
+
     read_ns: int
     counters: dict[str, BusyCounter] = field(default_factory=dict)
     usage: dict[str, Usage] = field(default_factory=dict)

@@ -25,7 +25,10 @@ class EngineTime(NamedTuple):
 
 
 class Fdinfo(NamedTuple):
-    """`memory` holds bytes by region and then by kind: total, shared, resident, purgeable or active."""
+    """What one descriptor's fdinfo says of its DRM client.
+
+    `memory` holds bytes by region and then by kind: total, shared, resident, purgeable or active.
+    """
 
     driver: str
     pci_bdf: str | None

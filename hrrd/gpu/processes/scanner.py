@@ -49,6 +49,8 @@ class WatchedProcess:
 
 
 class DrmOpener(NamedTuple):
+    """A watched process that has a DRM client open, and where to read that client's usage."""
+
     watch: WatchedProcess
     fdinfo_path: str
 

@@ -29,7 +29,10 @@ _serials = itertools.count()
 
 @dataclass(eq=False)
 class MappedFile:
-    """`identity` is None for code that no file backs. `perf_map_owners` may have named such code in a perf map."""
+    """A file that processes have mapped, with the frames that have been found in it.
+
+    `identity` is None for code that no file backs. `perf_map_owners` may have named such code in a perf map.
+    """
 
     module: Module
     identity: FileIdentity | None
@@ -95,6 +98,8 @@ class MappedFiles:
 
 
 class _Range(NamedTuple):
+    """One executable mapping."""
+
     start: int
     end: int
     file_offset: int
@@ -200,6 +205,8 @@ class MappingTable:
 
 
 class AddressSpace:
+    """One process's executable mappings."""
+
     def __init__(self, files: MappedFiles, pid: int, parent: MappingTable | None = None) -> None:
         self._files = files
         perf_map_owners = (PerfMapOwner(pid, time.time_ns()), *(parent.generated.perf_map_owners if parent else ()))[

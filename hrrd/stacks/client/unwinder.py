@@ -33,7 +33,7 @@ _UNREADABLE = END_MARKERS[StackEnd.UNREADABLE]
 
 @dataclass
 class _Block(Generic[T]):
-    """`used` is a place in the shared memory, not a length."""
+    """Stack copies that go to the worker in one request. `used` is a place in the shared memory, not a length."""
 
     number: int
     used: int

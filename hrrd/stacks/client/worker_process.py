@@ -29,6 +29,8 @@ class WorkerError(Exception):
 
 
 class _Connection:
+    """The channel to one run of the worker process."""
+
     def __init__(self, copies_fd: int) -> None:
         self.pipes = []
         theirs: list[int] = []

@@ -11,6 +11,8 @@ _ENTRY_BYTES = 16 << 10
 
 
 class Sized(Protocol):
+    """What the cache can hold: anything that knows its size."""
+
     @property
     def size_bytes(self) -> int: ...
 

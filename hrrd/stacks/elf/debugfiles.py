@@ -47,6 +47,8 @@ class _MiniDebugInfo:
 
 
 class _Checksum:
+    """The CRC of a debug file, cached so that the file is read once."""
+
     size_bytes = 0
 
     def __init__(self, elf: Elf) -> None:
@@ -56,6 +58,8 @@ class _Checksum:
 
 
 class SymbolFinder:
+    """Finds and caches the symbols of binaries."""
+
     def __init__(self) -> None:
         self._tables: TableCache[SymbolTable] = TableCache(_CACHE_BYTES)
         self._minis: TableCache[_MiniDebugInfo] = TableCache(_CACHE_BYTES // 4)

@@ -24,10 +24,12 @@ ReadAt = Callable[[int, int], bytes]
 
 
 class ElfError(ValueError):
-    pass
+    """A file is not ELF of the supported kind, or is malformed."""
 
 
 class ProgramHeader(NamedTuple):
+    """One segment of an ELF file: Elf64_Phdr."""
+
     type: int
     flags: int
     file_offset: int
@@ -39,6 +41,8 @@ class ProgramHeader(NamedTuple):
 
 
 class Section(NamedTuple):
+    """One section of an ELF file: Elf64_Shdr."""
+
     name_offset: int
     type: int
     flags: int

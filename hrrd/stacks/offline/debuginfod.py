@@ -23,6 +23,8 @@ _MAX_DOWNLOAD_S = 900
 
 
 class Debuginfod:
+    """A client of the debuginfod servers that the user has named."""
+
     def __init__(self, urls: Sequence[str]) -> None:
         for url in urls:
             if not url.startswith(("http://", "https://")):

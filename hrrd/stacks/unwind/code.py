@@ -18,6 +18,8 @@ _ENTRY_CODE_BYTES = 128
 
 
 class Binary(NamedTuple):
+    """An ELF file with its call frame information."""
+
     elf: Elf
     frames: FrameTable
 
@@ -76,7 +78,10 @@ def step_of(rule: CfiRule | Stop, machine: Machine) -> Step:
 
 
 class Code:
-    """`steps` is keyed by return address, so its rule is that of the byte before. `open_binary` may give None."""
+    """Finds and caches the unwinding rule for each address of one process.
+
+    `steps` is keyed by return address, so its rule is that of the byte before. `open_binary` may give None.
+    """
 
     def __init__(self, machine: Machine, open_binary: Callable[[MappedFileRef], Binary | None]) -> None:
         self.machine = machine

@@ -13,7 +13,7 @@ _PC_RELATIVE = 0x10
 
 
 class DwarfError(ValueError):
-    pass
+    """Call frame information is malformed, or uses what hrrd does not implement."""
 
 
 class Reader:

@@ -45,7 +45,9 @@ def unwind(code: Code, registers: Sequence[int], words: Sequence[int]) -> tuple[
 
 
 class _Walk:
-    """`chain` holds return addresses; an address that was interrupted is made one by adding 1.
+    """The state of unwinding one sample, frame by frame.
+
+    `chain` holds return addresses; an address that was interrupted is made one by adding 1.
 
     `at` is where the last frame's stack pointer is among the words, and `fp` is its frame pointer.
     """

@@ -20,6 +20,8 @@ _TABLE_CACHE_BYTES = 16 << 20
 
 
 class Opened(NamedTuple):
+    """A mapped file that the worker has opened."""
+
     file: io.FileIO
     elf: Elf | None = None
     only_through_process: bool = False

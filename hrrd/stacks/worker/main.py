@@ -39,6 +39,8 @@ _READ_ERRORS = (OSError, MemoryError, OverflowError)
 
 
 class Naming:
+    """Answers the requests for names."""
+
     def __init__(self, binaries: Binaries) -> None:
         self._binaries = binaries
         self._finder = SymbolFinder()
@@ -80,6 +82,8 @@ class Naming:
 
 
 class Unwinding:
+    """Answers the requests to unwind stack copies."""
+
     def __init__(self, binaries: Binaries, words: memoryview) -> None:
         self._binaries, self._words = binaries, words
         self._layouts: dict[int, Code] = {}

@@ -23,6 +23,8 @@ _RECHECK_S = 30
 
 
 class _Held(NamedTuple):
+    """A file that is kept open."""
+
     inode: int | None
     lingers: bool
 

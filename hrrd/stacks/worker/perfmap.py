@@ -67,6 +67,8 @@ class _Index:
 
 
 class PerfMaps:
+    """Reads the perf maps of processes, and looks addresses up in them."""
+
     def __init__(self, open_files: OpenFileCache[Opened]) -> None:
         self._open_files, self._procfs = open_files, Procfs()
         self._indexes: TableCache[_Index] = TableCache(_CACHE_BYTES)
