@@ -43,7 +43,7 @@ def wait_for(condition, what, timeout=60):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.3 if IN_GUEST else 0.02)  # emulated, a scrape is dear for both sides
+        time.sleep(0.3 if IN_GUEST else 0.02)  # emulated, a scrape is costly for both sides
     return result
 
 

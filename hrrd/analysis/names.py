@@ -115,7 +115,12 @@ def _describe(place: FrameLocation) -> Callee:
         name, _, file = symbol.removeprefix(_PYTHON_PREFIX).partition(":")
         return Callee(name, file or "[python]", Role.PYTHON)
     module, offset = module_name(place.module.path), (place.function or place).offset
-    name = demangle(symbol) if symbol else module if module.startswith("[") and not offset else f"{module}+{offset:#x}"
+    if symbol:
+        name = demangle(symbol)
+    elif module.startswith("[") and not offset:
+        name = module
+    else:
+        name = f"{module}+{offset:#x}"
     return Callee(name, place.module.path, _role(symbol, module), place.module.build_id, bool(symbol))
 
 
@@ -125,7 +130,9 @@ def _role(symbol: str | None, module: str) -> Role:
     if is_python_interpreter(module):
         # In a stripped interpreter, the plumbing is most of what has no name.
         return Role.PLUMBING if not symbol or _PLUMBING.match(symbol) else Role.INTERPRETER
-    return Role.KERNEL if module == "[kernel]" else Role.SYSTEM if _SYSTEM.match(module) else Role.PLAIN
+    if module == "[kernel]":
+        return Role.KERNEL
+    return Role.SYSTEM if _SYSTEM.match(module) else Role.PLAIN
 
 
 class Names:

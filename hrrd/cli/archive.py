@@ -90,7 +90,8 @@ def _verify(args: argparse.Namespace) -> int:
                 problems = [f"{reader.path}: incomplete, as its writer died or failed; what it holds is readable"]
             for problem in problems:
                 _say(problem)
-            bad += bool(problems)
+            if problems:
+                bad += 1
     verdict = f"{bad:,} damaged or incomplete; hrrd archive repair mends them" if bad else "all sound"
     _say(f"{plural(len(selected.entries), 'process')} checked: {verdict}")
     return int(bad + _skipped(selected) > 0)

@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
         rejected = 0
         for verdict in verify(kept, kernels, args.output_dir, nvdisasm):
             _announce(verdict)
-            rejected += bool(verdict.problems)
+            if verdict.problems:
+                rejected += 1
             if folders:
                 folders.store(verdict)
     if rejected and len(kernels) > 1:

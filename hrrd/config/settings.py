@@ -89,7 +89,7 @@ def load_settings(path: str | None = None, flags: Mapping[str, Any] | None = Non
     plain = {name: values[name] for name in values.keys() & Settings.__dataclass_fields__ if name != "reserve"}
     return Settings(
         capture=capture_options(values, frequency_hz=19, waits="sampled"),
-        include=(*[own_rule] * bool(own_rule), *rules["include"]),
+        include=(own_rule, *rules["include"]) if own_rule else rules["include"],
         exclude=rules["exclude"],
         pids=tuple(values.get("pid", ())),
         labels=dict(values.get("label", ())),

@@ -156,6 +156,8 @@ class Lanes:
         for lane in by_time[:MAX_THREAD_LANES]:
             groups[lane.group].append(lane)
         shown = [lane for group in groups.values() for lane in sorted(group, key=lambda lane: lane.threads or [])]
-        for lane in shown + [others] * (len(lanes) > MAX_THREAD_LANES):
+        if len(lanes) > MAX_THREAD_LANES:
+            shown.append(others)
+        for lane in shown:
             lane.values = (lane.values / self._steps.step_ns * 128).round() / 128  # which compresses well
             yield lane

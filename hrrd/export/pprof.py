@@ -13,8 +13,17 @@ from hrrd.analysis.tree import CallTree, sum_by
 from hrrd.archive.format.segment import Segment
 from hrrd.export.protobuf import message, number, packed, text, varint
 
+# The field numbers of each message in profile.proto. Those of Profile come first.
 _SAMPLE_TYPE, _SAMPLE, _MAPPING, _LOCATION, _FUNCTION, _STRING = range(1, 7)
 _TIME, _DURATION, _COMMENT, _DEFAULT_TYPE = 9, 10, 13, 14
+_VALUE_TYPE_NAME, _VALUE_TYPE_UNIT = 1, 2
+_SAMPLE_LOCATIONS, _SAMPLE_VALUES, _SAMPLE_LABEL = 1, 2, 3
+_LABEL_KEY, _LABEL_TEXT = 1, 2
+_ID = 1  # of a Mapping, a Location and a Function
+_MAPPING_LIMIT, _MAPPING_FILE, _MAPPING_BUILD_ID, _MAPPING_HAS_FUNCTIONS = 3, 5, 6, 7
+_LOCATION_MAPPING, _LOCATION_ADDRESS, _LOCATION_LINE = 2, 3, 4
+_LINE_FUNCTION, _LINE_NUMBER = 1, 2
+_FUNCTION_NAME, _FUNCTION_FILE = 2, 4
 
 
 def write(query: Query, file: IO[bytes], weight: str | None = None) -> list[str]:
@@ -55,7 +64,8 @@ class _PprofWriter:
     def describe(self, spans: list[tuple[int, int]], default: str, estimated: list[str]) -> None:
         for name in self._types:
             unit = self._string("nanoseconds" if is_time(name) else "count")
-            self._write(message(_SAMPLE_TYPE, number(1, self._string(name)), number(2, unit)))
+            fields = number(_VALUE_TYPE_NAME, self._string(name)), number(_VALUE_TYPE_UNIT, unit)
+            self._write(message(_SAMPLE_TYPE, *fields))
         self._write(number(_DEFAULT_TYPE, self._string(default)))
         if spans:
             start_ns = min(start for start, _ in spans)
@@ -78,8 +88,8 @@ class _PprofWriter:
         for key, sums in zip(keys.tolist(), values.tolist(), strict=True):
             node, thread = divmod(key, len(threads))
             if node != last_node:
-                last_node, stack = node, message(1, *map(self._locations.__getitem__, tree.path(node)))
-            self._write(message(_SAMPLE, stack, packed(2, sums), labels[thread]))
+                last_node, stack = node, message(_SAMPLE_LOCATIONS, *map(self._locations.__getitem__, tree.path(node)))
+            self._write(message(_SAMPLE, stack, packed(_SAMPLE_VALUES, sums), labels[thread]))
 
     def finish(self) -> None:
         """pprof takes the first mapping for the program."""
@@ -90,31 +100,41 @@ class _PprofWriter:
         pid, comm, thread = owner_of(segment, thread_number)
         own = {"pid": str(pid), "comm": comm, "tid": str(thread.tid), "thread": thread.name}
         pairs = (segment.head.process.labels | own).items()
-        return b"".join(message(3, number(1, self._string(k)), number(2, self._string(v))) for k, v in pairs if v)
+        return b"".join(
+            message(_SAMPLE_LABEL, number(_LABEL_KEY, self._string(key)), number(_LABEL_TEXT, self._string(value)))
+            for key, value in pairs
+            if value
+        )
 
     def _add_location(self, function: int) -> None:
         callee = self._names.callees[function]
-        line = message(4, number(1, self._function(callee)), number(2, callee.source.line if callee.source else 0))
-        place = number(2, self._mapping(callee)) + number(3, callee.offset)
-        self._write(message(_LOCATION, number(1, function + 1), place, line))
+        line_number = callee.source.line if callee.source else 0
+        line = message(
+            _LOCATION_LINE, number(_LINE_FUNCTION, self._function(callee)), number(_LINE_NUMBER, line_number)
+        )
+        place = number(_LOCATION_MAPPING, self._mapping(callee)) + number(_LOCATION_ADDRESS, callee.offset)
+        self._write(message(_LOCATION, number(_ID, function + 1), place, line))
         self._locations[function] = varint(function + 1)
 
     def _function(self, callee: Callee) -> int:
         file = callee.source.file if callee.source else callee.path
         if (key := (callee.name, file)) not in (ids := self._ids[_FUNCTION]):
             ids[key] = len(ids) + 1
-            fields = number(2, self._string(callee.name)), number(4, self._string(file))
-            self._write(message(_FUNCTION, number(1, ids[key]), *fields))
+            fields = number(_FUNCTION_NAME, self._string(callee.name)), number(_FUNCTION_FILE, self._string(file))
+            self._write(message(_FUNCTION, number(_ID, ids[key]), *fields))
         return ids[key]
 
     def _mapping(self, callee: Callee) -> int:
         """Every file is mapped at 0, so an address is a file offset."""
         if (key := (callee.path, callee.build_id)) not in (ids := self._ids[_MAPPING]):
             ids[key] = len(ids) + 1
-            limit, has_functions = number(3, 2**63), number(7, 1)
-            file = number(5, self._string(callee.path)), number(6, self._string(callee.build_id or ""))
+            limit, has_functions = number(_MAPPING_LIMIT, 2**63), number(_MAPPING_HAS_FUNCTIONS, 1)
+            file = number(_MAPPING_FILE, self._string(callee.path))
+            build_id = number(_MAPPING_BUILD_ID, self._string(callee.build_id or ""))
             is_program = callee.path.startswith("/") and ".so" not in callee.module and callee.role != Role.PYTHON
-            self._mappings.append((is_program, message(_MAPPING, number(1, ids[key]), limit, *file, has_functions)))
+            self._mappings.append(
+                (is_program, message(_MAPPING, number(_ID, ids[key]), limit, file, build_id, has_functions))
+            )
         return ids[key]
 
     def _string(self, value: str) -> int:

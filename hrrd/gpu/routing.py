@@ -94,7 +94,8 @@ class Router:
         for tick in ticks:
             second = self._seconds.setdefault(tick.device, _Second())
             # Where use is unknown, detail is kept while there is some to see.
-            perhaps = (refused if tick.users_known else lasting) if tick.busy else set()
+            unknown = refused if tick.users_known else lasting
+            perhaps = unknown if tick.busy else set()
             newcomers = ((tick.users & lasting) | perhaps) - second.full_rate
             _deliver(update, newcomers, second.readings)
             second.full_rate = (second.full_rate | newcomers) & lasting

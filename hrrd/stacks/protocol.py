@@ -72,11 +72,13 @@ class NamesReply(NamedTuple):
 
 
 class UnwindRequest(NamedTuple):
-    """Each sample is a layout's serial number, and where in the shared memory its words start and end: the
-    registers, one word to skip, and the stack. `layouts` are new or have grown; one with None is finished with.
+    """Asks the worker to unwind stack copies.
+
+    Each sample is a mapping table's serial number, and where in the shared memory its words start and end: the
+    registers, one word to skip, and the stack. `mapping_tables` are new or have grown; one with None is finished with.
 
     The answer is a list of callchains, each from USER to one of END_MARKERS.
     """
 
     samples: list[tuple[int, int, int]]
-    layouts: dict[int, list[Region] | None]
+    mapping_tables: dict[int, list[Region] | None]

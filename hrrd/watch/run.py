@@ -52,7 +52,8 @@ class WatchCommand:
         resolver = PlaceResolver(pid, self.demangle, is_starting=is_starting)
         watchpoints = [resolver.resolve(place, self.access) for place in self.places]
         for point in watchpoints:
-            extent = "" if point.access == "x" else f"{point.length} byte{'s' * (point.length > 1)} "
+            size = "1 byte" if point.length == 1 else f"{point.length} bytes"
+            extent = "" if point.access == "x" else f"{size} "
             file = f" in {point.file}" if point.file else ""
             log.info("Watching %s %s (%sat %#x%s)", _WATCHED[point.access], point.title, extent, point.address, file)
         # In a forked child the address is another copy's, and after an exec it is anything's.

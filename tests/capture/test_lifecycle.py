@@ -32,17 +32,17 @@ def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_
     assert len(tids) > 50 and not overflows(process)
     assert sum(thread["counters"]["page-faults:u"] > 230 for thread in workers) <= 2  # breeders touch new stacks
     if not has_exit_records():
-        # The youngest threads' counts are then only lower bounds, and until they have meters they swap periods.
+        # The youngest threads' counts are then lower bounds, and until they have own counters they swap periods.
         samples = [thread["samples"] for thread in threads if thread["tid"] in tids]
         assert len(samples) == len(tids) - 1 and samples.count(0) <= 3 and len(workers) > 50
         assert sum(count not in (3, 4) for count in samples) <= 3 + len(tids) // 20
         return
     # Threads that exit at once can make the kernel mix two records, or drop one.
-    spoilt = sum(2 if "one place" in gap["reason"] else gap["lost"] for gap in process["gaps"])
-    assert len(tids - {thread["tid"] for thread in workers}) <= 4 + spoilt  # the main thread and the three that breed
+    damaged = sum(2 if "one place" in gap["reason"] else gap["lost"] for gap in process["gaps"])
+    assert len(tids - {thread["tid"] for thread in workers}) <= 4 + damaged  # the main thread and the three that breed
     samples = [thread["samples"] for thread in workers if thread["counters"]["page-faults:u"] <= 230]
     assert max(samples) <= 4
-    assert sum(count < 3 for count in samples) <= spoilt, process["gaps"]  # a move to another CPU starts a new period
+    assert sum(count < 3 for count in samples) <= damaged, process["gaps"]  # a move to another CPU starts a new period
 
 
 @pytest.mark.guest

@@ -150,7 +150,8 @@ class Catalog:
         owner = min([row.pid for row in rows if row.pid in parents] or [row.pid for row in rows] or [0])
         lines = ",\n".join([_ROW % (*row[:2], "true" if row.complete else "false", *row[3:]) for row in rows])
         head = f'{{\n  "version": 1,\n  "capture_mode": "in-tree",\n  "owner_pid": {owner},\n  "processes": [\n'
-        content = (head + lines + "\n" * bool(rows) + "  ]\n}\n").encode()
+        body = f"{lines}\n" if rows else ""
+        content = (head + body + "  ]\n}\n").encode()
         with contextlib.suppress(OSError):
             if self.base.read(layout.MANIFEST, len(content), own=True) == content:
                 return

@@ -37,6 +37,10 @@ class Housekeeper:
         self._is_due = self._is_pressed = self._is_stopping = False
         self._thread = start_thread("housekeeping", self._run)
 
+    def set_budget(self, budget: Budget) -> None:
+        self.budget = budget
+        self.notice(pressing=True)
+
     def notice(self, written_bytes: int = 0, *, index_changed: bool = False, pressing: bool = False) -> None:
         """What is pressing is seen to within seconds, even in an archive that is costly to look through."""
         self._written += written_bytes

@@ -50,7 +50,8 @@ def write_pack(sources: list[ProcessReader], window: Window, output: IO[bytes]) 
                     folder = f"{folder}/{layout.INSIDE_HRR}"
             if source.entry.summary:
                 _pack_process(packed, folder, source, source.entry.summary, window)
-            seen[source.entry.pid] += len(packed.filelist) > before
+            if len(packed.filelist) > before:
+                seen[source.entry.pid] += 1
     if not seen.total():
         raise ArchiveError("the chosen processes hold no data in that time; see: hrrd archive ls")
     return seen.total()

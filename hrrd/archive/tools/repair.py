@@ -100,4 +100,5 @@ def _close_current(folder: Folder, earlier_head: Head | None) -> list[str]:
     if not end_note(scan):
         packets.append(notes_packet([Note(scan.time_range()[1], "end", {"reason": "interrupted"})], Load()))
     folder.replace(layout.EVENTS, framing.whole_file(packets), sync=True)
-    return [f"cut the damage out of {layout.EVENTS}"] * bool(scan.damage) + [f"closed {layout.EVENTS}"]
+    repairs = [f"cut the damage out of {layout.EVENTS}"] if scan.damage else []
+    return [*repairs, f"closed {layout.EVENTS}"]

@@ -53,7 +53,10 @@ class _Dropped:
 
 
 class ProcessQueue:
-    """The first group of methods is for the capture, and never waits. `service` is for the store's thread."""
+    """Carries one process's batches from the capture to its writer.
+
+    The methods up to `close` are for the capture, and never wait for the disk. The rest are for the store's thread.
+    """
 
     def __init__(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> None:
         self.process, self._first_capture, self._start_ns = process, capture, start_ns
@@ -84,7 +87,8 @@ class ProcessQueue:
 
     @property
     def waiting_rows(self) -> int:
-        return _ROWS_FOR_ITSELF * self.is_closed + sum(map(len, self._batches))
+        rows = sum(map(len, self._batches))
+        return rows + _ROWS_FOR_ITSELF if self.is_closed else rows
 
     def put(self, batch: Batch, *, has_room: bool) -> None:
         with self._lock:
@@ -142,7 +146,9 @@ class ProcessQueue:
             if error.errno not in NO_SPACE and not (self._writer and error.errno in _NO_DESCRIPTORS):
                 self.give_up()
 
-    def give_up(self) -> None:
+    def give_up(self, problem: str | None = None) -> None:
+        """Stop for good, because of this problem or else the one that `service` has met."""
+        self.problem = problem or self.problem
         log.warning("Capture %s: %s", "stopped" if self._writer else "disabled", self.problem)
         with self._lock:
             self.is_done, self._batches, self._dropped = True, [], None

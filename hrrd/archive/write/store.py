@@ -77,8 +77,7 @@ class Store:
         return self._housekeeper.used_bytes
 
     def set_budget(self, budget: Budget) -> None:
-        self._housekeeper.budget = budget
-        self._housekeeper.notice(pressing=True)
+        self._housekeeper.set_budget(budget)
 
     def open(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> ProcessQueue:
         queue = ProcessQueue(process, capture, start_ns)
@@ -157,15 +156,15 @@ class Store:
             queue.service(self._base, options, self._syncer)
         except Exception as error:  # a fault in one capture must not stop the others
             log.debug("Unexpected failure", exc_info=True)
-            queue.problem = describe(error) if isinstance(error, OSError) else f"internal error: {error!r}"
-            queue.give_up()
+            queue.give_up(describe(error) if isinstance(error, OSError) else f"internal error: {error!r}")
         hopeless = self._closing or (queue.is_closed and self._waiting_rows >= MAX_WAITING_ROWS)
         if queue.problem and not queue.is_done and hopeless:
             queue.give_up()
         self.bytes_written += queue.bytes_written - before
         if not queue.is_done:
             return queue.problem
-        self.failures += queue.problem is not None
+        if queue.problem is not None:
+            self.failures += 1
         del self._queues[queue]
         if folder_owner is queue:
             del self._folder_owners[pid]

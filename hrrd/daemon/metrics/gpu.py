@@ -45,7 +45,8 @@ class GpuCollector(Collector):
             if name not in families:
                 families[name] = Metric(f"hrrd_{name}{suffix}", quantity.meaning, quantity.kind)
             family = families[name]
-            family.add_sample(family.name + "_total" * (quantity.kind == "counter"), labels, value * factor)
+            suffix = "_total" if quantity.kind == "counter" else ""
+            family.add_sample(family.name + suffix, labels, value * factor)
 
         for gpu in self._monitor.snapshot():
             add(_INFO.name, {key: value for key, value in gpu.device.describe().items() if value}, 1)

@@ -143,7 +143,8 @@ def _exec_while_toggled(trial: Trial) -> str:
     kept = 0
     for child in children:
         child.finish()
-        kept += child.pid in sampler.tids()
+        if child.pid in sampler.tids():
+            kept += 1
     expect(not kept, f"{kept} of {_CHILDREN} children still had the event after their exec")
     sampler.expect_own_event_works()
     return f"of {_CHILDREN} children that exec'd during {toggles:,} toggles none kept the event; the parent's works"

@@ -73,7 +73,10 @@ class Xe(IntelDriver):
             self.close_engines()
         elif not self._groups and self.health in (WORKING, ASLEEP):
             self._open_engines(gate)
-        self.pause = None if self._groups or self.health != WORKING else ASLEEP.reason if gate.suspended else _RESTING
+        if self._groups or self.health != WORKING:
+            self.pause = None
+        else:
+            self.pause = ASLEEP.reason if gate.suspended else _RESTING
         return super().read_engines(now_ns, gate)
 
     def _gts(self) -> dict[int, tuple[int | None, Path]]:
@@ -93,7 +96,9 @@ class Xe(IntelDriver):
             if prefix in list_folder(folder / "engines")
         ]
         gts_with = Counter(prefix for prefix, _, _ in found)
-        return [_EngineClass(prefix, gt, tile, f"-gt{gt}" * (gts_with[prefix] > 1)) for prefix, gt, tile in found]
+        return [
+            _EngineClass(prefix, gt, tile, f"-gt{gt}" if gts_with[prefix] > 1 else "") for prefix, gt, tile in found
+        ]
 
     def _open_engines(self, gate: PowerGate) -> None:
         classes = self._classes()

@@ -27,7 +27,7 @@ _BLOCK_BYTES = 1 << 20
 _BLOCKS = 16
 _WARM_BLOCKS = 3
 _SHRINK_AFTER_S = 5
-_MAX_LAYOUTS = 512
+_MAX_MAPPING_TABLES = 512
 _UNREADABLE = END_MARKERS[StackEnd.UNREADABLE]
 
 
@@ -42,9 +42,9 @@ class _Block(Generic[T]):
     chains: list[bytes] | None = None
 
 
-def by_frame_pointers(layout: MappingTable, chain: bytes, end: StackEnd) -> Stack:
+def by_frame_pointers(table: MappingTable, chain: bytes, end: StackEnd) -> Stack:
     """The kernel's own chain, for a sample that is not unwound."""
-    return layout.stack(chain + (b"" if USER in chain else USER) + END_MARKERS[end])
+    return table.stack(chain + (b"" if USER in chain else USER) + END_MARKERS[end])
 
 
 class Unwinder(Generic[T]):
@@ -77,7 +77,7 @@ class Unwinder(Generic[T]):
     def fullness(self) -> float:
         return self._under_way / _BLOCKS
 
-    def submit(self, token: T, layout: MappingTable, chain: bytes, copy: bytes | memoryview) -> bool:
+    def submit(self, token: T, table: MappingTable, chain: bytes, copy: bytes | memoryview) -> bool:
         """`chain` is the kernel's. `copy` has the registers, one word more, and the stack. False if it is full."""
         block = self._filling
         if block is None or block.used + len(copy) > (block.number + 1) * self._block_bytes:
@@ -91,8 +91,8 @@ class Unwinder(Generic[T]):
         start = block.used
         block.used = end = start + len(copy)
         self._memory[start:end] = copy
-        block.rows.append((layout.serial, start >> 3, end >> 3))
-        block.items.append((token, layout, chain))
+        block.rows.append((table.serial, start >> 3, end >> 3))
+        block.items.append((token, table, chain))
         return True
 
     def flush(self) -> None:
@@ -139,26 +139,26 @@ class Unwinder(Generic[T]):
         if process is not self._told:
             self._told, self._versions = process, OrderedDict()
         news: dict[int, list[Region] | None] = {}
-        layouts = dict.fromkeys(layout for _, layout, _ in block.items)
-        for layout in layouts:
-            if self._versions.get(layout.serial) != layout.version:
-                self._versions[layout.serial] = layout.version
-                news[layout.serial] = layout.regions()
-            self._versions.move_to_end(layout.serial)
-        while len(self._versions) > max(_MAX_LAYOUTS, len(layouts)):
+        mapping_tables = dict.fromkeys(table for _, table, _ in block.items)
+        for table in mapping_tables:
+            if self._versions.get(table.serial) != table.version:
+                self._versions[table.serial] = table.version
+                news[table.serial] = table.regions()
+            self._versions.move_to_end(table.serial)
+        while len(self._versions) > max(_MAX_MAPPING_TABLES, len(mapping_tables)):
             news[self._versions.popitem(last=False)[0]] = None
         return UnwindRequest(block.rows, news)
 
 
 def _stacks_of(block: _Block[T]) -> list[tuple[T, Stack]]:
     if block.chains is None:
-        return [(token, by_frame_pointers(layout, chain, StackEnd.CUT_SHORT)) for token, layout, chain in block.items]
+        return [(token, by_frame_pointers(table, chain, StackEnd.CUT_SHORT)) for token, table, chain in block.items]
     stacks = []
-    for (token, layout, chain), unwound in zip(block.items, block.chains, strict=True):
+    for (token, table, chain), unwound in zip(block.items, block.chains, strict=True):
         kernel_part, _, followed = chain.partition(USER)
         if unwound.endswith(_UNREADABLE):
             unwound = USER + _joined(unwound[8:-8], followed) + _UNREADABLE
-        stacks.append((token, layout.stack(kernel_part + unwound)))
+        stacks.append((token, table.stack(kernel_part + unwound)))
     return stacks
 
 

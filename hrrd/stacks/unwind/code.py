@@ -155,7 +155,9 @@ class Code:
         if self.machine.is_stub(self._read(target, 8)):
             return Call.POSSIBLE
         rule = self.step(target + 1)[3]
-        return Call.DIRECT if rule is Stop.NO_RULE else Call.NONE if rule is Stop.NOT_CODE else Call.ELSEWHERE
+        if rule is Stop.NO_RULE:
+            return Call.DIRECT
+        return Call.NONE if rule is Stop.NOT_CODE else Call.ELSEWHERE
 
     def _read(self, address: int, length: int) -> bytes:
         region = self.region(address)

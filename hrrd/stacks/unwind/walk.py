@@ -124,9 +124,12 @@ class _Walk:
             return Stop.BROKEN
         assert isinstance(rule, CfiRule)
         at, odd = divmod(registers[machine.sp] - self._sp, 8)
-        chain.append(registers[machine.pc] + rule.is_signal_frame)
+        pc = registers[machine.pc]
+        chain.append(pc + 1 if rule.is_signal_frame else pc)
         # Only an interrupted function can have no frame at all. A signal may have come from another stack.
-        if odd or not self.at - (len(chain) - 1 == self._interrupted) < at <= len(self.words):
+        was_interrupted = len(chain) - 1 == self._interrupted
+        lowest = self.at if was_interrupted else self.at + 1
+        if odd or not lowest <= at <= len(self.words):
             if not rule.is_signal_frame and at <= self.at:
                 chain.pop()
             return Stop.BROKEN if at <= self.at or odd else Stop.END_OF_COPY
@@ -170,7 +173,8 @@ class _Walk:
         chain, depth, at, fp = self.chain, len(self.chain), self.at, self.fp
         interrupted = self._interrupted
         for guess, by_frame_pointer in self._guesses(at, fp, is_leaf=depth == interrupted):
-            self._attempts += not by_frame_pointer
+            if not by_frame_pointer:
+                self._attempts += 1
             if self._attempts > _MAX_ATTEMPTS or self._frames_tried > _MAX_FRAMES_TRIED:
                 break
             stop = self._try(guess, by_frame_pointer)

@@ -86,19 +86,19 @@ class Unwinding:
 
     def __init__(self, binaries: Binaries, words: memoryview) -> None:
         self._binaries, self._words = binaries, words
-        self._layouts: dict[int, Code] = {}
+        self._code_by_serial: dict[int, Code] = {}
         self._open: dict[MappedFileRef, Binary | None] = {}
 
     def answer(self, request: UnwindRequest) -> list[bytes]:
-        layouts, words, count = self._layouts, self._words, len(NATIVE.sampled)
-        for serial, regions in request.layouts.items():
+        code_by_serial, words, count = self._code_by_serial, self._words, len(NATIVE.sampled)
+        for serial, regions in request.mapping_tables.items():
             if regions is None:
-                layouts.pop(serial, None)
+                code_by_serial.pop(serial, None)
             else:
-                layouts.setdefault(serial, Code(NATIVE, self._open_binary)).set_regions(regions)
+                code_by_serial.setdefault(serial, Code(NATIVE, self._open_binary)).set_regions(regions)
         chains = []
         for serial, first, last in request.samples:
-            chain, end = unwind(layouts[serial], words[first : first + count], words[first + count + 1 : last])
+            chain, end = unwind(code_by_serial[serial], words[first : first + count], words[first + count + 1 : last])
             chains.append(USER + array("Q", chain[:_MAX_FRAMES]).tobytes() + END_MARKERS[end])
         if self._open:
             self._open = {}
@@ -115,8 +115,8 @@ class Unwinding:
 
     def _trim(self) -> None:
         self._binaries.tables.trim()
-        if sum(len(code.steps) + len(code.calls) for code in self._layouts.values()) > _MAX_STEPS:
-            for code in self._layouts.values():
+        if sum(len(code.steps) + len(code.calls) for code in self._code_by_serial.values()) > _MAX_STEPS:
+            for code in self._code_by_serial.values():
                 code.steps.clear()
                 code.calls.clear()
 
