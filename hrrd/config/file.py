@@ -131,10 +131,8 @@ def _suggestion(name: str, value: Any, known: list[str], *, in_rule: bool) -> st
     if in_rule and any(option.name == name for option in SERVE):
         return "; it does not belong to this rule, so move it above the first one"
     is_section = isinstance(value, dict) and not in_rule
-    if is_section:
-        choices = ["label", *RULE_KEYS]
-    else:
-        choices = known if in_rule else [*known, *RULE_KEYS]
+    keys = known if in_rule else [*known, *RULE_KEYS]
+    choices = ["label", *RULE_KEYS] if is_section else keys
     if close := difflib.get_close_matches(name[:64].lower(), choices, 1):
         return f"; did you mean {close[0]}?"
     if is_section:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from hrrd.errors import HrrdError, UsageError
 from hrrd.host.files import read_bytes, to_text
 from hrrd.host.procfs import parse_mappings
-from hrrd.watch.symbols import Demangle, LoadedFile, LoadedFiles, Symbol, SymbolType
+from hrrd.stacks.elf.symbols import SymbolType
+from hrrd.watch.symbols import Demangle, LoadedFile, LoadedFiles, Symbol
 
 log = logging.getLogger(__name__)
 

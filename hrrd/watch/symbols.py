@@ -6,11 +6,9 @@ import contextlib
 import mmap
 import os
 import re
-import struct
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
 from hrrd.errors import HrrdError
@@ -19,35 +17,14 @@ from hrrd.host.procfs import Mapping, Procfs
 from hrrd.stacks.elf.debugfiles import SymbolFinder
 from hrrd.stacks.elf.file import PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, Elf, ElfError
 from hrrd.stacks.elf.locate import NotFoundError, open_mapped
+from hrrd.stacks.elf.symbols import SymbolType, symbols_containing
 from hrrd.stacks.protocol import FileIdentity, MappedFileRef
 
 Demangle = Callable[[str], str]
 
-_ENTRY = struct.Struct("<IBBHQQ")
-_MAX_TABLE_BYTES = 1 << 30
-_MAX_NAME_BYTES = 4096
-_RESERVED_SECTIONS = range(0xFF00, 0xFFFF)  # such as SHN_ABS, whose values are not addresses
-
-
-class SymbolType(IntEnum):
-    """What a symbol stands for: the STT_* values of ELF."""
-
-    LABEL = 0
-    VARIABLE = 1
-    FUNCTION = 2
-    FILE = 4
-    THREAD_LOCAL = 6
-    INDIRECT_FUNCTION = 10
-
-
-_ADDRESSED = {kind.value for kind in SymbolType if kind != SymbolType.FILE}
-
 
 class Symbol(NamedTuple):
-    """One entry of a binary's symbol table.
-
-    `value` is the address that the file states. `source` is known only for one that is local to a source file.
-    """
+    """A SymbolEntry, with the loaded file that it is in."""
 
     binary: LoadedFile
     name: str
@@ -94,27 +71,11 @@ class LoadedFile:
         return list({symbol.value: symbol for symbol in reversed(found)}.values())[::-1]
 
     def _search(self, elf: Elf, table_type: int, name: str, demangle: Demangle) -> Iterator[Symbol]:
-        table = next((s for s in elf.sections if s.type == table_type and s.link < len(elf.sections)), None)
-        if table is None:
-            return
-        names = elf.sections[table.link]
-        strings = elf.read_at(names.file_offset, min(names.size, _MAX_TABLE_BYTES))
         # However it is mangled, a name holds its last word as it is.
         word = os.fsencode(["", *re.findall(r"\w+", re.sub(r"[(<].*[)>][ a-z&]*", "", name))][-1])
-        if word not in strings:
-            return
-        entries = elf.read_at(table.file_offset, min(table.size, _MAX_TABLE_BYTES))
-        source = None
-        for at, info, _, section, value, size in _ENTRY.iter_unpack(
-            entries[: len(entries) - len(entries) % _ENTRY.size]
-        ):
-            stored = strings[at : strings.find(b"\0", at, at + _MAX_NAME_BYTES) + 1][:-1]
-            if info & 15 == SymbolType.FILE:
-                source = to_text(os.path.basename(stored))
-            elif word in stored and section and section not in _RESERVED_SECTIONS and info & 15 in _ADDRESSED:
-                text = to_text(stored).partition("@")[0]
-                if name in _spellings(text, info & 15 == SymbolType.VARIABLE, demangle):
-                    yield Symbol(self, text, SymbolType(info & 15), value, size, None if info >> 4 else source or None)
+        for entry in symbols_containing(elf, table_type, word):
+            if name in _spellings(entry.name, entry.kind == SymbolType.VARIABLE, demangle):
+                yield Symbol(self, *entry)
 
 
 def _spellings(stored: str, is_variable: bool, demangle: Demangle) -> set[str]:

@@ -96,6 +96,13 @@ class Elf:
     def sections(self) -> list[Section]:
         return [Section(*row) for row in self._table(_SECTION, self._sections_at, self._section_count)]
 
+    def symbol_table(self, table_type: int) -> tuple[Section, Section] | None:
+        """The SHT_SYMTAB or SHT_DYNSYM section, with the section that holds its names."""
+        for section in self.sections:
+            if section.type == table_type and section.size and section.link < len(self.sections):
+                return section, self.sections[section.link]
+        return None
+
     def section(self, name: bytes) -> Section | None:
         """The section of that name, if the file holds its content."""
         if self._names_section >= len(self.sections):

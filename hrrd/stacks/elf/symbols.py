@@ -1,11 +1,13 @@
-"""Which function covers a file offset."""
+"""Reads ELF symbol tables: by address, to name sampled code, and by name, to place a watchpoint."""
 
 from __future__ import annotations
 
 import bisect
+import os
 import struct
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 from itertools import compress
 from typing import NamedTuple
 
@@ -16,11 +18,64 @@ from hrrd.stacks.elf.file import SHT_DYNSYM, SHT_SYMTAB, Elf, ProgramHeader, Rea
 MAX_SYMBOLS = 3_000_000
 _SYMBOL = struct.Struct("<IBBHQQ")
 _RUN_SYMBOLS = 50_000
-_IS_FUNCTION = bytes(info & 15 in (2, 10) for info in range(256))  # STT_FUNC, STT_GNU_IFUNC
-_GLOBAL = 1
+_LOCAL, _GLOBAL = 0, 1
+_RESERVED_SECTIONS = range(0xFF00, 0xFFFF)  # such as SHN_ABS, whose values are not addresses
+_MAX_TABLE_BYTES = 1 << 30
 _MAX_ALIASES = 16
 _MAX_NAME_BYTES = 4096
 _MAX_FUNCTION_BYTES = 2**31 - 1
+
+
+class SymbolType(IntEnum):
+    """What a symbol stands for: the STT_* values of ELF, which are the low four bits of `st_info`."""
+
+    LABEL = 0
+    VARIABLE = 1
+    FUNCTION = 2
+    FILE = 4
+    THREAD_LOCAL = 6
+    INDIRECT_FUNCTION = 10
+
+
+_IS_FUNCTION = bytes(info & 15 in (SymbolType.FUNCTION, SymbolType.INDIRECT_FUNCTION) for info in range(256))
+_HAS_ADDRESS = {kind.value for kind in SymbolType if kind != SymbolType.FILE}
+
+
+class SymbolEntry(NamedTuple):
+    """One entry of a symbol table.
+
+    `value` is the address that the file states. `source` is known only for one that is local to a source file.
+    """
+
+    name: str
+    kind: SymbolType
+    value: int
+    size: int
+    source: str | None
+
+
+def symbols_containing(elf: Elf, table_type: int, word: bytes) -> Iterator[SymbolEntry]:
+    """The defined symbols of one table whose stored names hold a word."""
+    if (sections := elf.symbol_table(table_type)) is None:
+        return
+    table, names = sections
+    strings = elf.read_at(names.file_offset, min(names.size, _MAX_TABLE_BYTES))
+    if word not in strings:
+        return
+    entries = elf.read_at(table.file_offset, min(table.size, _MAX_TABLE_BYTES))
+    source = None
+    for name_at, info, _, section, value, size in _SYMBOL.iter_unpack(_whole_entries(entries)):
+        stored = strings[name_at : strings.find(b"\0", name_at, name_at + _MAX_NAME_BYTES) + 1][:-1]
+        binding, kind = divmod(info, 16)
+        if kind == SymbolType.FILE:
+            source = to_text(os.path.basename(stored)) or None
+        elif word in stored and section and section not in _RESERVED_SECTIONS and kind in _HAS_ADDRESS:
+            name = to_text(stored).partition("@")[0]
+            yield SymbolEntry(name, SymbolType(kind), value, size, source if binding == _LOCAL else None)
+
+
+def _whole_entries(data: bytes) -> bytes:
+    return data[: len(data) - len(data) % _SYMBOL.size]
 
 
 class _SortedRun(NamedTuple):
@@ -33,21 +88,21 @@ class _SortedRun(NamedTuple):
 
 
 class SymbolTable:
-    """Addresses only. The names stay in the file, as few of them are ever wanted.
+    """Finds the function that covers an address. The names stay in the file, as few of them are ever wanted.
 
     The table is sorted in runs. One sort of it all would need several times the memory, and would hold the GIL
     against the thread that unwinds.
     """
 
     def __init__(self, elf: Elf) -> None:
-        tables = [s for kind in (SHT_SYMTAB, SHT_DYNSYM) for s in elf.sections if s.type == kind and s.size]
-        self.is_full = bool(tables) and tables[0].type == SHT_SYMTAB
+        full = elf.symbol_table(SHT_SYMTAB)
+        self.is_full = full is not None
         self.size_bytes = 0
         self._strings_at = 0
         self._runs: list[_SortedRun] = []
-        if tables and tables[0].link < len(elf.sections):
-            table = tables[0]
-            self._strings_at = elf.sections[table.link].file_offset
+        if sections := full or elf.symbol_table(SHT_DYNSYM):
+            table, names = sections
+            self._strings_at = names.file_offset
             count = min(table.size // _SYMBOL.size, MAX_SYMBOLS)
             for first in range(0, count, _RUN_SYMBOLS):
                 length = min(_RUN_SYMBOLS, count - first) * _SYMBOL.size
@@ -55,7 +110,7 @@ class SymbolTable:
                 self._add_run(elf.read_at(file_offset, length), file_offset)
 
     def _add_run(self, data: bytes, file_offset: int) -> None:
-        data = data[: len(data) - len(data) % _SYMBOL.size]
+        data = _whole_entries(data)
         is_function = data[4 :: _SYMBOL.size].translate(_IS_FUNCTION)
         addresses, sizes = array("Q", data)[1::3].tolist(), array("I", data)[4::6]
         numbers = compress(compress(range(len(sizes)), is_function), compress(sizes, is_function))
