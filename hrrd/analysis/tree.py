@@ -31,7 +31,10 @@ def _with_callers(parents: Ints, nodes: Ints) -> NDArray[np.bool_]:
 
 
 class DepthFirstOrder(NamedTuple):
-    """In depth-first order, a node and its callees take up the places from `first` up to `end`."""
+    """Numbers a call tree's nodes so that each subtree is a range.
+
+    In depth-first order, a node and its callees take up the places from `first` up to `end`.
+    """
 
     first: Ints
     end: Ints
@@ -52,7 +55,10 @@ class DepthFirstOrder(NamedTuple):
 
 
 class CallTree:
-    """Node 0 is the root, which holds no sample. A caller's number is below its callees'."""
+    """Merges stacks into a tree of functions.
+
+    Node 0 is the root, which holds no sample. A caller's number is below its callees'.
+    """
 
     def __init__(self, names: Names) -> None:
         self.names = names

@@ -26,7 +26,10 @@ def _writes_to_journal() -> bool:
 
 
 class _Formatter(logging.Formatter):
-    """journald adds the time and the name itself, and takes the priority from a prefix."""
+    """Formats log lines for a terminal or for the journal.
+
+    journald adds the time and the name itself, and takes the priority from a prefix.
+    """
 
     def __init__(self) -> None:
         super().__init__()

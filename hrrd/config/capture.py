@@ -11,7 +11,9 @@ STRATEGIES = ("auto", "group-read", "fallback", "cgroup", "threads", "counting",
 
 @dataclass(frozen=True)
 class CaptureOptions:
-    """With no `events`, the defaults are used. `period`, if given, replaces `frequency_hz`.
+    """How the user wants a process to be measured.
+
+    With no `events`, the defaults are used. `period`, if given, replaces `frequency_hz`.
 
     `off_cpu` is None where nothing was said; `waits` is how it is measured. docs/serve.md compares the strategies.
     """

@@ -24,7 +24,10 @@ class Engine(NamedTuple):
 
 
 class EngineGroup(enum.IntEnum):
-    """zes_engine_group_t, without the ZES_ENGINE_GROUP_ prefix. A name cannot start with 3D, hence THREE_D."""
+    """The groups of engines that sysman defines.
+
+    zes_engine_group_t, without the ZES_ENGINE_GROUP_ prefix. A name cannot start with 3D, hence THREE_D.
+    """
 
     ALL = 0
     COMPUTE_ALL = 1

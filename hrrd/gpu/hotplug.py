@@ -13,7 +13,10 @@ _SETTLE_S = 0.1
 
 
 class Hotplug:
-    """Device events only hurry the rescan, so nothing is lost where there are none or libudev is missing."""
+    """Listens to udev for GPUs that come and go.
+
+    Device events only hurry the rescan, so nothing is lost where there are none or libudev is missing.
+    """
 
     def __init__(self) -> None:
         self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)

@@ -52,7 +52,9 @@ class _Second:
 
 
 class Router:
-    """Devices' threads `put`; one other thread takes.
+    """Sends each GPU's readings to the processes that use it, at full rate or merged.
+
+    Devices' threads `put`; one other thread takes.
 
     A process that starts to use a GPU is given the whole of that second at full rate, and one that stops keeps
     that rate until the second ends. So its readings neither overlap nor leave a hole.

@@ -21,7 +21,10 @@ class Signal(NamedTuple):
 
 
 class Signals:
-    """Make it before any thread is started, so that all inherit the mask and none is interrupted."""
+    """Receives signals through a descriptor.
+
+    Make it before any thread is started, so that all inherit the mask and none is interrupted.
+    """
 
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
         numbers = list(numbers)

@@ -33,7 +33,10 @@ class Kernel(NamedTuple):
 
 @dataclass(frozen=True)
 class Patch:
-    """The images are the driver's, before and after. `module` is the cubin that they were loaded from."""
+    """One kernel's code with and without IKET's patch.
+
+    The images are the driver's, before and after. `module` is the cubin that they were loaded from.
+    """
 
     unpatched_image: bytes
     patched_image: bytes

@@ -228,7 +228,9 @@ def _union(**members: Any) -> type[ctypes.Union]:
 
 
 class Attr(ctypes.Structure):
-    """struct perf_event_attr. Fields are set by keyword; `size` is filled in.
+    """The description of an event that perf_event_open takes: struct perf_event_attr.
+
+        Fields are set by keyword; `size` is filled in.
 
     An older kernel accepts the structure as long as the fields that it does not know are zero.
     """
@@ -317,6 +319,6 @@ class ControlPage(ctypes.Structure):
 
 
 class RecordHeader(ctypes.Structure):
-    """struct perf_event_header."""
+    """What every record in a ring starts with: struct perf_event_header."""
 
     _fields_ = (("type", c_uint32), ("misc", c_uint16), ("size", c_uint16))

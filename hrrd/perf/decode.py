@@ -53,7 +53,10 @@ class Sample(Record):
 
 @dataclass(slots=True, kw_only=True)
 class Mmap(Record):
-    """MMAP or MMAP2. The latter identifies the file by its build id, or by device and inode."""
+    """A process has mapped executable memory.
+
+    MMAP or MMAP2. The latter identifies the file by its build id, or by device and inode.
+    """
 
     address: int
     length: int

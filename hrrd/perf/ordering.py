@@ -27,7 +27,10 @@ class PlainAccess:
 
 
 class AtomicAccess(PlainAccess):
-    """libatomic's acquire and release. Raises OSError where that optional library is missing."""
+    """Reads a ring's head and writes its tail in the right order.
+
+    libatomic's acquire and release. Raises OSError where that optional library is missing.
+    """
 
     def __init__(self) -> None:
         library = ctypes.PyDLL("libatomic.so.1")  # PyDLL keeps the GIL: the call is far too short to drop it
@@ -46,7 +49,10 @@ class AtomicAccess(PlainAccess):
 
 
 class FencedAccess(PlainAccess):
-    """Plain accesses around a fence made of a lock: on arm64 nothing passes a release followed by an acquire."""
+    """Orders the accesses to a ring's head and tail where libatomic is missing.
+
+    Plain accesses around a fence made of a lock: on arm64 nothing passes a release followed by an acquire.
+    """
 
     def _fence(self) -> None:
         lock = threading.Lock()

@@ -12,7 +12,10 @@ from hrrd.host.procfs import Procfs
 
 
 class Launch:
-    """Make it before any thread is started. The command gets the descriptors, signals and environment that we got."""
+    """Starts the command to record, and holds it until its events are open.
+
+    Make it before any thread is started. The command gets the descriptors, signals and environment that we got.
+    """
 
     def __init__(self, command: Sequence[str], *, trampolines: bool = False) -> None:
         self._command = command

@@ -25,7 +25,10 @@ def kernel_names_visible() -> bool:
 
 
 class KernelSymbols:
-    """Offsets are addresses less 2^63. The lines are kept as text, and only those that a search meets are parsed."""
+    """Names kernel addresses from /proc/kallsyms.
+
+    Offsets are addresses less 2^63. The lines are kept as text, and only those that a search meets are parsed.
+    """
 
     def __init__(self) -> None:
         with open(_KALLSYMS, "rb") as file:

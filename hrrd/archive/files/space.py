@@ -21,7 +21,7 @@ def disk_size(folder: Folder) -> int | None:
 
 @dataclass(frozen=True)
 class Reserve:
-    """The smaller of a share of the filesystem and a size."""
+    """How much of the filesystem to leave free. The smaller of a share of the filesystem and a size."""
 
     percent: int = 5
     at_most: int = 1 << 30

@@ -76,7 +76,7 @@ def _columns(rows: Sequence[Sequence[int]]) -> list[Sequence[int]]:
 
 
 class _Numbers(dict[_Key, int]):
-    """Looks known keys up at the speed of C, and asks `assign` about the others."""
+    """Gives each key a number. Looks known keys up at the speed of C, and asks `assign` about the others."""
 
     def __init__(self, assign: Callable[[_Key], int]) -> None:
         self._assign = weakref.WeakMethod(assign)  # or a finished encoder would wait for the cycle collector

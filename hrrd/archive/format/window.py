@@ -23,7 +23,7 @@ def to_wall_ns(moment: datetime) -> int:
 
 @dataclass(frozen=True)
 class Window:
-    """From `since` up to, but without, `until`."""
+    """A range of time. From `since` up to, but without, `until`."""
 
     since: Moment = None
     until: Moment = None

@@ -115,7 +115,10 @@ def _index_row(folder: Folder) -> IndexRow | None:
 
 
 class Catalog:
-    """Remembers the folders that no writer holds, so that looking again costs one stat for each."""
+    """Lists what a base folder holds, and writes its root manifest.
+
+    Remembers the folders that no writer holds, so that looking again costs one stat for each.
+    """
 
     def __init__(self, base: Folder) -> None:
         self.base = base

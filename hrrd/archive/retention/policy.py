@@ -18,7 +18,7 @@ Victim = tuple[FolderUsage, PrunableUnit]
 
 @dataclass(frozen=True)
 class Budget:
-    """None is no limit. Pinned data neither counts nor goes."""
+    """How much an archive may keep. None is no limit. Pinned data neither counts nor goes."""
 
     max_bytes: int | None = 10 << 30
     max_age_ns: int | None = 14 * 86400 * 10**9

@@ -15,7 +15,7 @@ _TRUST_S = 5.0
 
 
 class EventsFile:
-    """Records that could not be written are kept, and go first the next time."""
+    """Appends records to one segment's file. Records that could not be written are kept, and go first the next time."""
 
     def __init__(self, folder: Folder, reserve: Reserve, hrr_version: int) -> None:
         self.fd = folder.create(layout.EVENTS)

@@ -17,7 +17,10 @@ _EAGER_S = 5.0  # a short program's marker comes and goes between two rounds
 
 
 class HrrCopy:
-    """No failure here reaches the process's own archive, other than as a note."""
+    """Writes a second copy of a process's data inside HRR's capture of it.
+
+    No failure here reaches the process's own archive, other than as a note.
+    """
 
     def __init__(self, capture: CaptureInfo) -> None:
         self.path: str | None = None

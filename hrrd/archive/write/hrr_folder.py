@@ -56,7 +56,10 @@ def _open_live_folder(base_path: str, search: HrrSearch, process: ProcessInfo) -
 
 
 class HrrFolder:
-    """Everything is done as the target's user, and nothing outside `hrrd/` is written."""
+    """The folder that hrrd writes inside one of HRR's captures.
+
+    Everything is done as the target's user, and nothing outside `hrrd/` is written.
+    """
 
     def __init__(
         self,

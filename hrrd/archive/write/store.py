@@ -45,7 +45,10 @@ def _open_base(path: str) -> Folder:
 
 
 class Store:
-    """Without a budget, nothing is ever removed."""
+    """Writes the archives of many processes to one base folder, on a thread of its own.
+
+    Without a budget, nothing is ever removed.
+    """
 
     def __init__(self, path: str, options: WriterOptions | None = None, budget: Budget | None = None) -> None:
         self.path = path

@@ -58,7 +58,10 @@ def _absence(earlier: Summary | None, start_ns: int) -> Batch:
 
 
 class ProcessWriter:
-    """Every method may raise OSError. After one for lack of space nothing is lost: call `flush` again later."""
+    """Writes one process's segments, manifest and markers.
+
+    Every method may raise OSError. After one for lack of space nothing is lost: call `flush` again later.
+    """
 
     def __init__(
         self,

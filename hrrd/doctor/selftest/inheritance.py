@@ -61,7 +61,10 @@ class _FaultSampler:
 
 
 class _Child:
-    """Takes faults and waits. Then it execs, waits again, and takes more."""
+    """A child process whose inherited event a check watches.
+
+    Takes faults and waits. Then it execs, waits again, and takes more.
+    """
 
     def __init__(self) -> None:
         (orders, self._orders), (self._answers, answers) = os.pipe(), os.pipe()

@@ -24,7 +24,7 @@ _FEATURES: dict[str, tuple[EventSpec, dict[str, int], str]] = {
 
 
 class FailedError(Exception):
-    """The message says what the kernel did instead."""
+    """A self-check has failed. The message says what the kernel did instead."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ LINGER_NS = 10 * SECOND_NS
 
 
 class PowerGate:
-    """Most sysfs files of a GPU, and Xe's fdinfo, resume the device and restart its autosuspend timer.
+    """Decides when a GPU may be read without keeping it awake.
+
+    Most sysfs files of a GPU, and Xe's fdinfo, resume the device and restart its autosuspend timer.
 
     Skipping them while it is suspended is not enough: read once a second, they never let it get there. So
     when a device has not been used for `LINGER_NS`, it is left alone for longer than its autosuspend delay.

@@ -53,7 +53,10 @@ class _ClientCounters:
 
 
 class ClientTable:
-    """The counters belong to the client, not to a process, so that a change of owner causes no spike."""
+    """Keeps what each DRM client of one GPU has used.
+
+    The counters belong to the client, not to a process, so that a change of owner causes no spike.
+    """
 
     def __init__(self, device: Device, corrections: Counter[str]) -> None:
         self._device = device

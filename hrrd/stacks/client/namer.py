@@ -14,7 +14,10 @@ _MAX_WAITING_FRAMES = 200_000
 
 
 class Namer:
-    """Sets `function` on every frame that it is given, if only to say that there is no name."""
+    """Has the worker process name frames, from a thread of its own.
+
+    Sets `function` on every frame that it is given, if only to say that there is no name.
+    """
 
     def __init__(self, worker: WorkerProcess) -> None:
         self._worker = worker

@@ -48,7 +48,10 @@ def by_frame_pointers(table: MappingTable, chain: bytes, end: StackEnd) -> Stack
 
 
 class Unwinder(Generic[T]):
-    """Each copy goes in with a token, and the tokens come out in the same order, each with its stack."""
+    """Has the worker process unwind stack copies, from a thread of its own.
+
+    Each copy goes in with a token, and the tokens come out in the same order, each with its stack.
+    """
 
     def __init__(self) -> None:
         limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # it holds for memory that is shared this way, too

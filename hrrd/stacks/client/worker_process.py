@@ -25,7 +25,7 @@ _BOOTSTRAP = (
 
 
 class WorkerError(Exception):
-    """The message says why there is no answer, for the report."""
+    """The worker process gave no answer. The message says why there is no answer, for the report."""
 
 
 class _Connection:
@@ -73,7 +73,10 @@ def _await(fd: int, event: int) -> None:
 
 
 class WorkerProcess:
-    """Each channel is for one thread, which waits for the answers. `copies_fd` is memory to share with it."""
+    """Starts the worker process, restarts it, and carries requests to it.
+
+    Each channel is for one thread, which waits for the answers. `copies_fd` is memory to share with it.
+    """
 
     def __init__(self, copies_fd: int = -1) -> None:
         self._copies_fd = copies_fd

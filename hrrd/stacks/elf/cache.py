@@ -21,7 +21,10 @@ T = TypeVar("T", bound=Sized)
 
 
 class TableCache(Generic[T]):
-    """The entries that were used longest ago go first. The newest stays, however large it is."""
+    """Caches parsed tables within a budget of bytes.
+
+    The entries that were used longest ago go first. The newest stays, however large it is.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes

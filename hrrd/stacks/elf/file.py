@@ -66,7 +66,9 @@ def memory_reader(data: bytes) -> ReadAt:
 
 
 class Elf:
-    """An "address" here is the one that the file states, not the one that it is mapped at.
+    """Reads the headers and sections of one ELF file.
+
+    An "address" here is the one that the file states, not the one that it is mapped at.
 
     `key` is equal for two objects that have the same content, so tables can be cached without keeping the file open.
     """

@@ -22,7 +22,10 @@ _PROCMAP_QUERY = 3 << 30 | _QUERY.size << 16 | ord("f") << 8 | 17
 
 
 class NotFoundError(Exception):
-    """The message says why, for the report. The kernel may still have told the file's build id."""
+    """A mapped file cannot be opened.
+
+    The message says why, for the report. The kernel may still have told the file's build id.
+    """
 
     def __init__(self, reason: str, build_id: str | None = None) -> None:
         super().__init__(reason)
@@ -30,7 +33,7 @@ class NotFoundError(Exception):
 
 
 class _File(io.FileIO):
-    """It is meant to close with its last reference, which lets threads share it without a lock."""
+    """An open binary. It is meant to close with its last reference, which lets threads share it without a lock."""
 
     def __del__(self) -> None:
         self.close()

@@ -28,7 +28,10 @@ _BUILD_ID = re.compile("[0-9a-f]{4,128}")
 
 
 class Symbolizer:
-    """Raises UsageError for a folder that is not there, or a URL that is not one."""
+    """Names frames after the recording, from folders of symbols and from debuginfod.
+
+    Raises UsageError for a folder that is not there, or a URL that is not one.
+    """
 
     def __init__(self, folders: Sequence[str | os.PathLike[str]] = (), debuginfod_urls: Sequence[str] = ()) -> None:
         self._folders = [os.fsencode(folder) for folder in folders]

@@ -16,7 +16,10 @@ _MAX_EXPRESSION_BYTES = 256
 
 
 class CfiRule(NamedTuple):
-    """The canonical frame address (CFA) is the caller's stack pointer. A register not in `saved` is unchanged."""
+    """How to get a caller's registers at one address.
+
+    The canonical frame address (CFA) is the caller's stack pointer. A register not in `saved` is unchanged.
+    """
 
     cfa_register: int
     cfa_offset: int

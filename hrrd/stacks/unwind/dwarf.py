@@ -17,7 +17,10 @@ class DwarfError(ValueError):
 
 
 class Reader:
-    """Raises IndexError past the end. `address` is where `data` lies in the file's address space."""
+    """Reads DWARF's encodings from bytes.
+
+    Raises IndexError past the end. `address` is where `data` lies in the file's address space.
+    """
 
     __slots__ = ("address", "at", "data")
 

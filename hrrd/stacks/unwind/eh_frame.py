@@ -27,7 +27,10 @@ _MALFORMED = (ValueError, IndexError, OverflowError, struct.error)
 
 
 class FrameTable:
-    """It keeps no file open, so each method is given the `Elf` that it was made from, or an equal one."""
+    """Finds the unwinding rule for an address in a binary's call frame information.
+
+    It keeps no file open, so each method is given the `Elf` that it was made from, or an equal one.
+    """
 
     def __init__(self, elf: Elf) -> None:
         self._base = 0

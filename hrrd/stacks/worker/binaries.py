@@ -35,7 +35,7 @@ def _own_vdso() -> Elf:
 
 
 class Binaries:
-    """Shared by the worker's threads."""
+    """Opens the files that processes have mapped, and caches their tables. Shared by the worker's threads."""
 
     def __init__(self, open_files: OpenFileCache[Opened]) -> None:
         self.tables: TableCache[FrameTable] = TableCache(_TABLE_CACHE_BYTES)

@@ -30,7 +30,10 @@ class _Held(NamedTuple):
 
 
 class OpenFileCache(Generic[T]):
-    """Holds references; a file closes with its last one. `capacity` is the number of descriptors that it may use."""
+    """Keeps mapped files open while processes use them.
+
+    Holds references; a file closes with its last one. `capacity` is the number of descriptors that it may use.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

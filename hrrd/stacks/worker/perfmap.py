@@ -27,7 +27,10 @@ _CLOCK_SLACK_NS = 2 * 10**9
 
 
 class _Index:
-    """For each page of addresses, the lines about it in the order of the file: start, end, place of the name."""
+    """Finds the lines of one perf map by address.
+
+    For each page of addresses, the lines about it in the order of the file: start, end, place of the name.
+    """
 
     def __init__(self) -> None:
         self.size_bytes = 0
