@@ -3,8 +3,6 @@
 import shutil
 import time
 
-from playwright.sync_api import sync_playwright
-
 from tests.archive import synthetic
 
 
@@ -54,6 +52,8 @@ def page(bench):
         await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
         return performance.now() - start;
     }"""
+    from playwright.sync_api import sync_playwright  # which no other benchmark needs
+
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         started_s = time.monotonic()

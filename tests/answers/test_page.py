@@ -49,6 +49,7 @@ def drag(page, start, end):
 def test_one_click_selects_the_idle_time(show, job):
     page = show(job)
     expect(page.locator("#figures")).to_contain_text("1,980")
+    expect(page.locator("#verdicts")).to_contain_text("decode < load < main")
     for phase, name in (("GPU idle", "decode"), ("GPU busy", "launch")):
         page.get_by_role("button", name=phase).click()
         expect(first_row(page)).to_contain_text(name)

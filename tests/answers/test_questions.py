@@ -6,10 +6,13 @@ import re
 import pytest
 from pytest import approx
 
+from hrrd.analysis.gpu_idle.verdict import find_cause
 from hrrd.analysis.names import abbreviate
+from hrrd.analysis.selection import Selection
 from tests.answers.jobs import HOSTILE, write_rank
 from tests.archive import synthetic
 from tests.archive.helpers import command
+from tests.archive.synthetic import busy
 from tests.support import ROOT
 
 
@@ -25,7 +28,30 @@ def test_idle_time_is_counted_and_blamed_on_the_child(job):
     assert (gpu["functions"][0]["name"], gpu["functions"][0]["comm"]) == ("decode", "loader")
     assert (gpu["waits"][0]["name"], gpu["functions"][-1]["name"], gpu["too_thin"]) == ("next_batch", "launch", [])
     text = command("report", job, "--gpu-idle").out
-    assert "idle for 60.0%" in text and "decode < load < main" in text and "collective" in text
+    assert (gpu["cause"]["table"], gpu["cause"]["name"], gpu["cause"]["callers"]) == (
+        "functions",
+        "decode",
+        ["load", "main"],
+    )
+    [verdict] = gpu["verdict"]
+    assert verdict in text and "idle for 60.0%" in text and "decode < load < main" in text and "collective" in text
+
+
+@pytest.mark.parametrize(("waited_ns", "blamed"), [(390, "functions"), (410, "waits")])
+def test_a_wait_is_blamed_only_if_it_outweighs_all_work_fourfold(waited_ns, blamed):
+    row = {"name": "f", "module": "m", "comm": "c", "callers": []}
+    gpu = {"too_thin": [], "idle_share": 0.5, "idle_ns": 1000, "functions": [row | {"excess_ns": 100}]}
+    assert find_cause(gpu | {"waits": [row | {"excess_ns": waited_ns}]})["table"] == blamed
+
+
+def test_one_selection_spans_several_archives(tmp_path):
+    for name, pid in (("a", 300), ("b", 200)):
+        synthetic.write(tmp_path / name, busy(2), synthetic.process(pid=pid))
+    paths = [str(tmp_path / "a"), str(tmp_path / "b")]
+    with Selection(paths).open() as selected:
+        assert sorted(entry.pid for entry in selected.entries) == [200, 300]
+    with Selection(paths, pids=[200]).open() as selected:
+        assert ([entry.pid for entry in selected.entries], selected.total) == ([200], 2)
 
 
 def test_the_straggler_is_named(tmp_path):

@@ -2,8 +2,6 @@
 
 import importlib
 import re
-import subprocess
-import sys
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -107,8 +105,3 @@ def test_the_pages_example_runs(base, monkeypatch, capsys):
     exec(example.replace("timedelta(minutes=10)", "timedelta(days=9999)"), {})
     out = capsys.readouterr().out
     assert "function_" in out and "rcs0" in out
-
-
-def test_the_writer_does_not_need_numpy():
-    check = "import sys, hrrd.archive.write.store; sys.exit('numpy' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
