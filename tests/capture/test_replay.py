@@ -1,5 +1,7 @@
 """Lists of records, replayed through the tracker on a made-up host."""
 
+import re
+
 import pytest
 
 from hrrd.capture.interfaces import Policy, Sink, State
@@ -7,6 +9,7 @@ from hrrd.capture.sources.base import Source
 from hrrd.capture.sources.registry import Sources
 from hrrd.host.procfs import Mapping
 from tests.fakes.system import SECOND
+from tests.support import ROOT
 
 MS = 10**6
 CODE = 0x10000
@@ -294,3 +297,21 @@ def test_the_out_of_memory_kill_goes_to_the_child_and_not_to_its_small_parent(fa
     rig.run(1)
     assert rig.kept(child).end.details == {"reason": "exited", "signal": 9, "oom_kill": True}
     assert rig.kept(shell).end.details == {"reason": "exited"}
+
+
+def test_the_manuals_source_and_sink_work_as_written(fake_record, shell, monkeypatch):
+    examples, make = {}, Sources.__init__
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL):
+        exec(code, examples)
+
+    def with_one_more(self, *arguments):
+        make(self, *arguments)
+        self.all += (examples["ThreadCountSource"](),)
+
+    monkeypatch.setattr(Sources, "__init__", with_one_more)
+    rig = fake_record(sinks=[sink := examples["SampleCounter"]()])
+    rig.attach(shell)
+    rig.replay(*(rig.records(shell).sample(CODE, n * MS) for n in (10, 20, 30)))
+    rig.run(2)
+    assert sink.samples == {"sh": 3}
+    assert {row.value for row in rig.kept(shell).rows("readings") if row.series.name == "threads"} == {1}
