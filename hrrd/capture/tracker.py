@@ -7,6 +7,7 @@ import struct
 from hrrd.capture.events.host_mappings import HostMappingCache
 from hrrd.capture.rings.record_format import SAMPLE, RawRecord
 from hrrd.capture.rings.sample_runs import SampleRun
+from hrrd.capture.sources.off_cpu import SwitchHandler
 from hrrd.capture.sources.registry import Sources
 from hrrd.capture.strategies.base import Strategy, StrategyContext
 from hrrd.capture.strategies.table import StrategyTable
@@ -47,13 +48,20 @@ class Tracker:
     def dispatch(self, records: list[RawRecord]) -> None:
         self.records += len(records)
         events, processes, decoders = self._events, self._table.by_pid, self._decoders
+        # A thread can switch thousands of times a second, so where its records go is looked up once.
+        switch_handlers: dict[tuple[int, int, int], SwitchHandler] = {}
         for time_ns, cpu, kind, data in records:
             if kind == SAMPLE:
                 event_id, pid, tid = _sample_head(data)
             elif kind in _SWITCHES:
-                pid, tid, event_id = _trailer(data, len(data) - _TRAILER_BYTES)
+                trailer, misc = _trailer(data, len(data) - _TRAILER_BYTES), data[5] << 8  # its high byte is enough
+                if handler := switch_handlers.get(trailer):
+                    handler(time_ns, misc)
+                    continue
+                pid, tid, event_id = trailer
             else:
                 self._on_other(time_ns, cpu, kind, bytes(data))
+                switch_handlers.clear()
                 continue
             if (event := events.get(event_id)) is None:
                 continue
@@ -63,7 +71,11 @@ class Tracker:
             if process and (process.plan is not strategy.plan or process.is_ignored):
                 process = None
             if kind != SAMPLE:
-                self._off_cpu.on_switch(strategy, process, tid, time_ns, data[5] << 8)  # the high byte of `misc`
+                if handler := self._off_cpu.switch_handler(strategy, process, tid):
+                    switch_handlers[trailer] = handler
+                    handler(time_ns, misc)
+                else:
+                    self._off_cpu.on_unwanted_switch(strategy)
             elif process and event.group_indexes:
                 thread = process.threads.get(tid) or self._table.add_found_thread(process, tid, time_ns, None)
                 decoders[process.plan.sample_kind].on_sample(process, thread, event, time_ns, cpu, data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.host.procfs import Procfs
 from hrrd.records import SourceStatus
+
+SwitchHandler = Callable[[int, int], None]
+"""Takes a SWITCH record's time and its `misc` field."""
 
 
 class _SwitchLimit(NamedTuple):
@@ -50,11 +54,21 @@ class OffCpuSource(Source):
         self._waits: dict[CapturedProcess, ProcessWaits] = {}
         self._counts: dict[Strategy, _SwitchCount] = defaultdict(_SwitchCount)
 
-    def on_switch(self, strategy: Strategy, process: CapturedProcess | None, tid: int, time_ns: int, misc: int) -> None:
-        """A SWITCH record. It costs the same if it is of no process that we want, so it counts all the same."""
+    def switch_handler(self, strategy: Strategy, process: CapturedProcess | None, tid: int) -> SwitchHandler | None:
+        """What to call for a thread's SWITCH records, until the process table changes. None if they are unwanted."""
+        if not (process and (thread := process.threads.get(tid)) and strategy.events.reports_switches):
+            return None
+        count, waits = self._counts[strategy], self._waits.get(process) or self._new_waits(process)
+
+        def on_switch(time_ns: int, misc: int) -> None:
+            count.records += 1
+            waits.on_switch(thread, time_ns, misc)
+
+        return on_switch
+
+    def on_unwanted_switch(self, strategy: Strategy) -> None:
+        """Its record has cost as much as any other, so it counts against the limit."""
         self._counts[strategy].records += 1
-        if process and (thread := process.threads.get(tid)) and strategy.events.reports_switches:
-            (self._waits.get(process) or self._new_waits(process)).on_switch(thread, time_ns, misc)
 
     def on_switch_sample(
         self, strategy: Strategy, process: CapturedProcess, tid: int, data: bytes | memoryview
