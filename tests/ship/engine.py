@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 
 from tests.ship import supplies
 from tests.ship.cgroups import own_cgroup
@@ -46,8 +47,9 @@ class Engine:
 @contextlib.contextmanager
 def podman_with_image(folder):
     """A Podman with storage and a cgroup of its own."""
+    run_root = tempfile.mkdtemp(prefix="hrrd-podman-", dir="/run")  # Podman refuses a path of over 50 characters
     command = [
-        *("podman", "--root", folder / "storage", "--runroot", folder / "run", "--tmpdir", folder / "tmp"),
+        *("podman", "--root", folder / "storage", "--runroot", run_root, "--tmpdir", folder / "tmp"),
         *("--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "none"),
     ]
     with own_cgroup() as cgroup:
@@ -65,5 +67,5 @@ def podman_with_image(folder):
         finally:
             podman.remove_containers()
             run("umount", "--recursive", "--lazy", folder / "storage/overlay", check=False)
-            for name in ("storage", "run", "tmp"):
-                shutil.rmtree(folder / name, ignore_errors=True)
+            for path in (folder / "storage", folder / "tmp", run_root):
+                shutil.rmtree(path, ignore_errors=True)
