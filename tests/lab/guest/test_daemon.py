@@ -20,7 +20,9 @@ def test_another_users_later_process_gets_names_with_cap_perfmon_alone(serve, na
     target = named("forever", prefix=as_user(OTHER_USER))
     daemon.wait_for_samples(target.pid, 40)
     [process] = daemon.finish()
-    assert process["functions"][0]["name"] == "hot" and function(process, "main")["total_samples"] > 30
+    # On a busy host, an emulated timer's interrupts can take more samples than the program's own code.
+    hottest = next(row for row in process["functions"] if row["module"] != "[kernel]")
+    assert hottest["name"] == "hot" and function(process, "main")["total_samples"] > 30
 
 
 def test_netlink_tells_of_exits_and_says_when_it_is_deaf(serve, spawn):

@@ -187,6 +187,7 @@ def test_xe_is_read_again_when_an_unwatched_process_uses_it(bind, worker, start_
     probes = card.counts()["refusals"]
     let_it_read(monitor, 3)
     assert card.counts()["refusals"] == probes, "the events were opened again on an idle card"
+    monkeypatch.undo()  # with so short a linger, one late reading would close the events again
     worker(card).submit("rcs0", 45)
     assert observe(monitor, THIRD) == approx(0.45, abs=0.01)
 

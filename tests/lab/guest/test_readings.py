@@ -19,7 +19,7 @@ from tests.lab.guest.cards import (
     series,
     shares,
 )
-from tests.support import NOBODY, OTHER_USER, as_user, hrrd
+from tests.support import NOBODY, OTHER_USER, as_user, hrrd, wait_for
 
 POINT = 0.01
 
@@ -43,6 +43,20 @@ def intel_gpu_top(card, period_ms=2000):
     return report
 
 
+def undisturbed_intel_gpu_top(card):
+    """It takes no time stamp with a client's counters, so a delay between its reads skews their figures.
+
+    That shows in the report itself: the clients then do not add up to the engine.
+    """
+
+    def attempt():
+        report = intel_gpu_top(card)
+        of_clients = sum(client["engine-classes"]["Video"]["busy"] for client in report["clients"].values())
+        return abs(of_clients - report["engines"]["Video/1"]["busy"]) < 0.5 and report
+
+    return wait_for(attempt, "a report of intel_gpu_top that agrees with itself")
+
+
 def perf_stat_share(pmu, terms):
     events = ",".join(f"{pmu}/engine-{kind}-ticks,{terms}/" for kind in ("active", "total"))
     command = ["perf", "stat", "-a", "-x", ";", "-e", f"{{{events}}}", "sleep", "2"]
@@ -55,7 +69,7 @@ def test_i915_agrees_with_intel_gpu_top(bind, worker, perfmon):
     card = bind(INTEGRATED, "i915")
     busy = worker(card).submit("rcs0", 25).submit("vcs1", 60)
     device = engines(perfmon, 2)[0][INTEGRATED]
-    top = intel_gpu_top(card)
+    top = undisturbed_intel_gpu_top(card)
 
     names = {"rcs0": "Render/3D/0", "bcs0": "Blitter/0", "vcs0": "Video/0", "vcs1": "Video/1"}
     ours, theirs = shares(device["engines"]), {name: top["engines"][names[name]]["busy"] / 100 for name in names}
