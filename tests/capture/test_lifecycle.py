@@ -20,6 +20,7 @@ STRATEGIES = pytest.mark.parametrize("strategy", ["auto", "fallback"])
 @pytest.mark.slow
 def test_attaching_while_threads_are_born_misses_none_and_counts_none_twice(tmp_path, workload, spawn, strategy):
     target = spawn(workload, "breed", 40_000 if IN_GUEST else 1500, 200, ready=True)  # until hrrd has started
+    wait_for(lambda: len(os.listdir(f"/proc/{target.pid}/task")) > 60, "enough threads, however soon hrrd starts")
     # Sampling every 50th fault makes the number of samples exact, too.
     options = ("--strategy", strategy, "--stacks", "fp", "-e", "page-faults:u", "-c", 50)
     recorder = attach(spawn, tmp_path / "out", target.pid, *options)
