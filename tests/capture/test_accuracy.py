@@ -139,7 +139,8 @@ def test_a_familys_total_holds_its_short_children_and_threads(tmp_path, workload
 @STRATEGIES
 @pytest.mark.slow
 def test_short_children_are_counted_though_not_sampled(tmp_path, workload, strategy):
-    loop = f"for i in $(seq 300); do {workload} spin 3; done"
+    # Until the shell has counters of its own, the kernel can mix perf's counts into its children's (docs/serve.md).
+    loop = f"sleep 2; for i in $(seq 300); do {workload} spin 3; done"
     stat = [require_program("perf"), "stat", "-x,", "-o", tmp_path / "stat", "-e", "task-clock"]
     processes, _ = record(tmp_path, "--strategy", strategy, "--", *stat, "sh", "-c", loop)
     children = [p for p in processes if p["comm"] == "workload"]
