@@ -1,5 +1,6 @@
 """Whole stacks of programs that were built without frame pointers."""
 
+import collections
 import os
 import re
 import shutil
@@ -31,9 +32,12 @@ def share(process, *ends):
     return sum(process["stack_ends"][end] for end in ends) / process["samples"]
 
 
-def commonest_stack(folder):
-    lines = hrrd("export", folder / "out", "--format", "folded").stdout.splitlines()
-    return max(lines, key=lambda line: int(line.rpartition(" ")[2])).rpartition(" ")[0]
+def commonest_stack(folder, *, with_leaf=True):
+    counts = collections.Counter()
+    for line in hrrd("export", folder / "out", "--format", "folded").stdout.splitlines():
+        stack, _, count = line.rpartition(" ")
+        counts[stack if with_leaf else stack.rpartition(";")[0]] += int(count)
+    return max(counts, key=counts.get)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +82,8 @@ def test_an_unreadable_binary_keeps_its_frame_pointers(shared_path, workload, sp
     assert recorder.wait() == 0
     [process] = report(shared_path / "out")["processes"]
     assert share(process, "unreadable") > 0.8 and "CAP_DAC_READ_SEARCH" in process["unnamed_modules"][str(program)]
-    assert commonest_stack(shared_path).count(";hidden+0x") >= 7
+    # Frames are named by address here, so one function's samples are spread over several leaves.
+    assert commonest_stack(shared_path, with_leaf=False).count(";hidden+0x") >= 7
 
 
 def test_no_stack_memory_reaches_the_archive(tmp_path, shapes):
