@@ -66,7 +66,10 @@ class Attacher:
             raise PerfError(errno.ESRCH, "it has exited")
         if refusal:
             self._table.skip_thread(process, self._clock.now_ns(), "are not captured", refusal.reason)
+        # No record tells of what changed before the events were open.
         self._table.read_mappings(process, self._clock.now_ns())
+        if (stat := self._procfs.stat(process.pid)) and stat.comm != process.comm:
+            self._table.rename(process, stat.comm)
 
     def begin_settling(self, strategy: Strategy) -> None:
         """For a while, look again for threads that were being born while the family was attached."""

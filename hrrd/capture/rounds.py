@@ -193,7 +193,7 @@ class Rounds:
             self._attacher.cover(process)
         except PerfError:
             return False
-        self._table.rename(process, (self._procfs.stat(process.pid) or process).comm)
+        self._table.mark_changed(process)
         return True
 
     def _add_exit_statuses(self, processes: list[CapturedProcess], now_ns: int) -> None:

@@ -8,7 +8,7 @@ import pytest
 from hrrd.capture.output.router import FOLDER_BURST
 from hrrd.daemon.metrics.health import HealthCollector, Snapshot
 from hrrd.errors import PerfError, UsageError
-from tests.fakes.perf import fake_plan
+from tests.fakes.perf import FakeEvent, fake_plan
 from tests.fakes.system import SECOND
 
 MS = 10**6
@@ -70,6 +70,34 @@ def test_rules_are_applied_again_after_a_change_of_name(fake_serve, procfs):
         daemon.run(2)
         assert daemon.is_capturing(target) == is_captured == bool(daemon.series("hrrd_process_info", pid=target.pid))
     assert len({kept.info.id for kept in daemon.sink.kept}) == 1
+
+
+@pytest.mark.parametrize("name_meanwhile", ["other", "job"])
+def test_the_last_records_of_closed_events_do_not_keep_a_process_from_new_ones(fake_serve, procfs, name_meanwhile):
+    target = procfs.spawn("job", load=0.01)
+    daemon = fake_serve(JOBS)
+    daemon.run(2)
+    old, target.comm = daemon.records(target), "other"
+    daemon.replay(old.comm("other"))
+    daemon.run(5)
+    assert not daemon.kernel.events
+    target.comm = name_meanwhile
+    daemon.replay(old.sample(0x1000))
+    daemon.run(0.1)
+    target.comm = "job"
+    daemon.run(5)
+    assert daemon.is_capturing(target) and daemon.kernel.events and not daemon.recorder.counts().lost
+
+
+def test_a_change_of_name_while_events_are_being_opened_is_seen(fake_serve, procfs, monkeypatch):
+    def rename_and_enable(event):
+        target.comm, event.is_enabled = "other", True
+
+    monkeypatch.setattr(FakeEvent, "enable", rename_and_enable)
+    target = procfs.spawn("job", load=0.01)
+    daemon = fake_serve(JOBS)
+    daemon.run(2)
+    assert target.comm == "other" and not daemon.is_capturing(target)
 
 
 def test_an_excluded_child_leaves_nothing_but_its_own_children_are_judged_anew(fake_serve, procfs):

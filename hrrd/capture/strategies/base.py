@@ -86,7 +86,10 @@ class Strategy:
     # What tells one strategy from another
 
     def claims(self, pid: int) -> bool:
-        """Whether a process that is not in the table is captured because it turns up in this strategy's records."""
+        """Whether a process that is not in the table is captured because it turns up in this strategy's records.
+
+        A closed strategy still has records in the rings, but claims nobody: the process would stay without events.
+        """
         return self.claims_newcomer(pid)
 
     def claims_newcomer(self, pid: int) -> bool:

@@ -52,7 +52,8 @@ class CgroupStrategy(Strategy):
             os.close(folder)
 
     def claims_newcomer(self, pid: int) -> bool:
-        return self.pseudo_process is not None and pid not in (_OUTSIDE_OUR_PID_NAMESPACE, os.getpid())
+        takes_all = self.pseudo_process is not None and not self.is_closed
+        return takes_all and pid not in (_OUTSIDE_OUR_PID_NAMESPACE, os.getpid())
 
     def is_over(self) -> bool:
         if self.members:

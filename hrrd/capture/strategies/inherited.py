@@ -36,7 +36,7 @@ class InheritedStrategy(Strategy):
         self._short_threads = Thread(UNKNOWN_TID, SHORT_LIVED_THREADS)
 
     def claims(self, pid: int) -> bool:
-        return True  # it has our events, so its FORK record was lost
+        return not self.is_closed  # it has our events, so its FORK record was lost
 
     def event_count(self) -> int:
         threads = sum(len(process.threads) for process in self.members)
@@ -49,7 +49,8 @@ class InheritedStrategy(Strategy):
         self._sum_is_too_high = True
 
     def note_unclaimed_sample(self) -> None:
-        self._unclaimed_samples += 1  # of a process that came and went while records were being lost
+        if not self.is_closed:
+            self._unclaimed_samples += 1  # of a process that came and went while records were being lost
 
     def note_final_usage(self, thread: ThreadState, usage: ThreadUsage) -> None:
         """Its exit records, or the family's sum, have that already."""
