@@ -11,10 +11,16 @@ from tests.support import NOBODY, as_user, hrrd, report, require
 pytestmark = pytest.mark.usefixtures("privileged")
 
 
-def assert_slept(process, name, printed, stolen_ns, rel=0.04):
-    """Compares the time asleep in a function with the workload's own figure, which holds on a busy host too."""
-    [row] = [f for f in process["off_cpu"]["functions"] if f["name"] == name]
-    assert row["total_slept_ns"] == pytest.approx(int(printed), abs=rel * int(printed) + stolen_ns)
+def assert_slept(process, name, printed, stolen_ns, rel=0.04, *, is_rationed=False):
+    """Compares the time asleep in a function with the workload's own figure, which holds on a busy host too.
+
+    Where stacks are rationed, a busy host's preemptions use them up, and the first sleeps may have none.
+    """
+    slept = {row["name"]: row["total_slept_ns"] for row in process["off_cpu"]["functions"]}
+    true_ns, without_stack = int(printed), slept.get("[unknown]", 0) if is_rationed else 0
+    tolerance = rel * true_ns + stolen_ns
+    assert true_ns - without_stack - tolerance <= slept[name] <= true_ns + tolerance
+    assert slept[name] > without_stack
 
 
 @pytest.mark.parametrize(
@@ -22,14 +28,14 @@ def assert_slept(process, name, printed, stolen_ns, rel=0.04):
 )
 def test_sleeping_seventy_percent(tmp_path, shapes, options, stolen_ns):
     [process], printed = record(tmp_path, "--off-cpu", *options, "--", shapes, "asleep", 100, 1500, 0)
-    assert_slept(process, "dozing", printed, stolen_ns())
+    assert_slept(process, "dozing", printed, stolen_ns(), is_rationed="sampled" in options)
     assert "dozing" in hrrd("report", tmp_path / "out").stdout
 
 
 @pytest.mark.slow
 def test_many_short_waits_are_not_blamed_for_a_long_one(tmp_path, shapes, stolen_ns):
     [process], printed = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", shapes, "asleep", 20, 3000, 10)
-    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07)
+    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07, is_rationed=True)
     assert "similar wait" in str(process["sources"])
 
 
@@ -72,4 +78,4 @@ def test_cgroup_events_follow_waits_too(serve, cgroup, shapes, spawn, stolen_ns)
     printed, _ = target.communicate()
     [process] = [p for p in daemon.finish() if p["pid"] == target.pid]
     assert process["capture"]["strategy"] == "cgroup"
-    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07)
+    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07, is_rationed=True)
