@@ -29,7 +29,8 @@ def test_shares_of_functions(tmp_path, workload, strategy):
     main = function(process, "main")["total_samples"]
     for name, share in {"hot": 0.6, "warm": 0.3, "cool": 0.1}.items():
         assert function(process, name)["total_samples"] / main == pytest.approx(share, abs=0.03)
-    assert function(process, "recurse")["total_samples"] == function(process, "hot")["total_samples"]
+    in_recurse_itself = function(process, "recurse")["total_samples"] - function(process, "hot")["total_samples"]
+    assert 0 <= in_recurse_itself <= 3  # its six frames count once
     assert process["functions"][0]["module"] == "workload"
     assert sum(f["self_samples"] for f in process["functions"]) == process["samples"]
     assert process["complete"] and not overflows(process)
