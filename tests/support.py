@@ -68,6 +68,14 @@ def as_user(uid, *capabilities):
     ]
 
 
+def without_locked_memory():
+    """The prefix that runs a command with CAP_PERFMON and `ulimit -l 0`, as a user that no other test is.
+
+    The kernel grants each user perf_event_mlock_kb beyond the limit, for all of the user's processes together.
+    """
+    return ["prlimit", "--memlock=0", *as_user(NOBODY - 10 - os.getpid() % 1000, "perfmon")]
+
+
 def popen_options(command, options):
     """The options with which to start a command. In a guest, hrrd is forked instead, which is far quicker."""
     if not IN_GUEST or "hrrd" not in command or "env" in options:

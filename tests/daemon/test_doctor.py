@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support import NOBODY, as_user, hrrd, require
+from tests.support import NOBODY, as_user, hrrd, require, without_locked_memory
 
 
 def doctor(*prefix):
@@ -53,7 +53,7 @@ def test_a_shifted_clock(may_count_kernel, tmp_path, serve, named):
 
 
 def test_the_locked_memory_limit(may_count_kernel):
-    rings = doctor("prlimit", "--memlock=0", *as_user(NOBODY, "perfmon"))["rings"]
+    rings = doctor(*without_locked_memory())["rings"]
     assert rings["state"] == "degraded" and "ulimit -l" in rings["reason"]
 
 

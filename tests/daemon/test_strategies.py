@@ -10,7 +10,7 @@ import pytest
 
 from hrrd.archive import open_archive
 from tests.running import ask, function, overflows
-from tests.support import NOBODY, as_user, require_program, wait_for
+from tests.support import NOBODY, as_user, require_program, wait_for, without_locked_memory
 
 
 def total(processes, counter="task-clock"):
@@ -116,7 +116,7 @@ def test_above_its_cpu_budget_it_lowers_the_rate_and_keeps_the_weights(serve, na
 def test_rings_shrink_to_the_locked_memory_limit(serve, named):
     target = named("forever", 3000)
     # The kernel grants each user a little beyond the limit, so a second daemon must make do with what is left.
-    prefix = ["prlimit", "--memlock=0", *as_user(NOBODY - 7, "perfmon")]
+    prefix = without_locked_memory()
     first = serve("--pid", target.pid, "--max-locked-memory", 300 * 1024 * os.cpu_count(), prefix=prefix)
     assert "max_locked_memory" in first.log
     other = named("forever", 3000)
