@@ -69,11 +69,12 @@ def as_user(uid, *capabilities):
 
 
 def without_locked_memory():
-    """The prefix that runs a command with CAP_PERFMON and `ulimit -l 0`, as a user that no other test is.
+    """The prefix that runs a command with CAP_PERFMON and `ulimit -l 0`, as a user of this pytest process's own.
 
     The kernel grants each user perf_event_mlock_kb beyond the limit, for all of the user's processes together.
     """
-    return ["prlimit", "--memlock=0", *as_user(NOBODY - 10 - os.getpid() % 1000, "perfmon")]
+    uid = NOBODY - 10 - os.getpid() % 1000  # below the tests' fixed users, and within the 65,536 that containers map
+    return ["prlimit", "--memlock=0", *as_user(uid, "perfmon")]
 
 
 def popen_options(command, options):
