@@ -9,6 +9,8 @@ from pathlib import Path
 from hrrd.host.files import PROC_ROOT, read_int, read_text
 from hrrd.host.procfs import parse_status
 
+_YAMA_NO_ATTACH = 3
+
 
 class Capability(enum.IntEnum):
     """The capabilities that matter to hrrd, numbered as in linux/capability.h."""
@@ -22,12 +24,16 @@ class Capability(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Privileges:
-    """The facts that decide whether perf_event_open is refused. `paranoid` is None without perf events."""
+    """The facts that decide whether perf_event_open, or a read of another process's memory, is refused.
+
+    `paranoid` is None without perf events, and `ptrace_scope` without Yama.
+    """
 
     effective: int
     seccomp_filtered: bool
     in_user_namespace: bool
     paranoid: int | None
+    ptrace_scope: int | None = None
 
     @classmethod
     def read(cls, proc_root: Path = PROC_ROOT) -> Privileges:
@@ -38,6 +44,7 @@ class Privileges:
             seccomp_filtered=status.get("Seccomp", "0") != "0",
             in_user_namespace=uid_map is not None and uid_map.split() != ["0", "0", "4294967295"],
             paranoid=read_int(proc_root / "sys/kernel/perf_event_paranoid"),
+            ptrace_scope=read_int(proc_root / "sys/kernel/yama/ptrace_scope"),
         )
 
     def has(self, capability: Capability) -> bool:
@@ -47,3 +54,22 @@ class Privileges:
     def may_monitor(self) -> bool:
         """Whether perf_event honours our capabilities, which it does only in the initial user namespace."""
         return not self.in_user_namespace and (self.has(Capability.PERFMON) or self.has(Capability.SYS_ADMIN))
+
+    @property
+    def may_read_all_memory(self) -> bool:
+        return self.has(Capability.SYS_PTRACE) and self.ptrace_scope != _YAMA_NO_ATTACH
+
+    def why_memory_is_refused(self) -> str:
+        """Why we may not read some process's memory, and the cure. See Documentation/admin-guide/LSM/Yama.rst."""
+        if self.ptrace_scope == _YAMA_NO_ATTACH:
+            return "kernel.yama.ptrace_scope is 3, which forbids it to everyone until the host is booted with less"
+        if self.has(Capability.SYS_PTRACE):
+            return "a seccomp filter, AppArmor or SELinux forbids process_vm_readv; containers/seccomp.json allows it"
+        grant = (
+            "Grant CAP_SYS_PTRACE: to the service with `systemd/install --all-users`, "
+            "and to a container with `--cap-add SYS_PTRACE` or in its securityContext"
+        )
+        if self.ptrace_scope:
+            whose = "only its ancestors" if self.ptrace_scope == 1 else "nobody else"
+            return f"Yama lets {whose} do that. {grant}; or set kernel.yama.ptrace_scope to 0"
+        return f"only its own user may do that, and not if it has changed its user or has capabilities. {grant}"
