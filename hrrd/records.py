@@ -32,6 +32,8 @@ GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY = "gpu_process_busy", "gpu_process_memory"
 
 SHORT_THREADS = "short threads"
 """The source that is absent where a thread has ended with counts unknown."""
+PYTHON_FRAMES = "python frames"
+"""The source that is absent where an interpreter's memory cannot be read."""
 
 
 class SourceStatus(NamedTuple):
@@ -70,7 +72,8 @@ class ProcessInfo:
 
     Processes with one `workload` share one fair share of the disk budget. `hrr_path` is the folder of
     the HRR capture that the writer joined, and `command_line` the name of a blob. `sources` are those
-    that do not work. `host` is the machine's name, which the first archives lack.
+    that do not work. `host` is the machine's name, which the first archives lack. `script` is what a Python
+    interpreter was told to run.
     """
 
     id: ProcessId
@@ -83,6 +86,7 @@ class ProcessInfo:
     command_line: str | None = None
     sources: tuple[SourceStatus, ...] = ()
     host: str | None = None
+    script: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -97,6 +101,23 @@ class Module:
 def is_python_interpreter(path: str) -> bool:
     """Whether a module is CPython's program or its shared library, going by its name."""
     return _PYTHON_INTERPRETER.search(path) is not None
+
+
+PYTHON_MODULE = "[python]"
+"""The module of Python frames. Such a frame's offset is its line, or 0 if that is not known."""
+PYTHON_PREFIX = "py::"
+PYTHON_GAP = "[unknown Python frames]"
+"""The function that stands for one or more Python frames that could not be told."""
+
+
+def python_function_name(qualified_name: str, filename: str) -> str:
+    """The name under which a Python function is stored, which is the one that CPython gives its trampolines."""
+    return f"{PYTHON_PREFIX}{qualified_name}:{filename}"
+
+
+def with_script(comm: str, script: str | None) -> str:
+    """A process's name for a listing, in which `python` alone would tell little."""
+    return f"{comm} {script}" if script else comm
 
 
 class Function(NamedTuple):

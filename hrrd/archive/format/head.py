@@ -36,6 +36,7 @@ def process_to_json(process: ProcessInfo) -> dict[str, Any]:
         "start_ticks": process.id.start_ticks,
         "host": process.host,
         "comm": process.comm,
+        "script": process.script,
         "uid": process.uid,
         "workload": process.workload,
         "labels": sorted(process.labels.items())[:MAX_LABELS],
@@ -64,8 +65,9 @@ def process_from_json(pid: Any, parent_pid: Any, rest: dict[str, Any]) -> Proces
         raise MalformedError("a process has too many labels or sources")
     statuses = tuple(SourceStatus(*row) for row in checked_rows(sources, str, str, str)) if sources else ()
     who, parent = ProcessId(boot_id, checked(pid, int), start_ticks), checked(parent_pid, int)
-    host = checked(rest.get("host"), str, None)
-    return ProcessInfo(who, parent, comm, uid, workload, checked_pairs(labels), hrr_path, command_line, statuses, host)
+    host, script = (checked(rest.get(key), str, None) for key in ("host", "script"))
+    pairs = checked_pairs(labels)
+    return ProcessInfo(who, parent, comm, uid, workload, pairs, hrr_path, command_line, statuses, host, script)
 
 
 @dataclass(frozen=True)

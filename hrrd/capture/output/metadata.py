@@ -9,10 +9,11 @@ from hrrd.capture.interfaces import RecorderSettings
 from hrrd.capture.tasks.process import CapturedProcess, Description
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.discovery.labels import cgroup_labels, environment_labels, workload_of
+from hrrd.discovery.script import script_of
 from hrrd.host.cgroups import UNIFIED, Cgroup, main_path
 from hrrd.host.files import to_text
 from hrrd.host.system import System
-from hrrd.records import ProcessId, ProcessInfo, SourceStatus
+from hrrd.records import ProcessId, ProcessInfo, SourceStatus, is_python_interpreter
 
 
 class Describer:
@@ -33,13 +34,14 @@ class Describer:
         """Update the process's description. False if it is gone: it then keeps what it had, or inherited."""
         is_alive = process.threads and self._table.is_still_there(process)
         ids = self._procfs.effective_ids(process.pid) if is_alive else None
-        uid, cgroups, labels, workload = process.description
+        uid, cgroups, labels, workload, script = process.description
         if ids:
             uid, cgroups = ids[0], self._procfs.cgroups(process.pid) or cgroups
             self._cgroups.borrow(process.pid, cgroups)
             labels = self._labels_of(main_path(cgroups)) | environment_labels(self._procfs.environment(process.pid))
+            script = self._script(process)
         workload = workload_of(labels) or workload or _inherited_workload(process) or f"{process.comm}@{uid}"
-        self._table.describe(process, Description(uid, cgroups, labels, workload))
+        self._table.describe(process, Description(uid, cgroups, labels, workload, script))
         return ids is not None
 
     def info(self, process: CapturedProcess, host_statuses: Sequence[SourceStatus]) -> ProcessInfo:
@@ -53,7 +55,12 @@ class Describer:
             labels={**process.description.labels, **self._settings.labels},
             sources=tuple(status for status in statuses if status.state != "working"),
             host=self._settings.host_name or to_text(os.fsencode(os.uname().nodename)),
+            script=process.description.script,
         )
+
+    def _script(self, process: CapturedProcess) -> str | None:
+        """One that is started by its `#!` line has its own name already."""
+        return script_of(self._procfs.command_line(process.pid)) if is_python_interpreter(process.comm) else None
 
     def _labels_of(self, cgroup_path: str) -> dict[str, str]:
         labels = cgroup_labels(cgroup_path)

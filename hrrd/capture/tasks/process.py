@@ -42,6 +42,7 @@ class Description(NamedTuple):
     cgroups: Mapping[str, str] = {}
     labels: Mapping[str, str] = {}
     workload: str = ""
+    script: str | None = None
 
 
 class CpuClock(NamedTuple):
