@@ -9,12 +9,13 @@ from pathlib import Path
 
 from hrrd.capture.events.exit_records import WITHOUT_EXIT_RECORDS
 from hrrd.capture.rings.ring_set import RingSet
-from hrrd.capture.sources.python import find_py_spy
+from hrrd.capture.sources.py_spy import find_py_spy
+from hrrd.capture.sources.python import TRAMPOLINES
 from hrrd.host.cpus import online_cpus
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import Procfs
 
-__all__ = ["WITHOUT_EXIT_RECORDS", "find_py_spy", "kernel_hides_mappings", "try_rings"]
+__all__ = ["TRAMPOLINES", "WITHOUT_EXIT_RECORDS", "find_py_spy", "kernel_hides_mappings", "try_rings"]
 
 # prctl(PR_SET_DUMPABLE, 0)
 _UNDUMPABLE = "import ctypes, sys; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0); print(flush=True); sys.stdin.read()"

@@ -80,7 +80,7 @@ class Tracker:
                 thread = process.threads.get(tid) or self._table.add_found_thread(process, tid, time_ns, None)
                 decoders[process.plan.sample_kind].on_sample(process, thread, event, time_ns, cpu, data)
             elif process:
-                self._off_cpu.on_switch_sample(strategy, process, tid, data)
+                self._off_cpu.on_switch_sample(strategy, process, tid, time_ns, data)
 
     def dispatch_run(self, run: SampleRun) -> None:
         """The first sample goes the usual way. If it is kept, so are the others."""
@@ -184,7 +184,7 @@ class Tracker:
             self._strategies.of(process).retire(process, tid, time_ns)
         creator = parent.threads.get(record.parent_tid) if parent else None
         has_inherited = creator and creator.covered_ns is not None and time_ns > creator.covered_ns + _CLONE_MARGIN_NS
-        name = creator.thread.name if creator else process.comm
+        name = creator.comm if creator else process.comm
         self._table.add_thread(process, tid, name, time_ns, SINCE_BIRTH if has_inherited else None)
         strategy.note_birth()
         if tid == pid:

@@ -16,6 +16,8 @@ class CaptureOptions:
     With no `events`, the defaults are used. `period`, if given, replaces `frequency_hz`.
 
     `off_cpu` is None where nothing was said; `waits` is how it is measured. docs/serve.md compares the strategies.
+
+    Python frames are read unless `python` is False. If it is True, py-spy also reads what hrrd cannot.
     """
 
     frequency_hz: int = 99
@@ -25,7 +27,7 @@ class CaptureOptions:
     stack_bytes: int = 32 << 10
     off_cpu: bool | None = None
     waits: str = "exact"
-    python: bool = False
+    python: bool | None = None
     until_exec: bool = False
     children: bool = True
     strategy: str = "auto"

@@ -17,12 +17,10 @@ class Launch:
     Make it before any thread is started. The command gets the descriptors, signals and environment that we got.
     """
 
-    def __init__(self, command: Sequence[str], *, trampolines: bool = False) -> None:
+    def __init__(self, command: Sequence[str]) -> None:
         self._command = command
         # Not os.environ, to which Python adds LC_CTYPE in the C locale.
         environment = Procfs().environment(os.getpid()) or dict(os.environb)
-        if trampolines:
-            environment.setdefault(b"PYTHONPERFSUPPORT", b"1")
         go_read, self._go = os.pipe()
         self._failure, failure_write = os.pipe()
         self._children_ignored = signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN

@@ -95,7 +95,7 @@ class _Recording:
 def record_command(command: Sequence[str], settings: RecordSettings) -> Outcome:
     check_apart_from_hrr(settings.output, [*settings.hrr_bases, os.environ.get(HRR_VARIABLE, "")])
     plan = make_plan(settings.capture)
-    return record_launch(Launch(command, trampolines=settings.capture.python), plan, settings, before_exec=True)
+    return record_launch(Launch(command), plan, settings, before_exec=True)
 
 
 def record_launch(launch: Launch, plan: Plan, settings: RecordSettings, *, before_exec: bool) -> Outcome:

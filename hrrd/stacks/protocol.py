@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from hrrd.records import Function, StackEnd
@@ -77,8 +78,47 @@ class UnwindRequest(NamedTuple):
     Each sample is a mapping table's serial number, and where in the shared memory its words start and end: the
     registers, one word to skip, and the stack. `mapping_tables` are new or have grown; one with None is finished with.
 
-    The answer is a list of callchains, each from USER to one of END_MARKERS.
+    `python_serials` are the tables whose samples should be searched for the Python interpreter's frames.
     """
 
     samples: list[tuple[int, int, int]]
     mapping_tables: dict[int, list[Region] | None]
+    python_serials: frozenset[int] = frozenset()
+
+
+class PythonRuntime(NamedTuple):
+    """A CPython in a process. `address` is that of `_PyRuntime`, and `version` is PY_VERSION_HEX, or 0 before 3.10.
+
+    `build` is equal for equal binaries.
+    """
+
+    address: int
+    version: int
+    build: Hashable
+
+
+EvaluatorFrame = tuple[int, int, int, bool, bool, bytes]
+"""One C frame of `_PyEval_EvalFrameDefault`:
+
+- its place in the callchain;
+- its site: the address in the binary that a call returns to or, negated, at which it was interrupted;
+- the site of its caller, or 0 if that is outside the binary;
+- whether its caller is a perf trampoline;
+- whether its innermost Python function has returned, and is being cleared away;
+- its values, as words: its registers, and then its stack slots from the highest down. One that is not known is 0.
+"""
+
+
+class PythonSample(NamedTuple):
+    """What a stack copy holds of the interpreter. `frames` come outermost first."""
+
+    runtime: PythonRuntime
+    stack_pointer: int
+    frames: list[EvaluatorFrame]
+
+
+class UnwindReply(NamedTuple):
+    """Each sample's callchain, from USER to one of END_MARKERS, and by its number what some have of Python."""
+
+    chains: list[bytes]
+    python: dict[int, PythonSample]

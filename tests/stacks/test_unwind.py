@@ -112,7 +112,6 @@ def test_a_cpython_script_is_complete(tmp_path, may_count_kernel):
     script = "import json, time\nwhile time.process_time() < 1: json.loads(json.dumps([{'a': n} for n in range(999)]))"
     [process], _ = record(tmp_path, "-F", 499, "--", sys.executable, "-c", script)
     assert share(process, "complete", "guessed") >= 0.99
-    assert "--python" in hrrd("report", tmp_path / "out").stdout
 
 
 @pytest.mark.slow
@@ -157,7 +156,7 @@ def test_arm64(tmp_path):
     code.set_regions(
         [Region(s.address, s.address + s.file_size, s.file_offset, "file") for s in elf.segments if s.flags & PF_X]
     )
-    chain, end = unwind(code, words[:33], words[33:])
+    chain, end, _ = unwind(code, words[:33], words[33:])
     addresses = [hex(address - 1) for address in chain]
     names = subprocess.check_output(["aarch64-linux-gnu-addr2line", "-fe", program, *addresses], text=True).split()[::2]
     assert (names[:5], names[-1], end) == (["snapshot", "sized", "twice", "twice", "main"], "_start", StackEnd.COMPLETE)

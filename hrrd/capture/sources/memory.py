@@ -69,7 +69,7 @@ class CgroupReader:
 
 
 @dataclass
-class _ProcessMemory:
+class _MemoryState:
     """When a process and its cgroup were last read, and what they had then."""
 
     reader: CgroupReader
@@ -88,7 +88,7 @@ class MemorySource(Source):
 
     def __init__(self, system: System) -> None:
         self._procfs, self._cgroups = system.procfs, system.cgroups
-        self._processes: dict[CapturedProcess, _ProcessMemory] = {}
+        self._processes: dict[CapturedProcess, _MemoryState] = {}
         self._readers: weakref.WeakValueDictionary[Gauges, CgroupReader] = weakref.WeakValueDictionary()
 
     def resident_bytes_of(self, process: CapturedProcess) -> int:
@@ -128,14 +128,14 @@ class MemorySource(Source):
     def stop(self, process: CapturedProcess) -> None:
         self._processes.pop(process, None)
 
-    def _follow(self, process: CapturedProcess, resident_ns: int, resident_bytes: int = 0) -> _ProcessMemory:
+    def _follow(self, process: CapturedProcess, resident_ns: int, resident_bytes: int = 0) -> _MemoryState:
         cgroups = process.description.cgroups
         gauges = self._cgroups.gauges(cgroups)
         reader = self._readers[gauges] = self._readers.get(gauges) or CgroupReader(gauges, self._procfs.root)
-        known = self._processes[process] = _ProcessMemory(reader, cgroups, resident_ns, resident_bytes)
+        known = self._processes[process] = _MemoryState(reader, cgroups, resident_ns, resident_bytes)
         return known
 
-    def _read_resident(self, process: CapturedProcess, known: _ProcessMemory, now_ns: int) -> None:
+    def _read_resident(self, process: CapturedProcess, known: _MemoryState, now_ns: int) -> None:
         if not process.threads:
             return
         tid = next((tid for tid, thread in process.threads.items() if not thread.exit_ns), process.pid)
@@ -144,7 +144,7 @@ class MemorySource(Source):
             process.batch.readings.append(Reading(now_ns, max(0, now_ns - known.resident_ns), RESIDENT, resident))
         known.resident_ns = now_ns
 
-    def _read_cgroup(self, process: CapturedProcess, known: _ProcessMemory, now_ns: int) -> None:
+    def _read_cgroup(self, process: CapturedProcess, known: _MemoryState, now_ns: int) -> None:
         levels, span_ns = known.reader.levels(now_ns), max(0, now_ns - (known.cgroup_ns or process.start_ns))
         for series, level in levels.items():
             if series.kind == "gauge":

@@ -71,11 +71,13 @@ class OffCpuSource(Source):
         self._counts[strategy].records += 1
 
     def on_switch_sample(
-        self, strategy: Strategy, process: CapturedProcess, tid: int, data: bytes | memoryview
+        self, strategy: Strategy, process: CapturedProcess, tid: int, time_ns: int, data: bytes | memoryview
     ) -> None:
         """The sample that is taken as a thread leaves the CPU."""
         thread = process.threads.get(tid)
-        if thread and strategy.events.reports_switches and (stack := self._stacks.stack_at_switch(process, data)):
+        if not (thread and strategy.events.reports_switches):
+            return
+        if stack := self._stacks.stack_at_switch(process, thread, time_ns, data):
             (self._waits.get(process) or self._new_waits(process)).on_stack(thread, stack)
 
     def limit_rate(self, now_ns: int) -> None:

@@ -8,7 +8,8 @@ from hrrd.capture.sources.exit_status import ExitStatusSource
 from hrrd.capture.sources.gpu import GpuSource
 from hrrd.capture.sources.memory import MemorySource
 from hrrd.capture.sources.off_cpu import OffCpuSource
-from hrrd.capture.sources.python import PySpySource
+from hrrd.capture.sources.py_spy import PySpySource
+from hrrd.capture.sources.python import PythonSource
 from hrrd.capture.sources.samples import SampleDecoder
 from hrrd.capture.sources.stacks import StackSource
 from hrrd.capture.sources.watchpoints import WatchpointDecoder
@@ -32,12 +33,14 @@ class Sources:
     ) -> None:
         table, system = context.table, context.system
         memory = MemorySource(system)
-        self.stacks = StackSource(files)
+        python = PythonSource(table)
+        self.stacks = StackSource(files, python)
         self.off_cpu = OffCpuSource(table, strategies, system.procfs, self.stacks)
         self.exit_status = ExitStatusSource(table, strategies, system.procfs, context.registry.fds, memory, netlink)
         self.all: tuple[Source, ...] = (
             GpuSource(table, gpu),
-            PySpySource(table, strategies, system),
+            python,
+            PySpySource(table, strategies, system, python),
             self.stacks,
             self.off_cpu,
             memory,

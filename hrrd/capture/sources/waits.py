@@ -1,7 +1,7 @@
 """One process's time off the CPU: SWITCH records give each wait's length, and a sample at the switch its stack.
 
-Stacks are expensive, so under load only some waits get one. The others take the stack of the same thread's latest wait
-of about the same length, or stay unknown.
+Stacks are expensive, so under load only some waits get one. The others take the stack of a recent wait of the same
+thread and of about the same length, or stay unknown.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from hrrd.records import Stack, Thread, Wait
 
 _UNKNOWN = Stack(())
 _RUNNING = 0
+_Kind = tuple[int, bool]
 _SWITCH_OUT, _SWITCH_OUT_PREEMPT = int(Misc.SWITCH_OUT), int(Misc.SWITCH_OUT_PREEMPT)  # plain ints are quicker
 
 
@@ -31,7 +32,9 @@ class _ThreadWaits:
     """The time in short waits that no row stands for yet."""
     preempted: bool = False
     stack: PendingStack | None = None
-    similar: dict[tuple[int, bool], PendingStack] = field(default_factory=dict)
+    similar: dict[_Kind, PendingStack] = field(default_factory=dict)
+    unused: set[_Kind] = field(default_factory=set)
+    """The kinds whose stack no other wait has taken yet. A newer one would be unwound for nothing."""
 
 
 class ProcessWaits:
@@ -92,23 +95,33 @@ class ProcessWaits:
 
     def _write(self, thread: ThreadState, waits: _ThreadWaits, time_ns: int, *, is_over: bool) -> None:
         kind = ((time_ns - waits.out_ns).bit_length() // 2, waits.preempted)  # lengths within a factor of four
-        stack = waits.stack
-        if stack and is_over:
-            waits.similar[kind] = stack
         weight_ns = span_ns = time_ns - waits.written_ns
         waits.written_ns = time_ns
         if span_ns < self._period_ns:
             waits.credit_ns += span_ns
             if waits.credit_ns < self._period_ns:
+                if waits.stack and kind not in waits.unused:
+                    self._own_stack(waits, kind, is_over=is_over)
                 return
             # An uneven step keeps it from falling into line with a loop's rhythm.
             weight_ns = self._period_ns // 2 + self._jitter()
             waits.credit_ns -= weight_ns
         self.seen += 1
+        stack = self._own_stack(waits, kind, is_over=is_over)
         if stack is None and (stack := waits.similar.get(kind)):
             self.estimated += 1
+            waits.unused.discard(kind)
         if span_ns > 0:
             self._rows.append((time_ns, span_ns, thread.thread, stack, weight_ns, waits.preempted))
+
+    def _own_stack(self, waits: _ThreadWaits, kind: _Kind, *, is_over: bool) -> PendingStack | None:
+        """The present wait's, which is then unwound, and kept for others of its kind."""
+        if waits.stack and not waits.stack.request():
+            waits.stack = None
+        if waits.stack and is_over:
+            waits.similar[kind] = waits.stack
+            waits.unused.add(kind)
+        return waits.stack
 
     def _jitter(self) -> int:
         return int(random.random() * self._period_ns)

@@ -64,6 +64,9 @@ class ThreadState:
 
     def __init__(self, thread: Thread, plan: Plan, start_ns: int, covered_ns: int | None) -> None:
         self.thread = thread
+        self.comm = thread.name
+        """The kernel's name for it, which its children inherit."""
+        self._has_own_name = False
         self.start_ns = start_ns
         self.covered_ns = covered_ns
         self.exit_ns: int | None = None
@@ -84,6 +87,11 @@ class ThreadState:
         self._counted_until_ns = start_ns
 
     @property
+    def cpu_ns(self) -> int:
+        """Its CPU time during the capture, as of the last `take`."""
+        return self._totals[self._plan.cpu_time_index]
+
+    @property
     def has_counters(self) -> bool:
         return self._counters is not None
 
@@ -94,7 +102,14 @@ class ThreadState:
         return self._plan.loses_exits and self.exit_ns is not None and is_uncounted
 
     def rename(self, name: str) -> None:
-        self.thread.name = name
+        """The thread has told the kernel a name."""
+        self.thread.name = self.comm = name
+        self._has_own_name = True
+
+    def note_python_name(self, name: str) -> None:
+        """It counts unless the thread has chosen another since its birth."""
+        if not self._has_own_name:
+            self.thread.name = name
 
     def change_tid(self, tid: int) -> None:
         self.thread = Thread(tid, self.thread.name)

@@ -14,6 +14,7 @@ from hrrd.host.files import to_text
 from hrrd.host.procfs import Mapping
 from hrrd.records import Frame, Function, Module, Stack, StackEnd
 from hrrd.stacks.protocol import KERNEL, MARKERS, USER, VDSO, FileIdentity, MappedFileRef, PerfMapOwner, Region
+from hrrd.stacks.python.interpreter import GAP, Insertion
 
 _DELETED = b" (deleted)"
 _SHARED_ANONYMOUS = (b"/dev/zero", b"/anon_hugepage", b"/memfd:doublemapper")
@@ -117,6 +118,7 @@ class MappingTable:
         self._files, self._pid = files, generated.perf_map_owners[0].pid
         self._callers: dict[int, Frame] = {}
         self._tails: dict[bytes, Stack] = {}
+        self._with_python: dict[tuple[Stack, tuple[Insertion, ...]], Stack] = {}
 
     def regions(self) -> list[Region]:
         return [
@@ -130,7 +132,7 @@ class MappingTable:
         ]
 
     def forget_stacks(self) -> None:
-        for cache in (self.stacks, self._callers, self._tails):
+        for cache in (self.stacks, self._callers, self._tails, self._with_python):
             cache.clear()
 
     def stack(self, chain: bytes) -> Stack:
@@ -139,6 +141,20 @@ class MappingTable:
         if stack is None:
             self._files.make_room(self, _ENTRY_BYTES + 2 * len(chain))
             stack = self.stacks[chain] = self._new_stack(chain)
+        return stack
+
+    def with_python(self, native: Stack, insertions: tuple[Insertion, ...]) -> Stack:
+        """One of this table's stacks, with Python frames among its own."""
+        stack = self._with_python.get((native, insertions))
+        if stack is None:
+            frames, kernel = list(native.frames), self._files.kernel.module
+            first = next((at for at, frame in enumerate(frames) if frame.module is not kernel), 0)
+            if native.end in (StackEnd.CUT_SHORT, StackEnd.UNREADABLE):
+                frames.append(GAP)  # there may be more evaluator frames
+            for depth, python, replaces_trampoline in reversed(insertions):
+                frames[first + depth + 1 : first + depth + 1 + replaces_trampoline] = python
+            self._files.make_room(self, 2 * _ENTRY_BYTES + 8 * (len(frames) + len(insertions)))
+            stack = self._with_python[native, insertions] = Stack(tuple(frames), native.end)
         return stack
 
     def _new_stack(self, chain: bytes) -> Stack:

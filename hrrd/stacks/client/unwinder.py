@@ -18,8 +18,10 @@ from hrrd.host.syscalls import memfd_create
 from hrrd.host.threads import start_thread
 from hrrd.records import Stack, StackEnd
 from hrrd.stacks.client.maps import MappingTable
+from hrrd.stacks.client.python_reader import PythonReader
 from hrrd.stacks.client.worker_process import UNWIND, WorkerError, WorkerProcess
-from hrrd.stacks.protocol import END_MARKERS, USER, Region, UnwindRequest
+from hrrd.stacks.protocol import END_MARKERS, USER, PythonSample, Region, UnwindRequest
+from hrrd.stacks.python.resolver import Origin, PythonAnswer, PythonQuery
 
 T = TypeVar("T")
 
@@ -31,6 +33,16 @@ _MAX_MAPPING_TABLES = 512
 _UNREADABLE = END_MARKERS[StackEnd.UNREADABLE]
 
 
+@dataclass(slots=True)
+class _Item(Generic[T]):
+    """What is kept of a sample while the worker has its copy. `chain` is the kernel's."""
+
+    token: T
+    table: MappingTable
+    chain: bytes
+    origin: Origin | None
+
+
 @dataclass
 class _Block(Generic[T]):
     """Stack copies that go to the worker in one request. `used` is a place in the shared memory, not a length."""
@@ -38,8 +50,9 @@ class _Block(Generic[T]):
     number: int
     used: int
     rows: list[tuple[int, int, int]] = field(default_factory=list)
-    items: list[tuple[T, MappingTable, bytes]] = field(default_factory=list)
+    items: list[_Item[T]] = field(default_factory=list)
     chains: list[bytes] | None = None
+    python: dict[int, PythonAnswer] = field(default_factory=dict)
 
 
 def by_frame_pointers(table: MappingTable, chain: bytes, end: StackEnd) -> Stack:
@@ -50,7 +63,8 @@ def by_frame_pointers(table: MappingTable, chain: bytes, end: StackEnd) -> Stack
 class Unwinder(Generic[T]):
     """Has the worker process unwind stack copies, from a thread of its own.
 
-    Each copy goes in with a token, and the tokens come out in the same order, each with its stack.
+    Each copy goes in with a token, and the tokens come out in the same order, each with its stack and,
+    now and then, the name that Python has for its thread.
     """
 
     def __init__(self) -> None:
@@ -80,7 +94,9 @@ class Unwinder(Generic[T]):
     def fullness(self) -> float:
         return self._under_way / _BLOCKS
 
-    def submit(self, token: T, table: MappingTable, chain: bytes, copy: bytes | memoryview) -> bool:
+    def submit(
+        self, token: T, table: MappingTable, chain: bytes, copy: bytes | memoryview, origin: Origin | None
+    ) -> bool:
         """`chain` is the kernel's. `copy` has the registers, one word more, and the stack. False if it is full."""
         block = self._filling
         if block is None or block.used + len(copy) > (block.number + 1) * self._block_bytes:
@@ -95,7 +111,7 @@ class Unwinder(Generic[T]):
         block.used = end = start + len(copy)
         self._memory[start:end] = copy
         block.rows.append((table.serial, start >> 3, end >> 3))
-        block.items.append((token, table, chain))
+        block.items.append(_Item(token, table, chain, origin))
         return True
 
     def flush(self) -> None:
@@ -111,9 +127,9 @@ class Unwinder(Generic[T]):
             self._sent.put(self._filling)
             self._filling, self._under_way = None, self._under_way + 1
 
-    def take(self, wait_s: float = 0) -> list[tuple[T, Stack]]:
+    def take(self, wait_s: float = 0) -> list[tuple[T, Stack, str | None]]:
         """What the worker has finished. With `wait_s`, all that was submitted, unless that takes longer."""
-        stacks: list[tuple[T, Stack]] = []
+        stacks: list[tuple[T, Stack, str | None]] = []
         deadline_s = time.monotonic() + wait_s
         if wait_s:
             self._send()
@@ -133,16 +149,18 @@ class Unwinder(Generic[T]):
             os.close(self._fd)
 
     def _run(self) -> None:
-        while block := self._sent.get():
-            with contextlib.suppress(WorkerError):
-                block.chains = self.worker.ask(UNWIND, functools.partial(self._request, block))
-            self._done.put(block)
+        with contextlib.closing(PythonReader()) as python:
+            while block := self._sent.get():
+                with contextlib.suppress(WorkerError):
+                    block.chains, samples = self.worker.ask(UNWIND, functools.partial(self._request, block))
+                    block.python = python.resolve(_queries(block, samples), is_hurried=not self._sent.empty())
+                self._done.put(block)
 
     def _request(self, block: _Block[T], process: object) -> UnwindRequest:
         if process is not self._told:
             self._told, self._versions = process, OrderedDict()
         news: dict[int, list[Region] | None] = {}
-        mapping_tables = dict.fromkeys(table for _, table, _ in block.items)
+        mapping_tables = dict.fromkeys(item.table for item in block.items)
         for table in mapping_tables:
             if self._versions.get(table.serial) != table.version:
                 self._versions[table.serial] = table.version
@@ -150,18 +168,27 @@ class Unwinder(Generic[T]):
             self._versions.move_to_end(table.serial)
         while len(self._versions) > max(_MAX_MAPPING_TABLES, len(mapping_tables)):
             news[self._versions.popitem(last=False)[0]] = None
-        return UnwindRequest(block.rows, news)
+        return UnwindRequest(block.rows, news, frozenset(item.table.serial for item in block.items if item.origin))
 
 
-def _stacks_of(block: _Block[T]) -> list[tuple[T, Stack]]:
+def _queries(block: _Block[T], samples: dict[int, PythonSample]) -> dict[int, PythonQuery]:
+    return {at: PythonQuery(origin, sample) for at, sample in samples.items() if (origin := block.items[at].origin)}
+
+
+def _stacks_of(block: _Block[T]) -> list[tuple[T, Stack, str | None]]:
     if block.chains is None:
-        return [(token, by_frame_pointers(table, chain, StackEnd.CUT_SHORT)) for token, table, chain in block.items]
-    stacks = []
-    for (token, table, chain), unwound in zip(block.items, block.chains, strict=True):
-        kernel_part, _, followed = chain.partition(USER)
+        return [
+            (item.token, by_frame_pointers(item.table, item.chain, StackEnd.CUT_SHORT), None) for item in block.items
+        ]
+    stacks: list[tuple[T, Stack, str | None]] = []
+    for at, (item, unwound) in enumerate(zip(block.items, block.chains, strict=True)):
+        kernel_part, _, followed = item.chain.partition(USER)
         if unwound.endswith(_UNREADABLE):
             unwound = USER + _joined(unwound[8:-8], followed) + _UNREADABLE
-        stacks.append((token, table.stack(kernel_part + unwound)))
+        stack = item.table.stack(kernel_part + unwound)
+        if answer := block.python.get(at):
+            stack = item.table.with_python(stack, answer.insertions)
+        stacks.append((item.token, stack, answer and answer.thread_name))
     return stacks
 
 

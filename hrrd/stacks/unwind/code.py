@@ -101,7 +101,7 @@ class Code:
         at = bisect.bisect_right(self._starts, address) - 1
         return self._regions[at] if at >= 0 and address < self._regions[at].end else None
 
-    def _binary(self, region: Region | None) -> Binary | None:
+    def binary(self, region: Region | None) -> Binary | None:
         return self._open_binary(region.where) if region and region.where else None
 
     def step(self, return_address: int) -> Step:
@@ -116,7 +116,7 @@ class Code:
     def _rule(self, region: Region, runtime_address: int) -> CfiRule | Stop:
         if region.where is None:
             return Stop.NO_RULE
-        binary = self._binary(region)
+        binary = self.binary(region)
         if binary is None or binary.elf.machine != self.machine.elf_machine:
             return Stop.UNREADABLE
         offset = runtime_address - region.start + region.file_offset
@@ -134,7 +134,7 @@ class Code:
         return rule or Stop.NO_RULE
 
     def is_in_python(self, address: int) -> bool:
-        binary = self._binary(self.region(address))
+        binary = self.binary(self.region(address))
         return binary is not None and binary.elf.is_python
 
     def call_before(self, address: int) -> Call:
@@ -146,7 +146,7 @@ class Code:
         return call
 
     def _call_before(self, region: Region, address: int) -> Call:
-        if self._binary(region) is None:
+        if self.binary(region) is None:
             return Call.POSSIBLE
         code = self._read(address - CALL_BYTES, CALL_BYTES)
         target = self.machine.call_target(code, address) if len(code) == CALL_BYTES else None
@@ -161,5 +161,5 @@ class Code:
 
     def _read(self, address: int, length: int) -> bytes:
         region = self.region(address)
-        binary = self._binary(region)
+        binary = self.binary(region)
         return binary.elf.read_at(address - region.start + region.file_offset, length) if region and binary else b""

@@ -96,12 +96,16 @@ class FrameTable:
         return cie, fde, *cie.bounds(fde)
 
     def start_of(self, elf: Elf, address: int) -> int | None:
-        """The start of the function around an address. Stripping leaves this table in place."""
+        function = self.function_around(elf, address)
+        return function.start if function else None
+
+    def function_around(self, elf: Elf, address: int) -> range | None:
+        """Stripping leaves this table in place."""
         at = bisect.bisect_right(self._starts, address - self._base) - 1
         if at >= 0:
             with contextlib.suppress(*_MALFORMED):
                 _, _, start, end = self._function(elf, self._base + self._entries[at])
-                return start if start <= address < end else None
+                return range(start, end) if start <= address < end else None
         return None
 
     def rule(self, elf: Elf, address: int) -> CfiRule | None:

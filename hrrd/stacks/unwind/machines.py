@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+import re
+from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, CfiRule
@@ -19,8 +21,9 @@ class Machine:
 
     `call_target` is given the `CALL_BYTES` before an address, and the address. It says where the call that ends
     there leads: INDIRECT if a register decides, None if it is no call. `is_stub` is given the bytes at a call's
-    target, and says whether they only jump on, as a PLT entry does. `signal_return` is the code that a signal
-    handler returns to, and `signal_rule` its rule, for where the file has none.
+    target, and says whether they only jump on, as a PLT entry does. `jump_targets` is given a function's code and
+    address, and gives where its far jumps may lead. `signal_return` is the code that a signal handler returns to, and
+    `signal_rule` its rule, for where the file has none.
     """
 
     elf_machine: int
@@ -30,9 +33,11 @@ class Machine:
     fp: int
     pc: int
     link: int | None
+    callee_saved: tuple[int, ...]
     address_mask: int
     call_target: Callable[[bytes, int], int | None]
     is_stub: Callable[[bytes], bool]
+    jump_targets: Callable[[bytes, int], Iterator[int]]
     signal_return: bytes
     signal_rule: CfiRule
     trampoline_rules: tuple[CfiRule, CfiRule]
@@ -59,6 +64,17 @@ def _x86_call_target(code: bytes, address: int) -> int | None:
 
 def _x86_is_stub(code: bytes) -> bool:
     return code.removeprefix(b"\xf3\x0f\x1e\xfa").removeprefix(b"\xf2").startswith(b"\xff\x25")  # endbr64; bnd jmp *
+
+
+def _x86_jump_targets(code: bytes, address: int) -> Iterator[int]:
+    for jump in re.finditer(rb"(?:\xe9|\x0f[\x80-\x8f])(?=(....))", code, re.DOTALL):  # jmp and jcc, with 32 bits
+        yield address + jump.end(1) + int.from_bytes(jump[1], "little", signed=True)
+
+
+def _arm_jump_targets(code: bytes, address: int) -> Iterator[int]:
+    for at, instruction in enumerate(array("I", code[: len(code) // 4 * 4])):
+        if instruction >> 26 == 0b000101:  # b
+            yield address + 4 * (at + (instruction & 0x1FFFFFF) - (instruction & 0x2000000))
 
 
 def _arm_call_target(code: bytes, address: int) -> int | None:
@@ -96,9 +112,11 @@ X86_64 = Machine(
     fp=6,
     pc=16,
     link=None,
+    callee_saved=(3, 6, 12, 13, 14, 15),
     address_mask=2**63 - 1,
     call_target=_x86_call_target,
     is_stub=_x86_is_stub,
+    jump_targets=_x86_jump_targets,
     signal_return=bytes.fromhex("48c7c00f0000000f05"),  # mov $15, %rax; syscall
     signal_rule=_signal_rule(7, 16, 40, (*range(8, 16), 5, 4, 6, 3, 1, 0, 2, 7, 16)),
     trampoline_rules=(_two_words(7, 16), _two_words(7, 16, 6)),
@@ -111,9 +129,11 @@ ARM64 = Machine(
     fp=29,
     pc=32,
     link=30,
+    callee_saved=tuple(range(19, 30)),
     address_mask=2**48 - 1,  # pointer authentication keeps its signature above
     call_target=_arm_call_target,
     is_stub=_arm_is_stub,
+    jump_targets=_arm_jump_targets,
     signal_return=bytes.fromhex("681180d2010000d4"),  # mov x8, #139; svc #0
     signal_rule=_signal_rule(31, 32, 312, tuple(range(33))),
     trampoline_rules=(_two_words(31, 30, 29), _two_words(31, 30, 29)),

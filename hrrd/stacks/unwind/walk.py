@@ -8,6 +8,7 @@ the caller is guessed, and a guess is believed only if the walk from there works
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from hrrd.records import StackEnd
 from hrrd.stacks.unwind.cfi import AT_EXPRESSION, AT_OFFSET, IN_REGISTER, IS_EXPRESSION, IS_OFFSET, CfiRule
@@ -28,8 +29,17 @@ Guess = tuple[int, int, int]
 """A caller's return address, the place of its stack pointer in the copy, and its frame pointer."""
 
 
-def unwind(code: Code, registers: Sequence[int], words: Sequence[int]) -> tuple[list[int], StackEnd]:
-    """`words` start at the stack pointer. Gives the sampled address, and then return addresses."""
+class Unwound(NamedTuple):
+    """`chain` is the sampled address, and then return addresses. `places` has each one's stack pointer, as the
+    number of a word in the copy."""
+
+    chain: list[int]
+    end: StackEnd
+    places: list[int]
+
+
+def unwind(code: Code, registers: Sequence[int], words: Sequence[int]) -> Unwound:
+    """`words` start at the stack pointer."""
     walk = _Walk(code, registers, words)
     chain = walk.chain
     stop = walk.follow_rules()
@@ -39,9 +49,9 @@ def unwind(code: Code, registers: Sequence[int], words: Sequence[int]) -> tuple[
     if stop is Stop.NOT_CODE and len(chain) > 1:
         chain.pop()
     chain[0] -= 1
-    if stop is Stop.OUTERMOST:
-        return chain, end
-    return chain, StackEnd.UNREADABLE if stop is Stop.UNREADABLE else StackEnd.CUT_SHORT
+    if stop is not Stop.OUTERMOST:
+        end = StackEnd.UNREADABLE if stop is Stop.UNREADABLE else StackEnd.CUT_SHORT
+    return Unwound(chain, end, walk.places[: len(chain)])
 
 
 class _Walk:
@@ -56,6 +66,7 @@ class _Walk:
         sp_place, fp_place, pc_place = code.machine.places
         self.code, self.words = code, words
         self.chain, self.at, self.fp = [registers[pc_place] + 1], 0, registers[fp_place]
+        self.places = [0]
         self._sp, self._sampled = registers[sp_place], registers
         self._known: dict[int, int] | None = None
         self._known_depth = self._interrupted = 1
@@ -64,7 +75,7 @@ class _Walk:
     def follow_rules(self) -> Stop:
         chain, words, at, fp, base = self.chain, self.words, self.at, self.fp, self._sp
         known_step, mask, append = self.code.steps.get, self.code.machine.address_mask, chain.append
-        address = chain[-1]
+        address, add_place = chain[-1], self.places.append
         try:
             while True:
                 size, return_slot, fp_slot, rule = known_step(address) or self.code.step(address)
@@ -87,6 +98,7 @@ class _Walk:
                     fp = words[at - fp_slot]
                 address = words[at - return_slot] & mask
                 append(address)
+                add_place(at)
         except IndexError:
             return Stop.END_OF_COPY
 
@@ -126,12 +138,14 @@ class _Walk:
         at, odd = divmod(registers[machine.sp] - self._sp, 8)
         pc = registers[machine.pc]
         chain.append(pc + 1 if rule.is_signal_frame else pc)
+        self.places.append(at)
         # Only an interrupted function can have no frame at all. A signal may have come from another stack.
         was_interrupted = len(chain) - 1 == self._interrupted
         lowest = self.at if was_interrupted else self.at + 1
         if odd or not lowest <= at <= len(self.words):
             if not rule.is_signal_frame and at <= self.at:
                 chain.pop()
+                self.places.pop()
             return Stop.BROKEN if at <= self.at or odd else Stop.END_OF_COPY
         self.at, self.fp = at, registers.get(machine.fp, _UNKNOWN)
         self._known, self._known_depth = registers, len(chain)
@@ -182,7 +196,7 @@ class _Walk:
                 return stop
             if stop in (Stop.END_OF_COPY, Stop.UNREADABLE) and len(chain) - depth >= _CONVINCING_FRAMES:
                 return stop
-            del chain[depth:]
+            del chain[depth:], self.places[depth:]
             self._interrupted = interrupted
         return Stop.NO_RULE
 
@@ -193,6 +207,7 @@ class _Walk:
             depth = len(chain)
             address, self.at, self.fp = guess
             chain.append(address)
+            self.places.append(self.at)
             self._known = {machine.sp: self._sp + 8 * self.at, machine.fp: self.fp, machine.pc: address}
             self._known_depth = len(chain)
             stop = self.follow_rules()

@@ -13,10 +13,14 @@ from hrrd.stacks.elf.cache import TableCache
 from hrrd.stacks.elf.file import Elf, memory_reader
 from hrrd.stacks.elf.locate import NotFoundError, open_mapped, was_rewritten
 from hrrd.stacks.protocol import VDSO, MappedFileRef
+from hrrd.stacks.unwind.code import Binary
 from hrrd.stacks.unwind.eh_frame import FrameTable
+from hrrd.stacks.unwind.machines import NATIVE
+from hrrd.stacks.unwind.python_binary import PythonBinary
 from hrrd.stacks.worker.open_files import OpenFileCache
 
 _TABLE_CACHE_BYTES = 16 << 20
+_MAX_PYTHONS = 64
 
 
 class Opened(NamedTuple):
@@ -40,6 +44,7 @@ class Binaries:
     def __init__(self, open_files: OpenFileCache[Opened]) -> None:
         self.tables: TableCache[FrameTable] = TableCache(_TABLE_CACHE_BYTES)
         self.open_files = open_files
+        self._pythons: TableCache[PythonBinary] = TableCache(_MAX_PYTHONS * PythonBinary.size_bytes)
 
     def open(self, where: MappedFileRef) -> Elf:
         """Raises NotFoundError, ElfError or OSError. The file stays open while the result is referred to."""
@@ -59,6 +64,9 @@ class Binaries:
 
     def frames(self, elf: Elf) -> FrameTable:
         return self.tables.get(elf.key, lambda: FrameTable(elf))
+
+    def python(self, binary: Binary) -> PythonBinary:
+        return self._pythons.get(binary.elf.key, lambda: PythonBinary(binary, NATIVE))
 
 
 def is_at(file: io.FileIO, path: bytes) -> bool:

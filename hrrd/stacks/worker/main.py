@@ -17,16 +17,26 @@ from collections.abc import Callable
 from typing import Any
 
 from hrrd.host.threads import start_thread
-from hrrd.records import Function
+from hrrd.records import Function, StackEnd
 from hrrd.stacks.elf.debugfiles import SymbolFinder, installed_debug_files
-from hrrd.stacks.elf.file import ElfError
+from hrrd.stacks.elf.file import ElfError, address_of
 from hrrd.stacks.elf.locate import NotFoundError
 from hrrd.stacks.elf.symbols import name_offset
 from hrrd.stacks.kernel import KernelSymbols
-from hrrd.stacks.protocol import END_MARKERS, KERNEL, USER, MappedFileRef, NamesReply, NamesRequest, UnwindRequest
+from hrrd.stacks.protocol import (
+    END_MARKERS,
+    KERNEL,
+    USER,
+    MappedFileRef,
+    NamesReply,
+    NamesRequest,
+    UnwindReply,
+    UnwindRequest,
+)
 from hrrd.stacks.unwind.code import Binary, Code
+from hrrd.stacks.unwind.evaluator_frames import EvaluatorFrames
 from hrrd.stacks.unwind.machines import NATIVE
-from hrrd.stacks.unwind.walk import unwind
+from hrrd.stacks.unwind.walk import Unwound, unwind
 from hrrd.stacks.worker.binaries import Binaries, Opened
 from hrrd.stacks.worker.open_files import OpenFileCache
 from hrrd.stacks.worker.perfmap import PerfMaps
@@ -76,9 +86,11 @@ class Naming:
         def start_of(address: int) -> int | None:
             return self._binaries.frames(elf).start_of(elf, address)
 
-        return NamesReply(
-            [name_offset(at, segments, sources, start_of) for at in request.places], elf.build_id, problem
-        )
+        functions = [name_offset(at, segments, sources, start_of) for at in request.places]
+        if elf.is_python and not all(function.name for function in functions):
+            python = self._binaries.python(Binary(elf, self._binaries.frames(elf)))
+            functions = [Function(at, name or python.name_of(address_of(segments, at) or 0)) for at, name in functions]
+        return NamesReply(functions, elf.build_id, problem)
 
 
 class Unwinding:
@@ -87,23 +99,35 @@ class Unwinding:
     def __init__(self, binaries: Binaries, words: memoryview) -> None:
         self._binaries, self._words = binaries, words
         self._code_by_serial: dict[int, Code] = {}
+        self._evaluators_by_serial: dict[int, EvaluatorFrames] = {}
         self._open: dict[MappedFileRef, Binary | None] = {}
 
-    def answer(self, request: UnwindRequest) -> list[bytes]:
+    def answer(self, request: UnwindRequest) -> UnwindReply:
         code_by_serial, words, count = self._code_by_serial, self._words, len(NATIVE.sampled)
         for serial, regions in request.mapping_tables.items():
             if regions is None:
                 code_by_serial.pop(serial, None)
+                self._evaluators_by_serial.pop(serial, None)
             else:
                 code_by_serial.setdefault(serial, Code(NATIVE, self._open_binary)).set_regions(regions)
-        chains = []
-        for serial, first, last in request.samples:
-            chain, end = unwind(code_by_serial[serial], words[first : first + count], words[first + count + 1 : last])
-            chains.append(USER + array("Q", chain[:_MAX_FRAMES]).tobytes() + END_MARKERS[end])
+        reply = UnwindReply([], {})
+        for number, (serial, first, last) in enumerate(request.samples):
+            registers, stack = words[first : first + count], words[first + count + 1 : last]
+            unwound = unwind(code_by_serial[serial], registers, stack)
+            if len(unwound.chain) > _MAX_FRAMES:
+                unwound = Unwound(unwound.chain[:_MAX_FRAMES], StackEnd.CUT_SHORT, unwound.places)
+            reply.chains.append(USER + array("Q", unwound.chain).tobytes() + END_MARKERS[unwound.end])
+            if serial in request.python_serials and (found := self._evaluators(serial).find(unwound, registers, stack)):
+                reply.python[number] = found
         if self._open:
             self._open = {}
             self._trim()
-        return chains
+        return reply
+
+    def _evaluators(self, serial: int) -> EvaluatorFrames:
+        if serial not in self._evaluators_by_serial:
+            self._evaluators_by_serial[serial] = EvaluatorFrames(self._code_by_serial[serial], self._binaries.python)
+        return self._evaluators_by_serial[serial]
 
     def _open_binary(self, where: MappedFileRef) -> Binary | None:
         if where not in self._open:

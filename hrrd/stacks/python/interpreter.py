@@ -1,0 +1,250 @@
+"""What is known of the interpreter in one process, and the Python frames that it makes of a sample."""
+
+from __future__ import annotations
+
+from array import array
+from typing import NamedTuple
+
+from hrrd.host.memory import ProcessMemory
+from hrrd.records import PYTHON_GAP, Frame, Function
+from hrrd.stacks.protocol import EvaluatorFrame, PythonRuntime, PythonSample
+from hrrd.stacks.python.call_graph import (
+    ANYWHERE,
+    NODE_BYTES,
+    CallersOfFunctions,
+    CallGraph,
+    EntryFrame,
+    Node,
+    Path,
+    PathSearch,
+    Place,
+)
+from hrrd.stacks.python.code_index import MAX_BYTES, MODULE, CodeIndex, CodeObject, Functions
+from hrrd.stacks.python.layout import Layout
+from hrrd.stacks.python.line_table import NO_LINE
+from hrrd.stacks.python.locations import Locations, Pair
+from hrrd.stacks.python.objects import ObjectReader
+from hrrd.stacks.python.thread_names import thread_name
+from hrrd.stacks.python.thread_states import LiveFrame, ThreadStates
+
+GAP = Frame(MODULE, 0, Function(0, PYTHON_GAP))
+_MAX_FUNCTIONS = 30_000
+_MAX_RESOLVED, _KEEP_RESOLVED_NS = 2000, 5 * 10**9
+_INIT_CLEANUP = "__init__"
+"""The file of `_Py_InitCleanup`, a frame that 3.13 and later put under a class's `__init__`."""
+
+
+class Insertion(NamedTuple):
+    """The Python frames of one evaluator frame, innermost first. They come after the native frame at `depth`."""
+
+    depth: int
+    frames: tuple[Frame, ...]
+    replaces_trampoline: bool
+
+
+class _Resolved(NamedTuple):
+    """One evaluator frame's Python frames, and where the data stack ends after them, if that is known."""
+
+    frames: tuple[Frame, ...]
+    top: int | None
+
+
+_UNRESOLVED = _Resolved((GAP,), None)
+
+
+class Interpreter:
+    """It works in rounds: threads are read to learn from, and then the samples since the last round are resolved.
+
+    Methods that read raise what ProcessMemory does.
+    """
+
+    def __init__(self, memory: ProcessMemory, runtime: PythonRuntime, layout: Layout, locations: Locations) -> None:
+        self.runtime, self.layout = runtime, layout
+        self._locations, self._is_310 = locations, layout.minor == 10
+        self._objects = ObjectReader(memory, layout)
+        self._start_with({}, {})
+        self._now_ns = 0
+        self._has_listed_threads = False
+
+    def _start_with(self, functions: Functions, callers: CallersOfFunctions) -> None:
+        self._functions = functions
+        self._resolved: dict[tuple[object, ...], tuple[CodeObject, _Resolved]] = {}
+        self._resolved_since_ns = 0
+        self._codes = CodeIndex(self._objects, functions)
+        self._graph = CallGraph(callers)
+        self._threads = ThreadStates(self._objects, self._codes, self.runtime.address)
+
+    def inherit(self, parent: Interpreter, forked_ns: int) -> None:
+        """For a new one, in a process that `parent`'s has forked."""
+        self._start_with(parent._functions, parent._graph.callers_of_functions)
+        self._codes.inherit(parent._codes, forked_ns)
+        self._objects.code_type = parent._objects.code_type
+
+    @property
+    def size_bytes(self) -> int:
+        return self._codes.size_bytes + NODE_BYTES * len(self._graph.histories)
+
+    @property
+    def edges(self) -> int:
+        """It grows while reads teach something new."""
+        return self._graph.edges
+
+    def forget(self) -> None:
+        self._start_with({}, {})
+
+    def start_round(self, now_ns: int) -> None:
+        if self.size_bytes > MAX_BYTES or len(self._functions) > _MAX_FUNCTIONS:
+            self.forget()
+        self._now_ns, self._has_listed_threads = now_ns, False
+        self._codes.start_round(now_ns)
+        if now_ns - self._resolved_since_ns > _KEEP_RESOLVED_NS or len(self._resolved) > _MAX_RESOLVED:
+            self._resolved, self._resolved_since_ns = {}, now_ns
+
+    def stop_reading(self) -> None:
+        """For the rest of the round, `resolve` reads nothing."""
+        self._codes.stop_reading()
+
+    def learn_from_thread(self, stack_pointer: int, now_ns: int, tries: int, *, is_new: bool) -> list[LiveFrame]:
+        """Read the frames that the thread with a stack has now. `tries` is as for `ThreadStates.frames`."""
+        frames = [] if is_new else self._frames_of(stack_pointer, tries)
+        if not frames:
+            if not self._has_listed_threads:
+                self._has_listed_threads = True
+                self._threads.refresh()
+            frames = self._frames_of(stack_pointer, tries)
+        if not self._is_310:
+            edges = self._graph.edges
+            self._graph.learn(frames, now_ns)
+            if self._graph.edges > edges:
+                self._resolved.clear()
+        return frames
+
+    def _frames_of(self, stack_pointer: int, tries: int) -> list[LiveFrame]:
+        chains = (self._threads.frames(state, tries) for state in self._threads.of_stack(stack_pointer))
+        return next(filter(None, chains), [])
+
+    def thread_name(self, frames: list[LiveFrame]) -> str | None:
+        return thread_name(self._objects, frames[0]) if frames else None
+
+    def learn_locations(self, sample: PythonSample) -> None:
+        for _, site, _, _, _, values in sample.frames:
+            if self._locations.wants_vote(site):
+                self._locations.vote(site, self._sensible_pairs(array("Q", values)))
+
+    def _sensible_pairs(self, values: array[int]) -> dict[Pair, bool]:
+        """The pairs of values that a read has found together, and whether each one's frame is mostly a caller."""
+        pairs: dict[Pair, bool] = {}
+        numbered = [(at, value) for at, value in enumerate(values) if value >> 16]
+        # A pointer to the start of the bytecode is kept too. It would give the right function and the wrong line.
+        if self._is_310:
+            for anchor_at, address in numbered:
+                if code := self._codes.known_at(address):
+                    bytecode = code.content.bytecode
+                    pairs |= {
+                        (at, anchor_at): False for at, value in numbered if bytecode.start < value <= bytecode.stop
+                    }
+            return pairs
+        for pointer_at, pointer in numbered:
+            if (found := self._codes.known_around(pointer)) and pointer != found.start:
+                function, graph = found.code.function, self._graph
+                for at, value in numbered:
+                    if graph.has_seen(function, value):
+                        pairs[pointer_at, at] = graph.is_seldom_innermost(function, value)
+        return pairs
+
+    def resolve(self, sample: PythonSample, time_ns: int) -> tuple[Insertion, ...]:
+        """Innermost first. Whatever is not known is GAP."""
+        insertions, top = [], None
+        for frame in sample.frames:
+            frames, top = self._resolve_frame(frame, top, time_ns)
+            depth, _, _, has_trampoline, _, _ = frame
+            if not (has_trampoline and frames == (GAP,)):  # then the trampoline still has the function's name
+                insertions.append(Insertion(depth, frames, has_trampoline))
+        return tuple(reversed(insertions))
+
+    def _resolve_frame(self, frame: EvaluatorFrame, base: int | None, time_ns: int) -> _Resolved:
+        _, site, entry_site, has_trampoline, is_returning, data = frame
+        pair, values = self._locations.best(site), memoryview(data).cast("Q")
+        if pair is None or max(pair) >= len(values):
+            return _UNRESOLVED
+        pointer, anchor = values[pair[0]], values[pair[1]]
+        usual = tuple(values[place] for place in self._locations.usual_frame_places(site) if place < len(values))
+        key = (pair, pointer, anchor, usual, base, entry_site, is_returning)
+        known, resolved = self._resolved.get(key, (None, _UNRESOLVED))
+        if known and self._codes.at(known.address) is known and self._codes.was_alive(known, 0):
+            return resolved
+        code, line = self._place_310(pointer, anchor) if self._is_310 else self._place(pointer)
+        if code is None or not self._codes.was_alive(code, time_ns):
+            return _UNRESOLVED
+        if self._is_310 or has_trampoline:  # with either, every Python call has an evaluator frame
+            resolved, holds_at_any_time = _Resolved((code.function.frame(line),), None), True
+        else:
+            sampled = (code.function, line), anchor
+            (function, line), anchor = current = self._current(*sampled, usual)
+            node = (function, ANYWHERE if function.is_generator else anchor)
+            path, holds_at_any_time = self._callers(node, base, entry_site, time_ns)
+            if is_returning and not self._graph.calls_itself(code.function):  # then the two can be told apart
+                is_own_frame = current == sampled and self._graph.has_seen(function, anchor)
+                self._locations.learn_return(site, has_returned_frame=is_own_frame)
+            is_cleared = is_returning and current == sampled and self._locations.keeps_returned_frame(site)
+            has_returned = is_cleared or self._has_returned(path, anchor, usual)
+            resolved = _with_callers((function, line), anchor, usual, path, base, has_returned=has_returned)
+            if self._locations.names_callers(pair) and resolved.frames[:1] != (GAP,):
+                resolved = _Resolved((GAP, *resolved.frames), None)
+        if holds_at_any_time and self._codes.was_alive(code, 0):
+            self._resolved[key] = code, resolved
+        return resolved
+
+    def _current(self, place: Place, anchor: int, usual: tuple[int, ...]) -> tuple[Place, int]:
+        """The function and its frame's address, which in a return is the caller's before the instruction is."""
+        graph, function = self._graph, place[0]
+        if anchor not in usual:
+            anchor = min((address for address in usual if graph.has_seen(function, address)), default=anchor)
+        if graph.has_seen(function, anchor):
+            return place, anchor
+        return graph.caller_with_frame(function, anchor) or place, anchor
+
+    def _has_returned(self, path: Path, anchor: int, usual: tuple[int, ...]) -> bool:
+        """Whether the evaluator already works with the frame of the caller."""
+        return any(
+            (caller.is_generator or address + caller.frame_bytes == anchor) and self._graph.has_seen(caller, address)
+            for caller, _ in path.places[:1]
+            for address in usual
+            if address != anchor
+        )
+
+    def _place(self, pointer: int) -> tuple[CodeObject | None, int]:
+        """The evaluator points past the instruction that it runs."""
+        found = self._codes.around(pointer)
+        return (found.code, found.code.line_at(max(0, pointer - 2 - found.start))) if found else (None, NO_LINE)
+
+    def _place_310(self, pointer: int, address: int) -> tuple[CodeObject | None, int]:
+        code = self._codes.at(address)
+        if code and code.content.bytecode.start <= pointer <= code.content.bytecode.stop:
+            return code, code.line_at(max(0, pointer - 2 - code.content.bytecode.start))
+        return code, NO_LINE
+
+    def _callers(self, node: Node, base: int | None, entry_site: int, time_ns: int) -> tuple[Path, bool]:
+        """The path, and whether it would be the same at another time."""
+        is_generator = self._locations.enters_generators(entry_site)
+        search = PathSearch(self._graph, EntryFrame(base, is_generator), time_ns)
+        path = found = search.callers(node)
+        if is_generator is not None and not path.is_whole:
+            found = PathSearch(self._graph, EntryFrame(base, None), time_ns).callers(node)
+        if found.is_whole:
+            outermost = found.places[-1][0] if found.places else node[0]
+            self._locations.learn_entry(entry_site, is_generator=outermost.is_generator)
+        return path, not search.depends_on_time
+
+
+def _with_callers(
+    place: Place, anchor: int, usual: tuple[int, ...], path: Path, base: int | None, *, has_returned: bool
+) -> _Resolved:
+    function, places = place[0], path.places if has_returned else (place, *path.places)
+    top: int | None = anchor + function.frame_bytes
+    if function.is_generator:
+        on_stack = sum(each.frame_bytes for each, _ in path.places if not each.is_generator)
+        top = base + on_stack if base is not None and path.is_whole else None
+    frames = tuple(each.frame(line) for each, line in places if each.filename != _INIT_CLEANUP)
+    is_calling = top in usual and top != anchor  # the callee has its frame, but no instruction yet
+    return _Resolved((GAP,) * (is_calling and bool(frames)) + frames + (GAP,) * (not path.is_whole), top)
