@@ -16,6 +16,7 @@ from hrrd.archive.format.segment import Ints, Segment
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.listing import Entry
 from hrrd.archive.read.process_reader import ProcessReader
+from hrrd.archive.read.python_samples import with_python_samples
 from hrrd.errors import UsageError
 from hrrd.records import CPU_TIME, ROLLUP_TID, Thread
 
@@ -52,13 +53,6 @@ def sample_weights(segment: Segment) -> dict[str, Ints]:
     return weights | {SAMPLES: np.ones(len(rows.weight), np.int64)}
 
 
-def sample_times(segment: Segment) -> Ints | None:
-    """The CPU time that each sample stands for, if that is known."""
-    if segment.head.capture.counters[0].is_time:
-        return segment.samples.weight
-    return sample_weights(segment).get(CPU_TIME)
-
-
 def stacks_of(segment: Segment) -> Iterator[StackRows]:
     """Those of the three kinds that the segment has."""
     samples, waits, python = segment.samples, segment.waits, segment.python_samples
@@ -73,7 +67,9 @@ def stacks_of(segment: Segment) -> Iterator[StackRows]:
 
 
 def unknown_weight(weight: str, known: Collection[str]) -> UsageError:
-    advice = {OFF_CPU: "; record with --off-cpu", PYTHON: "; record with --python"}.get(weight, "")
+    advice = {OFF_CPU: "; record with --off-cpu", PYTHON: "; hrrd report says why a Python process has none"}.get(
+        weight, ""
+    )
     choices = f"the weights here are {', '.join(known)}" if known else "there are no samples"
     return UsageError(f"no stack was weighed by {weight}: {choices}{advice}")
 
@@ -135,7 +131,7 @@ class Query:
 
     def _segments(self, reader: ProcessReader, position: int) -> Iterator[Segment]:
         start_ns, end_ns = wall_span(reader.entry, self.window) or (0, 0)
-        for segment in reader.segments(self.window):
+        for segment in map(with_python_samples, reader.segments(self.window)):
             yield self._of_chosen_threads(segment) if self.chooses_threads else segment
             reached_ns = int(segment.counts.time_ns.max(initial=0)) + segment.head.wall_offset_ns
             within = min(1, max(0, reached_ns - start_ns) / max(1, end_ns - start_ns))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hrrd.archive.format.body import MAX_ID, MAX_STACK_DEPTH, MalformedError, Table, checked_rows
-from hrrd.records import UNKNOWN_TID, Function, Module, Series, Thread
+from hrrd.records import PYTHON_GAP, PYTHON_PREFIX, UNKNOWN_TID, Function, Module, Series, Thread
 
 Ints = NDArray[np.int64]
 
@@ -59,6 +60,18 @@ class Definitions:
             frames.append(int(self.node_frame[node]))
             node = int(self.node_parent[node])
         return frames
+
+    @functools.cached_property
+    def innermost_python(self) -> Ints:
+        """For each node, the nearest one with a Python frame, of itself and its callers. 0 if there is none."""
+        python = [n for n, f in self.functions.items() if f.name and f.name.startswith((PYTHON_PREFIX, PYTHON_GAP))]
+        if not python:
+            return np.zeros_like(self.node_parent)
+        is_python = np.isin(self.frame_function, python)[self.node_frame]
+        nearest = np.where(is_python, np.arange(len(is_python)), self.node_parent)
+        while ((further := nearest[nearest]) != nearest).any():  # each round doubles the reach
+            nearest = further
+        return nearest
 
     def depths(self) -> Ints:
         """Each node's number of frames, or more than the limit where it is deeper."""

@@ -99,7 +99,10 @@ class ReadingRows(NamedTuple):
 
 @dataclass
 class Segment:
-    """The rows of one segment that lie in a window. A span across its edge is cut in proportion."""
+    """The rows of one segment that lie in a window. A span across its edge is cut in proportion.
+
+    `python_samples` are as stored, which only py-spy's are, unless `python_is_derived`: see `read/python_samples.py`.
+    """
 
     head: Head
     definitions: Definitions
@@ -109,6 +112,7 @@ class Segment:
     notes: list[Note]
     waits: WaitRows
     python_samples: SampleRows
+    python_is_derived: bool = False
 
 
 def read_segment(scan: Scan, window: Window, *, notes_only: bool = False) -> Segment | None:

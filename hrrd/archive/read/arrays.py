@@ -18,7 +18,8 @@ from hrrd.records import Series
 class StackFrame(NamedTuple):
     """One frame of a stack in the public API.
 
-    `function` is the mangled name, or None for code without a symbol. `offset` is a file offset.
+    `function` is the mangled name, or None for code without a symbol. `offset` is a file offset or, in the module
+    `[python]`, a line.
     """
 
     function: str | None

@@ -22,6 +22,7 @@ from hrrd.archive.read.arrays import (
 )
 from hrrd.archive.read.listing import ProcessFilter, find_entries, open_root
 from hrrd.archive.read.process_reader import ProcessReader
+from hrrd.archive.read.python_samples import with_python_samples
 from hrrd.errors import ArchiveError
 from hrrd.records import Note, Series
 
@@ -57,8 +58,8 @@ class Process:
         return join_samples(self._segments(since, until))
 
     def python_samples(self, since: Moment = None, until: Moment = None) -> Samples:
-        """Python stacks that were sampled apart from the native ones. They are weighed in nanoseconds."""
-        return join_samples(self._segments(since, until), python=True)
+        """The samples that have Python frames, with those frames alone. They are weighed in nanoseconds."""
+        return join_samples(map(with_python_samples, self._segments(since, until)), python=True)
 
     def waits(self, since: Moment = None, until: Moment = None) -> Waits:
         """Time off the CPU, if the capture asked for it."""
