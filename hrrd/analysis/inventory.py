@@ -27,6 +27,7 @@ class ListedProcess(_ListedProcessRequiredKeys, total=False):
 
     parent_pid: int
     host: str | None
+    script: str | None
     uid: int | None
     start_ns: int
     end_ns: int
@@ -56,6 +57,7 @@ def list_process(entry: Entry) -> ListedProcess:
     if summary := entry.summary:
         row |= {
             "comm": summary.process.comm,
+            "script": summary.process.script,
             "parent_pid": summary.process.parent_pid,
             "host": summary.process.host,
             "uid": summary.process.uid,

@@ -6,6 +6,7 @@ import contextlib
 import os
 import time
 from collections import Counter
+from typing import NamedTuple
 
 from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, stacks_of
@@ -20,12 +21,20 @@ RECENT_S = 10
 _FRESH_S = 3
 
 
+class Hottest(NamedTuple):
+    """A function, its share of the time, and the script that its process runs."""
+
+    function: str
+    share: float
+    script: str | None
+
+
 class HottestFunctions:
     """Tells `hrrd top` which function each running process has lately spent most time in."""
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._answers: dict[int, tuple[float, tuple[str, float] | None]] = {}
+        self._answers: dict[int, tuple[float, Hottest | None]] = {}
 
     def problem(self) -> str | None:
         """Why the archive cannot be read."""
@@ -35,8 +44,8 @@ class HottestFunctions:
         except OSError as error:
             return f"{self.path}: {error.strerror}"
 
-    def of(self, pid: int, comm: str) -> tuple[str, float] | None:
-        """The function with the most own time, and its share. Python's goes before the interpreter's."""
+    def of(self, pid: int, comm: str) -> Hottest | None:
+        """The function with the most own time, and its share. Native code counts as the Python that called it."""
         now = time.monotonic()
         self._answers = {known: answer for known, answer in self._answers.items() if now - answer[0] < _FRESH_S}
         if pid not in self._answers:
@@ -46,7 +55,7 @@ class HottestFunctions:
                 return None
         return self._answers[pid][1]
 
-    def _read(self, pid: int, comm: str) -> tuple[str, float] | None:
+    def _read(self, pid: int, comm: str) -> Hottest | None:
         with contextlib.closing(open_root(os.path.join(self.path, layout.process_folder(pid)))) as root:
             entry = next(iter(find_entries(root, [])), None)
             if not entry or not entry.is_being_written or not entry.summary or entry.summary.process.comm != comm:
@@ -60,4 +69,7 @@ class HottestFunctions:
                         table.add(segment.definitions, rows.stack, {rows.kind: next(iter(rows.weights.values()))})
         kind = PYTHON if PYTHON in table.columns else SAMPLES
         weights = Counter({row.callee: row.own[kind] for row in table.rows()})
-        return next(((callee.name, n / weights.total()) for callee, n in weights.most_common(1) if n), None)
+        script = entry.summary.process.script
+        return next(
+            (Hottest(callee.name, n / weights.total(), script) for callee, n in weights.most_common(1) if n), None
+        )

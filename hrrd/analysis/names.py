@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,11 +12,14 @@ import numpy as np
 
 from hrrd.analysis.demangle import demangle
 from hrrd.archive.format.segment import Definitions, FrameLocation, Ints
-from hrrd.records import Function, Module, is_python_interpreter
+from hrrd.records import PYTHON_GAP, PYTHON_MODULE, PYTHON_PREFIX, Function, Module, is_python_interpreter
 
 MAX_FUNCTIONS = 200_000
 _MAX_UNNAMED_MODULES = 1000
-_PYTHON_PREFIX = "py::"
+GARBAGE_COLLECTION, GIL_WAIT = "[collecting garbage]", "[waiting for the GIL]"
+_COLLECTOR = re.compile(r"(gc_collect_\w+|_PyGC_Collect|_Py_RunGC)\b")
+_TAKE_GIL = re.compile(r"take_gil\b")
+_CONDITION_WAIT = re.compile(r"_*pthread_cond_(timed|clock)?wait")
 _SYSTEM = re.compile(r"(libc|libpthread|librt|libstdc\+\+|libc\+\+|ld-musl)[-.]|\[vdso\]")
 _PLUMBING = re.compile(
     r"_?PyEval_(Eval|Vector)|_?Py[A-Za-z]+_\w*([Vv]ector[Cc]all|Call|call_prepend)|_Py_\w*Call|py_trampoline"
@@ -24,20 +27,27 @@ _PLUMBING = re.compile(
     r"|(run_mod|run_eval_code_obj|type_call|object_vacall|call_function|do_call_core|function_code_fastcall"
     r"|vectorcall_\w+|wrap_call|wrapperdescr_\w*call|partial_\w*call)\b"
 )
+_EVALUATOR = ("_PyEval_EvalFrameDefault", "_TAIL_CALL_")
+_OF_CPYTHON = (re.compile("_?Py"), _PLUMBING, _COLLECTOR, _TAKE_GIL)
+"""What tells the interpreter's functions from the program's own, in a program that has it linked in."""
 _LAMBDA = "::{lambda"
 _OPERATOR_OR_BRACKET = re.compile(r"operator ?(?:<=>|<<?=?|>>?=?|\(\)|->\*?)|\(anonymous namespace\)|->|[<>()]")
 
 
 class Role(IntEnum):
-    """What kind of code a function is. The last two are an interpreter's plumbing."""
+    """What kind of code a function is. The last three are a Python interpreter's, and mostly hidden.
+
+    RUNTIME is the part of the interpreter that is shown under a name of ours. PLUMBING only makes calls.
+    """
 
     PLAIN = 0
     PYTHON = 1
     KERNEL = 2
     SYSTEM = 3
-    INTERPRETER = 4
-    EVALUATOR = 5
-    PLUMBING = 6
+    RUNTIME = 4
+    INTERPRETER = 5
+    EVALUATOR = 6
+    PLUMBING = 7
 
 
 class SourceLine(NamedTuple):
@@ -108,12 +118,12 @@ def module_name(path: str) -> str:
     return os.path.basename(path) or path
 
 
-def _describe(place: FrameLocation) -> Callee:
+def _describe(place: FrameLocation, embedders: Container[str]) -> Callee:
     """Code without a symbol reads `module+offset`, at the start of its function where that is known."""
     symbol = place.function.name if place.function else None
-    if symbol and symbol.startswith(_PYTHON_PREFIX):
-        name, _, file = symbol.removeprefix(_PYTHON_PREFIX).partition(":")
-        return Callee(name, file or "[python]", Role.PYTHON)
+    if symbol and symbol.startswith((PYTHON_PREFIX, PYTHON_GAP)):
+        name, _, file = symbol.removeprefix(PYTHON_PREFIX).partition(":")
+        return Callee(name, file or PYTHON_MODULE, Role.PYTHON)
     module, offset = module_name(place.module.path), (place.function or place).offset
     if symbol:
         name = demangle(symbol)
@@ -121,13 +131,26 @@ def _describe(place: FrameLocation) -> Callee:
         name = module
     else:
         name = f"{module}+{offset:#x}"
-    return Callee(name, place.module.path, _role(symbol, module), place.module.build_id, bool(symbol))
+    role = _role(symbol, module, is_embedder=place.module.path in embedders)
+    return Callee(name, place.module.path, role, place.module.build_id, bool(symbol))
 
 
-def _role(symbol: str | None, module: str) -> Role:
-    if symbol and symbol.startswith("_PyEval_EvalFrameDefault"):
+def python_line(place: FrameLocation) -> int:
+    """The line of a Python frame, or 0: a trampoline and py-spy tell none."""
+    return place.offset if place.module.path == PYTHON_MODULE else 0
+
+
+def _as_runtime(callee: Callee) -> Callee:
+    for pattern, name in ((_COLLECTOR, GARBAGE_COLLECTION), (_TAKE_GIL, GIL_WAIT)):
+        if pattern.match(callee.name):
+            return Callee(name, callee.path, Role.RUNTIME)
+    return callee
+
+
+def _role(symbol: str | None, module: str, *, is_embedder: bool) -> Role:
+    if symbol and symbol.startswith(_EVALUATOR):
         return Role.EVALUATOR
-    if is_python_interpreter(module):
+    if is_python_interpreter(module) or (is_embedder and symbol and any(p.match(symbol) for p in _OF_CPYTHON)):
         # In a stripped interpreter, the plumbing is most of what has no name.
         return Role.PLUMBING if not symbol or _PLUMBING.match(symbol) else Role.INTERPRETER
     if module == "[kernel]":
@@ -138,7 +161,8 @@ def _role(symbol: str | None, module: str) -> Role:
 class Names:
     """Numbers the functions of many segments. With `by_address`, each place in a function has a number of its own.
 
-    `unnamed` says, for each module that has no names, why.
+    `unnamed` says, for each module that has no names, why. `condition_waits` are libc's functions that wait on a
+    condition variable, which the interpreter calls for the GIL alone.
     """
 
     UNKNOWN, OTHER = 0, 1
@@ -148,7 +172,9 @@ class Names:
         self.roles = [Role.PLAIN, Role.PLAIN]
         self.unnamed: dict[str, str] = {}
         self.resolver = resolver
-        self._all_frames, self._by_address = all_frames, by_address
+        self.condition_waits: set[int] = set()
+        self._embedders: set[str] = set()
+        self.all_frames, self._by_address = all_frames, by_address
         self._numbers: dict[tuple[object, ...], int] = {("[unknown]", "[unknown]"): self.UNKNOWN}
 
     def of_frames(self, definitions: Definitions, frames: Ints) -> Ints:
@@ -156,9 +182,11 @@ class Names:
         functions = definitions.frame_function[frames]
         alike = frames if self._by_address or self.resolver else np.where(functions > 0, -functions, frames)
         _, first, positions = np.unique(alike, return_index=True, return_inverse=True)
-        return np.array([self._number(*found) for found in self.places(definitions, frames[first])], np.int64)[
-            positions
-        ]
+        places = self.places(definitions, frames[first])
+        for place, _ in places:
+            if place.function and place.function.name and place.function.name.startswith(_EVALUATOR):
+                self._embedders.add(place.module.path)
+        return np.array([self._number(*found) for found in places], np.int64)[positions]
 
     def places(self, definitions: Definitions, frames: Ints) -> list[tuple[FrameLocation, SourceLine | None]]:
         """Each frame, with what the resolver adds to it."""
@@ -180,27 +208,36 @@ class Names:
         return found
 
     def number(self, callee: Callee) -> int:
-        key = (callee.name, callee.path, *((callee.build_id, callee.offset) if callee.offset else ()))
+        key = (callee.name, callee.path, *((callee.build_id, callee.offset) if callee.offset else callee.source or ()))
         if key not in self._numbers:
             if len(self.callees) >= MAX_FUNCTIONS:
                 return self.OTHER
             self._numbers[key] = len(self.callees)
             self.callees.append(callee)
-            self.roles.append(min(callee.role, Role.INTERPRETER) if self._all_frames else callee.role)
+            self.roles.append(min(callee.role, Role.INTERPRETER) if self.all_frames else callee.role)
+            if callee.role == Role.SYSTEM and _CONDITION_WAIT.match(callee.name) and not self.all_frames:
+                self.condition_waits.add(self._numbers[key])
         return self._numbers[key]
 
     def _number(self, place: FrameLocation, source: SourceLine | None) -> int:
-        callee = _describe(place)
+        callee = _describe(place, self._embedders)
         if place.module.problem and not callee.is_named and len(self.unnamed) < _MAX_UNNAMED_MODULES:
             self.unnamed[place.module.path] = place.module.problem
-        if self._by_address and callee.role != Role.PYTHON:
+        if callee.role == Role.INTERPRETER and not self.all_frames:
+            callee = _as_runtime(callee)
+        if self._by_address and callee.role == Role.PYTHON and (line := python_line(place)):
+            callee = callee._replace(source=SourceLine(callee.path, line))
+        elif self._by_address and callee.role not in (Role.PYTHON, Role.RUNTIME):
             callee = callee._replace(offset=place.offset, source=source)
         return self.number(callee)
 
+    def gil_wait(self, interpreter_function: int) -> int:
+        return self.number(Callee(GIL_WAIT, self.callees[interpreter_function].path, Role.RUNTIME))
+
     @property
     def has_python(self) -> bool:
-        return Role.PYTHON in self.roles
+        return any(callee.role == Role.PYTHON and callee.name != PYTHON_GAP for callee in self.callees)
 
     @property
     def has_interpreter(self) -> bool:
-        return max(self.roles) >= Role.INTERPRETER
+        return max(self.roles) >= Role.RUNTIME

@@ -9,11 +9,13 @@ import numpy as np
 
 from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.names import Names
-from hrrd.analysis.query import SAMPLES, sample_times, sample_weights
-from hrrd.analysis.results import ProfileResult, ThreadResult, WaiterResult
+from hrrd.analysis.own_code import OwnCodeLines
+from hrrd.analysis.query import SAMPLES, sample_weights
+from hrrd.analysis.results import OwnLine, ProfileResult, ThreadResult, WaiterResult, WaitingLine
 from hrrd.analysis.tree import sum_by
 from hrrd.archive.format.segment import Ints, Segment
-from hrrd.records import CPU_TIME, UNKNOWN_TID, CounterInfo, StackEnd
+from hrrd.archive.read.python_samples import sample_times
+from hrrd.records import CPU_TIME, PYTHON_GAP, UNKNOWN_TID, CounterInfo, StackEnd
 
 MAX_THREADS = 50_000
 
@@ -41,6 +43,8 @@ class Profile:
         self._enabled_ns = self._running_ns = 0
         self._sampled_ns: int | None = 0
         self._time_column = CPU_TIME
+        self._derived_python_samples = 0
+        self._running_lines, self._sleeping_lines = OwnCodeLines(self._names), OwnCodeLines(self._names)
 
     def add(self, segment: Segment) -> None:
         self._counters |= {counter.name: counter for counter in segment.head.capture.counters}
@@ -54,6 +58,8 @@ class Profile:
             self._python.add(
                 segment.definitions, rows.stack, {CPU_TIME: rows.weight, SAMPLES: np.ones_like(rows.weight)}
             )
+            self._running_lines.add(segment.definitions, rows.stack, rows.weight)
+            self._derived_python_samples += len(rows.time_ns) * segment.python_is_derived
 
     def _add_counts(self, segment: Segment) -> None:
         rows = segment.counts
@@ -84,6 +90,7 @@ class Profile:
             for thread, value in zip(threads, sum_by(thread_at, values, len(threads)).tolist(), strict=True):
                 thread.waits[name] += value
         self._waiters.add_waits(segment.definitions, rows.stack, columns, columns["slept_ns"])
+        self._sleeping_lines.add(segment.definitions, rows.stack, columns["slept_ns"])
 
     def _thread_rows(self, segment: Segment, numbers: Ints) -> tuple[list[_ThreadRow], Ints]:
         unique, positions = np.unique(numbers, return_inverse=True)
@@ -125,12 +132,17 @@ class Profile:
         if self._sampled_ns is not None and CPU_TIME in totals:
             result["unsampled_ns"] = max(0, totals[CPU_TIME] - self._sampled_ns)
         if self._python.columns:
-            result["python_functions"] = self._python.results()
+            result["python_functions"] = python = self._python.results()
+            result["own_lines"] = _own_lines(self._running_lines)
+            if self._derived_python_samples:
+                with_gap = sum(function["total_samples"] for function in python if function["name"] == PYTHON_GAP)
+                result["python_stacks"] = {"whole": self._derived_python_samples - with_gap, "with_gap": with_gap}
         if self._waiters.columns:
             result["off_cpu"] = {
                 "slept_ns": sum(thread["slept_ns"] for thread in threads),
                 "preempted_ns": sum(thread["preempted_ns"] for thread in threads),
                 "functions": self._waiter_results(),
+                "own_lines": _own_lines(self._sleeping_lines),
             }
         return result
 
@@ -151,7 +163,7 @@ class Profile:
             self._waiters.rows(), key=lambda row: (-sum(row.own.values()), -sum(row.total.values()), row.callee.name)
         )
         waiters = []
-        for callee, own, total, call, _ in rows:
+        for callee, own, total, call, lines in rows:
             waiter: WaiterResult = {
                 "name": callee.name,
                 "module": callee.module,
@@ -163,5 +175,14 @@ class Profile:
             }
             if self._sampled_ns is not None:
                 waiter["on_cpu_ns"], waiter["total_on_cpu_ns"] = running.get(callee, (0, 0))
+            if lines:
+                waiter["lines"] = [
+                    WaitingLine(file=file, line=line, slept_ns=own_ns, total_slept_ns=total_ns)
+                    for (file, line), own_ns, total_ns in lines
+                ]
             waiters.append(waiter)
         return waiters
+
+
+def _own_lines(lines: OwnCodeLines) -> list[OwnLine]:
+    return [OwnLine(function=each.name, file=each.path, line=line, time_ns=ns) for each, line, ns in lines.largest()]

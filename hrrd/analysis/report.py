@@ -93,6 +93,7 @@ def _report_process(query: Query, reader: ProcessReader, segments: Iterable[Segm
             rollup |= {"pid": ROLLUP_PID, "parent_pid": reader.entry.pid, "comm": name, "threads": []}
             rollup["rolled_up"] = notes.rolled_up[name]
             rollup.pop("command_line", None)
+            rollup.pop("script", None)
             yield rollup
 
 
@@ -162,6 +163,7 @@ def _identity(reader: ProcessReader, window: Window) -> Identity:
             "comm": process.comm,
             "parent_pid": process.parent_pid,
             "host": process.host,
+            "script": process.script,
             "uid": process.uid,
             "labels": process.labels,
             "start_ns": max(summary.first_ns, since_ns),

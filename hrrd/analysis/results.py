@@ -17,12 +17,43 @@ End = dict[str, Any]
 """The details of an `end` note, as the archive has them."""
 
 
-class HotLine(TypedDict):
-    """A source line, and the samples that fell on it."""
+class _HotLineRequiredKeys(TypedDict):
+    """The keys that every HotLine has."""
 
     file: str
     line: int
     self_samples: int
+
+
+class HotLine(_HotLineRequiredKeys, total=False):
+    """A source line, and the samples that fell on it. One of Python also has the total with what it called."""
+
+    total_samples: int
+
+
+class WaitingLine(TypedDict):
+    """A line of Python, and how long threads slept in it: by its own wish, and with all that it called."""
+
+    file: str
+    line: int
+    slept_ns: int
+    total_slept_ns: int
+
+
+class OwnLine(TypedDict):
+    """A line of the user's own Python, and the time in it and in the library code that it called."""
+
+    function: str
+    file: str
+    line: int | None
+    time_ns: int
+
+
+class PythonStacks(TypedDict):
+    """How many samples have all their Python frames, and how many have a gap among them."""
+
+    whole: int
+    with_gap: int
 
 
 class _FunctionResultRequiredKeys(TypedDict):
@@ -59,6 +90,7 @@ class WaiterResult(_WaiterResultRequiredKeys, total=False):
 
     on_cpu_ns: int | None
     total_on_cpu_ns: int | None
+    lines: list[WaitingLine]
 
 
 class OffCpuResult(TypedDict):
@@ -67,6 +99,7 @@ class OffCpuResult(TypedDict):
     slept_ns: int
     preempted_ns: int
     functions: list[WaiterResult]
+    own_lines: list[OwnLine]
 
 
 class _ThreadResultRequiredKeys(TypedDict):
@@ -106,6 +139,8 @@ class ProfileResult(_ProfileResultRequiredKeys, total=False):
 
     unsampled_ns: int
     python_functions: list[FunctionResult]
+    python_stacks: PythonStacks
+    own_lines: list[OwnLine]
     off_cpu: OffCpuResult
 
 
@@ -219,6 +254,7 @@ class Identity(_IdentityRequiredKeys, total=False):
 
     parent_pid: int
     host: str | None
+    script: str | None
     uid: int | None
     labels: dict[str, str]
     start_ns: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ def sum_by(keys: Ints, values: Ints, size: int) -> Ints:
     return sums
 
 
-def _with_callers(parents: Ints, nodes: Ints) -> NDArray[np.bool_]:
+def with_callers(parents: Ints, nodes: Ints) -> NDArray[np.bool_]:
     """Marks the root, the nodes and all above them. Each round doubles the reach."""
     marked = np.zeros(len(parents), bool)
     marked[nodes] = marked[0] = True
@@ -38,6 +39,19 @@ class DepthFirstOrder(NamedTuple):
 
     first: Ints
     end: Ints
+
+    @classmethod
+    def of(cls, parents: Sequence[int]) -> DepthFirstOrder:
+        """Node 0 is the root, and a caller's number is below its callees'."""
+        sizes = [1] * len(parents)
+        for node in range(len(parents) - 1, 0, -1):
+            sizes[parents[node]] += sizes[node]
+        first, free = [0] * len(parents), [1] * len(parents)
+        for node in range(1, len(parents)):
+            first[node] = place = free[parents[node]]
+            free[parents[node]] += sizes[node]
+            free[node] = place + 1
+        return cls(np.array(first, np.int64), np.add(first, sizes))
 
     def with_callees(self, own: Ints) -> Ints:
         running = np.zeros(len(own) + 1, np.int64)
@@ -77,7 +91,7 @@ class CallTree:
 
     def add(self, definitions: Definitions, stacks: Ints) -> Ints:
         """The node of each of a segment's stacks."""
-        marked = _with_callers(definitions.node_parent, stacks)
+        marked = with_callers(definitions.node_parent, stacks)
         stored, position = np.flatnonzero(marked), marked.cumsum() - 1
         callers = position[definitions.node_parent[stored]].tolist()
         functions = self.names.of_frames(definitions, definitions.node_frame[stored]).tolist()
@@ -86,17 +100,26 @@ class CallTree:
         roles, shown, child = self.names.roles, self.functions, self.child
         as_caller = [0]
         as_leaf = {0: child(0, Names.UNKNOWN)} if is_leaf[0] else {}
-        evaluator, python = Role.EVALUATOR, Role.PYTHON
+        condition_waits = self.names.condition_waits
+        first_hidden = len(Role) if self.names.all_frames else Role.RUNTIME
         for at in range(1, len(stored)):
             above, function = as_caller[callers[at]], functions[at]
-            if roles[function] < evaluator:
+            role = roles[function]
+            if role < first_hidden:
+                # A stripped interpreter has no name for take_gil.
+                if function in condition_waits and roles[calling := functions[callers[at]]] >= Role.INTERPRETER:
+                    gil_wait = self.names.gil_wait(calling)
+                    above = above if shown[above] == gil_wait else child(above, gil_wait)
                 as_caller.append(child(above, function))
                 continue
-            # Plumbing's own time goes to the Python function that it runs. Without one it keeps that time, and
-            # one evaluator stands for each run of interpreted calls.
+            # The interpreter's time goes to the Python function that it runs. Without one it keeps that time, its
+            # plumbing is left out as a caller, and one evaluator stands for each run of interpreted calls.
             owner = roles[shown[above]]
-            is_merged = owner == python or owner == roles[function] == evaluator
-            as_caller.append(above if is_merged or roles[function] != evaluator else child(above, function))
+            if role == Role.RUNTIME:
+                is_merged = shown[above] == function
+            else:
+                is_merged = owner in (Role.PYTHON, Role.RUNTIME) or owner == role == Role.EVALUATOR
+            as_caller.append(above if is_merged or role == Role.PLUMBING else child(above, function))
             if is_leaf[at] and not is_merged:
                 as_leaf[at] = child(above, function)
         nodes = np.array(as_caller, np.int64)
@@ -118,31 +141,25 @@ class CallTree:
         return depths
 
     def layout(self) -> DepthFirstOrder:
-        parents, sizes = self.parents, [1] * len(self)
-        for node in range(len(self) - 1, 0, -1):
-            sizes[parents[node]] += sizes[node]
-        first, free = [0] * len(self), [1] * len(self)
-        for node in range(1, len(self)):
-            first[node] = place = free[parents[node]]
-            free[parents[node]] += sizes[node]
-            free[node] = place + 1
-        return DepthFirstOrder(np.array(first, np.int64), np.add(first, sizes))
+        return DepthFirstOrder.of(self.parents)
 
     def waiters(self) -> tuple[Ints, Ints]:
         """For each node, the node that asked to wait, and the function that it called for that, or 0.
 
-        Nearly every wait ends in the same few functions of the kernel and libc, which tell nothing.
+        Nearly every wait ends in the same few functions of the kernel and libc, which tell nothing. Under Python the
+        Python function has asked, and its call is the innermost native function that would else be the waiter.
         """
-        roles, waiters, calls = self.names.roles, [0], [0]
+        roles, callees, waiters, calls = self.names.roles, self.names.callees, [0], [0]
         for node in range(1, len(self)):
-            parent, role = self.parents[node], roles[self.functions[node]]
-            waiter = waiters[parent]
+            parent, function = self.parents[node], self.functions[node]
+            waiter, role = waiters[parent], roles[function]
             theirs = roles[self.functions[waiter]]
-            is_helper = (
+            is_helper = waiter and (
                 role == Role.KERNEL
                 or (role == Role.SYSTEM and theirs != Role.SYSTEM)
-                or (role >= Role.INTERPRETER and theirs == Role.PYTHON)
+                or (theirs == Role.PYTHON and role not in (Role.PYTHON, Role.RUNTIME))
             )
-            waiters.append(waiter if waiter and is_helper else node)
-            calls.append(calls[parent] or self.functions[node] if waiter and is_helper else 0)
+            is_telling = role == Role.PLAIN and callees[function].is_named
+            waiters.append(waiter if is_helper else node)
+            calls.append((function if is_telling else calls[parent] or function) if is_helper else 0)
         return np.array(waiters, np.int64), np.array(calls, np.int64)

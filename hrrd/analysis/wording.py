@@ -12,6 +12,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+PYTHON_MISSING = (
+    "This is a Python interpreter, but no Python function was captured. That takes full stacks, no --no-python, "
+    "and the right to read its memory, which hrrd doctor checks."
+)
+
+
 def describe_end(end: End | None) -> str:
     if not end:
         return "end unknown"

@@ -26,13 +26,13 @@ from hrrd.analysis.names import Role, abbreviate
 from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, StackRows, is_time, stacks_of, unknown_weight
 from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.tree import CallTree
-from hrrd.analysis.wording import describe_end, printable
+from hrrd.analysis.wording import PYTHON_MISSING, describe_end, printable
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
 from hrrd.export.page_lanes import Lanes
 from hrrd.export.page_stacks import BUSY, IDLE, PageStacks
-from hrrd.records import ProcessId
+from hrrd.records import ProcessId, with_script
 
 _SCRIPTS = ("format.js", "data.js", "timeline.js", "flame.js", "table.js", "main.js")
 _MOST_STEPS = 4096
@@ -146,7 +146,7 @@ class _Page:
         shared = set.intersection(*(set(process.labels.items()) for process in processes))
         names = [printable(callee.name)[:_MAX_NAME_LENGTH] for callee in self._names.callees]
         return {
-            "title": printable(processes[0].comm),
+            "title": printable(with_script(processes[0].comm, processes[0].script)),
             "labels": [printable(f"{key}={value}") for key, value in sorted(shared) if key != RUN_LABEL],
             "processes": len(processes),
             "startMs": steps.start_ns / 1e6,
@@ -192,7 +192,7 @@ class _Page:
         if any(stacks.is_pruned for stacks in self._stacks.values()):
             notes.append("The rarest stacks have [rare callers] in place of their middle.")
         if self._names.has_interpreter and not self._names.has_python:
-            notes.append("No Python function was captured. To see them, record with --python.")
+            notes.append(PYTHON_MISSING)
         return notes + list(self._notes)[:_MAX_NOTES]
 
     def _profile(self, kind: str, stacks: PageStacks, arrays: _Arrays) -> dict[str, Any]:

@@ -11,11 +11,12 @@ import numpy as np
 
 from hrrd.analysis.curves import Floats, Levels, Steps
 from hrrd.analysis.gpu_idle.use import Use
-from hrrd.analysis.query import SECOND_NS, grouped, is_time, owner_of, sample_times
+from hrrd.analysis.query import SECOND_NS, grouped, is_time, owner_of
 from hrrd.archive.format.hip_calls import HipCall
 from hrrd.archive.format.segment import Ints, Segment
 from hrrd.archive.read.arrays import Readings, join_readings
-from hrrd.records import CPU_TIME, GPU_PROCESS_MEMORY, RESIDENT, Series
+from hrrd.archive.read.python_samples import sample_times
+from hrrd.records import CPU_TIME, GPU_PROCESS_MEMORY, RESIDENT, Series, with_script
 
 MAX_THREADS = 2048
 MAX_THREAD_LANES = 160
@@ -69,7 +70,11 @@ class Lanes:
         if found := self._numbers.get(key, 0):
             rank = segment.head.process.labels.get("rank")
             lane = self._threads[found]
-            lane.group = f"{comm} {pid}" + (f", rank {rank}" if rank else "") if pid else "Short-lived children"
+            lane.group = (
+                f"{with_script(comm, segment.head.process.script)} {pid}" + (f", rank {rank}" if rank else "")
+                if pid
+                else "Short-lived children"
+            )
             lane.name, lane.detail = thread.name, str(thread.tid) if thread.tid > 0 else ""
         return found
 

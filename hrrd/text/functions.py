@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from hrrd.analysis.names import shorten
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, is_time
 from hrrd.analysis.results import FunctionResult, ProcessReport, WaiterResult
-from hrrd.records import CPU_TIME
+from hrrd.analysis.wording import PYTHON_MISSING
+from hrrd.records import CPU_TIME, PYTHON_FRAMES, PYTHON_GAP
 from hrrd.text.terminal import duration, more, percent, printable, screen_size, table
 
 MODULE_WIDTH, CALL_WIDTH = 40, 30
-PYTHON_HINT = "This is a Python interpreter, but no Python function was captured. To see them, record with --python."
 
 _ENDS = {
     "complete": "complete",
@@ -60,13 +61,33 @@ def on_cpu(process: ProcessReport, top: int, weight: str | None) -> Iterator[str
         yield f"  Stacks: {', '.join(shares)}."
     elif process["capture"]["stacks"] == "fp":
         yield "  Stacks follow frame pointers, so they end early in code that is built without them."
-    if process["python_frames_missing"]:
-        yield f"  {PYTHON_HINT}"
+    if process["python_frames_missing"] and all(source["source"] != PYTHON_FRAMES for source in process["sources"]):
+        yield f"  {PYTHON_MISSING}"
 
 
 def in_python(process: ProcessReport, top: int) -> Iterator[str]:
-    yield "  Python functions, sampled apart from the native stacks:"
+    stacks = process.get("python_stacks")
+    yield f"  Python functions, {'each with the native code that it calls' if stacks else 'sampled apart by py-spy'}:"
     yield from _ranked(process["python_functions"], top, CPU_TIME, {CPU_TIME: ""})
+    if stacks:
+        gaps = f"; the others have {PYTHON_GAP} where some are missing" if stacks["with_gap"] else ""
+        yield f"  Python stacks: {percent(stacks['whole'], stacks['whole'] + stacks['with_gap'])} whole{gaps}."
+
+
+def in_own_code(process: ProcessReport, top: int) -> Iterator[str]:
+    times: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0])
+    waits = process["off_cpu"]["own_lines"] if "off_cpu" in process else None
+    for column, lines in enumerate((process.get("own_lines", []), waits or [])):
+        for line in lines:
+            times[line["function"], f"{line['file'].rpartition('/')[2]}:{line['line'] or '?'}"][column] += line[
+                "time_ns"
+            ]
+    whole_ns, shown = sum(map(sum, times.values())), 1 if waits is None else 2
+    ranked = sorted(times.items(), key=lambda item: -sum(item[1]))[:top]
+    rows = [[*map(duration, ns[:shown]), *place] for place, ns in ranked if sum(ns) >= _NOTABLE_WAIT * whole_ns]
+    if rows:
+        yield "  Your own lines, each with the library code that it calls:"
+        yield from function_table([*["on CPU", "asleep"][:shown], "function", "line"], rows)
 
 
 def _ranked(functions: list[FunctionResult], top: int, weight: str, marks: dict[str, str]) -> Iterator[str]:
@@ -100,7 +121,7 @@ def _ranked(functions: list[FunctionResult], top: int, weight: str, marks: dict[
     yield from more(len(functions) - len(chosen), "function")
 
 
-def _hottest_line(function: FunctionResult) -> str:
+def _hottest_line(function: FunctionResult | WaiterResult) -> str:
     return next((f"{line['file'].rpartition('/')[2]}:{line['line']}" for line in function.get("lines", [])), "")
 
 
@@ -134,5 +155,9 @@ def off_cpu(process: ProcessReport, top: int) -> Iterator[str]:
     ]
     if rows:
         header = ["off CPU", "total", "slept", "preempted", "on CPU", "function", "module", "in"]
+        if any("lines" in function for function in notable[:top]):
+            header.append("line")
+            for row, function in zip(rows, notable, strict=False):
+                row.append(_hottest_line(function))
         yield from function_table(header, rows)
         yield from more(len(waits["functions"]) - len(rows), "function")

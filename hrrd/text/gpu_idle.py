@@ -8,8 +8,9 @@ from hrrd.analysis.gpu_idle.results import GpuIdleResult, JobIdleResult, TableNa
 from hrrd.analysis.gpu_idle.verdict import ACTIVITIES, NOTABLE_SHARE, describe_straggler, notable_functions
 from hrrd.analysis.names import shorten
 from hrrd.analysis.selection import RUN_LABEL
+from hrrd.analysis.wording import PYTHON_MISSING
 from hrrd.archive.format.window import to_datetime
-from hrrd.text.functions import CALL_WIDTH, MODULE_WIDTH, PYTHON_HINT, function_table
+from hrrd.text.functions import CALL_WIDTH, MODULE_WIDTH, function_table
 from hrrd.text.terminal import duration, percent, plural, printable, table
 
 _LARGE_SHARE = 0.1
@@ -128,4 +129,4 @@ def _remarks(gpu: GpuIdleResult) -> Iterator[str]:
     if "waits" not in gpu:
         yield "Waits were not captured. To see them, record with --off-cpu."
     if gpu["python_frames_missing"]:
-        yield PYTHON_HINT
+        yield PYTHON_MISSING

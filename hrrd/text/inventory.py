@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from hrrd.analysis.inventory import ListedProcess
 from hrrd.analysis.wording import describe_end
+from hrrd.records import with_script
 from hrrd.text.terminal import duration, table
 
 
@@ -14,7 +15,7 @@ def render_inventory(processes: Iterable[ListedProcess]) -> list[str]:
     rows = [
         [
             str(process["pid"]),
-            process["comm"],
+            with_script(process["comm"], process.get("script")),
             _local_time(process["start_ns"] + process["wall_offset_ns"]) if "start_ns" in process else "-",
             duration(process["end_ns"] - process["start_ns"]) if "start_ns" in process else "-",
             f"{process['state']}, pinned" if process["pinned"] else process["state"],

@@ -14,8 +14,8 @@ from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import describe_end
 from hrrd.archive.files.iket_results import IketResult
 from hrrd.archive.format.window import to_datetime
-from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, is_of_a_gpu_process
-from hrrd.text.functions import amount, in_python, off_cpu, on_cpu
+from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, is_of_a_gpu_process, with_script
+from hrrd.text.functions import amount, in_own_code, in_python, off_cpu, on_cpu
 from hrrd.text.life import curves, last_minutes, resources
 from hrrd.text.terminal import duration, more, percent, plural, printable, size, table
 
@@ -46,11 +46,11 @@ def render(processes: Iterable[ProcessReport], top: int, everything: bool, weigh
     deaths: deque[list[str]] = deque(maxlen=top + 1)
     count = 0
     for count, process in enumerate(processes, 1):
-        by_name[process["comm"]].update(_overview_figures(process))
+        by_name[_name(process)].update(_overview_figures(process))
         end = process.get("end") or {}
         if end.get("oom_kill") or end.get("signal") not in (None, signal.SIGPIPE):
             when = _when(process, process.get("last_seen_ns", 0))
-            deaths.append([when, str(process["pid"]), process["comm"], describe_end(end)])
+            deaths.append([when, str(process["pid"]), _name(process), describe_end(end)])
         interest = (bool(end.get("oom_kill")), _weigh(process, weight))
         if everything or len(details) < _DETAILED or interest > details[0][:2]:
             heapq.heappush(details, _Detail(*interest, -count, list(_process(process, top, weight))))
@@ -68,6 +68,10 @@ def render(processes: Iterable[ProcessReport], top: int, everything: bool, weigh
     if count > len(details):
         left_out = plural(count - len(details), "more process")
         yield from ["", f"{left_out} left out; choose with --pid or --comm, or add --all."]
+
+
+def _name(process: ProcessReport) -> str:
+    return with_script(process["comm"], process.get("script"))
 
 
 def _overview_figures(process: ProcessReport) -> dict[str, int]:
@@ -125,6 +129,7 @@ def _process(process: ProcessReport, top: int, weight: str | None) -> Iterator[s
         curves(process["timeline"]) if "timeline" in process else (),
         last_minutes(process) if "last_minutes" in process else (),
         _threads(process, top) if len(process["threads"]) > 1 else (),
+        in_own_code(process, top),
         profiles.pop(weight, ()),
         *profiles.values(),
         _gpu(process["gpu"], top),
@@ -140,7 +145,7 @@ def _title(process: ProcessReport) -> str:
     if "rolled_up" in process:
         count = f"{process['rolled_up']:,} short-lived, " if process["rolled_up"] else ""
         return f"{process['comm']}  {count}rolled up under pid {process['parent_pid']}"
-    parts = [process["comm"], f"pid {process['pid']}"]
+    parts = [_name(process), f"pid {process['pid']}"]
     if "start_ns" in process:
         parts.append(
             f"{_when(process, process['start_ns'])} for {duration(max(0, process['end_ns'] - process['start_ns']))}"

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
 from hrrd.analysis.names import shorten
+from hrrd.records import with_script
 from hrrd.text.terminal import plural, printable, size, table
 from hrrd.top.scrape import View
 
@@ -39,11 +40,11 @@ def render(
         rows.append(
             [
                 pid,
-                comm,
+                with_script(comm, found and found.script),
                 *(_share(figures.get(name)) for name in ("cpu", "gpu")),
                 *(size(figures[name]) if name in figures else "-" for name in ("memory", "gpu_memory")),
                 f"{figures['faults']:,.0f}" if "faults" in figures else "-",
-                f"{found[1]:4.0%} {shorten(found[0], max(20, width - 80))}" if found else "-",
+                f"{found.share:4.0%} {shorten(found.function, max(20, width - 80))}" if found else "-",
             ]
         )
     header = ["PID", "COMMAND", "CPU", "GPU", "MEMORY", "GPU MEM", "FAULTS/S", "HOTTEST FUNCTION"]

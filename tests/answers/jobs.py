@@ -14,6 +14,13 @@ HOSTILE = [
     "bytes\\xff\\xfe",
     "<img src=x onerror=document.body.dataset.hacked=1>",
 ]
+PYTHON_SCRIPT = """\
+import sys, time, zlib
+def squeeze(data):
+    while time.process_time() < float(sys.argv[1]):
+        zlib.compress(data)
+squeeze(str(list(range(50_000))).encode())
+"""
 
 
 def write_rank(base, *, rank=0, idle_tenths=6, seconds=20, own=True, loader="decode", comm="train", sampled_s=None):

@@ -93,6 +93,18 @@ def test_parquet(archive, tmp_path):
     assert duckdb.sql(query).fetchall() == [(sum(p["counters"]["page-faults"] for p in report(archive)["processes"]),)]
 
 
+def test_python_frames_are_in_every_format(in_python, tmp_path):
+    words = [require_program("go"), "tool", "pprof", "-symbolize=none", "-top", "-lines", "-cum"]
+    shown = subprocess.check_output([*words, export(in_python, tmp_path / "a.pprof")], text=True)
+    assert re.search(r" squeeze \S+/pack.py:4$", shown, re.MULTILINE)
+    packets = Trace.FromString(export(in_python, tmp_path / "a.pftrace").read_bytes()).packet
+    assert any(name.str == b"squeeze" for packet in packets for name in packet.interned_data.function_names)
+    export(in_python, tmp_path / "fleet", "--format", "parquet")
+    for table, innermost in (("samples", "!="), ("python_samples", "=")):
+        rows = f"'{tmp_path}/fleet/{table}/*/*/*.parquet' where list_contains(stack, 'squeeze')"
+        assert duckdb.sql(f"select avg((function {innermost} 'squeeze')::int) from {rows}").fetchall()[0][0] > 0.8
+
+
 def test_the_manuals_queries_have_answers(job, tmp_path, monkeypatch):
     export(job, tmp_path / "fleet", "--format", "parquet")
     monkeypatch.chdir(tmp_path)

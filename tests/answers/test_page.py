@@ -68,6 +68,11 @@ def test_dragging_searching_and_zooming(show, job):
     expect(page.locator("#focus")).to_contain_text("Esc zooms out")
 
 
+def test_python_functions_are_rows(show, in_python):
+    page = show(in_python)
+    assert "pack.py" in page.title() and "_PyEval" not in (rows := page.inner_text("table")) and "squeeze" in rows
+
+
 def test_light_and_dark(show, job):
     page, colour = show(job), "getComputedStyle(document.body).backgroundColor"
     light = page.evaluate(colour)

@@ -176,3 +176,8 @@ def test_a_job_is_not_hung_under_an_earlier_owner_of_its_launchers_pid(tmp_path)
     assert [p["comm"] for p in answer("archive", "ls", tmp_path, "--pid", 1, "--descendants")["processes"]] == [
         "earlier"
     ]
+
+
+def test_gpu_idle_names_the_python_function(tmp_path):
+    text = command("report", write_rank(tmp_path, loader="py::Images.load:/job/data.py"), "--gpu-idle").out
+    assert re.search(r"% +Images.load +data.py", text), text

@@ -4,10 +4,12 @@ import os
 import pty
 import re
 import select
+import sys
 import termios
 
 import pytest
 
+from tests.answers.jobs import PYTHON_SCRIPT
 from tests.support import HRRD, hrrd, wait_for
 
 
@@ -19,6 +21,15 @@ def test_it_shows_a_process_with_its_hottest_function(serve, named):
     text = hrrd("top", daemon.out, "--url", daemon.url, "--count", 1).stdout
     assert re.search(rf"{target.pid} +a\\x1b\[2Jb +[1-9][0-9]+% .*iB .*% hot$", text, re.MULTILINE), text
     assert "GPU" in text.splitlines()[2]
+
+
+def test_it_shows_a_script_with_its_hottest_python_function(serve, spawn, tmp_path):
+    (tmp_path / "pack.py").write_text(PYTHON_SCRIPT)
+    target = spawn(sys.executable, tmp_path / "pack.py", 1000)
+    daemon = serve("--pid", target.pid)
+    daemon.wait_for_samples(target.pid, 30)
+    text = hrrd("top", daemon.out, "--url", daemon.url, "--count", 1).stdout
+    assert re.search(rf"{target.pid} +python\S* pack.py .*% squeeze$", text, re.MULTILINE), text
 
 
 def test_on_a_terminal_q_quits_and_restores_it(serve, named, spawn):

@@ -14,9 +14,10 @@ from hrrd.analysis.gpu_idle.use import Job, Use, find_uses
 from hrrd.analysis.gpu_idle.verdict import find_cause, find_straggler, verdict_of
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.names import Callee, Names
-from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, StackRows, sample_times, stacks_of
+from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, StackRows, stacks_of
 from hrrd.analysis.tree import sum_by
 from hrrd.archive.format.segment import Ints, Segment
+from hrrd.archive.read.python_samples import sample_times
 from hrrd.errors import ArchiveError
 from hrrd.records import CPU_TIME
 
@@ -134,7 +135,7 @@ class _GpuIdleSums:
             idle, busy = self._use.activity.split(rows.time_ns, rows.span_ns)
             if rows.kind == SAMPLES:
                 self._sampled_ns += int(times.sum())
-            if rows.kind != OFF_CPU:
+            if rows.kind == SAMPLES or (rows.kind == PYTHON and not segment.python_is_derived):
                 self._idle_samples += float(idle.sum())
             columns = {"idle_ns": (idle * times).astype(np.int64), "busy_ns": (busy * times).astype(np.int64)}
             has_room = (rows.kind, comm) in self._tables or len(self._tables) < _MAX_PROCESS_NAMES
