@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import platform
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from hrrd import __version__
-from hrrd.capture.host_checks import WITHOUT_EXIT_RECORDS, find_py_spy, kernel_hides_mappings, try_rings
+from hrrd.capture.host_checks import TRAMPOLINES, WITHOUT_EXIT_RECORDS, find_py_spy, kernel_hides_mappings, try_rings
 from hrrd.capture.planner import clock_problem, make_plan
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import load_settings
@@ -21,9 +22,10 @@ from hrrd.gpu import GpuMonitor
 from hrrd.gpu.evidence import gather_evidence
 from hrrd.gpu.summary import summarise
 from hrrd.host.cpus import online_cpus
+from hrrd.host.memory import ProcessMemory
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.perf import Event, Pmu, parse_event
-from hrrd.records import SourceStatus
+from hrrd.records import PYTHON_FRAMES, SourceStatus
 from hrrd.stacks.kernel import kernel_names_visible
 
 _SAMPLE_S = 0.5
@@ -107,8 +109,23 @@ def _try_names() -> Iterator[SourceDiagnosis]:
     yield _source("other users' names", "degraded", reason)
     hidden = "grant CAP_SYSLOG, and keep kernel.kptr_restrict below 2"
     yield _source("kernel names", "off", None if kernel_names_visible() else hidden)
-    absent = "only Python 3.12 and later can name their functions; pip install 'hrrd[python]'"
+    yield _try_python_frames(privileges)
+    absent = "--python needs it for Python before 3.10, and without full stacks; pip install 'hrrd[python]'"
     yield _source("py-spy", "off", None if find_py_spy() else absent)
+
+
+def _try_python_frames(privileges: Privileges) -> SourceDiagnosis:
+    """The read is tried on this process alone, which shows only what a seccomp filter does."""
+    word = ctypes.c_uint64()
+    try:
+        ProcessMemory(os.getpid()).read_word(ctypes.addressof(word))
+    except OSError as error:
+        cure = "allow it, as containers/seccomp.json does"
+        return SourceDiagnosis(PYTHON_FRAMES, "off", f"process_vm_readv fails ({error.strerror}); {cure}")
+    if privileges.may_read_all_memory:
+        return _source(PYTHON_FRAMES, "degraded", None)
+    reason = f"they need a process's memory: {privileges.why_memory_is_refused()}. {TRAMPOLINES}"
+    return SourceDiagnosis(PYTHON_FRAMES, "degraded", reason)
 
 
 def _try_netlink() -> list[SourceStatus]:

@@ -10,6 +10,7 @@ ALL_USERS = {Capability.PERFMON, Capability.SYS_PTRACE, Capability.DAC_READ_SEAR
 # With the base's own interpreter, since hrrd's network is not the tests'.
 FETCH = ["/usr/bin/python3", "-c", "import sys, urllib.request as u; print(u.urlopen(sys.argv[1]).read().decode())"]
 METRICS = "http://127.0.0.1:9713/metrics"
+PYTHON_JOB = "import time\ndef hot():\n while sum(range(50_000)): time.sleep(0.002)\nhot()"
 
 
 def capabilities(status, which="CapEff"):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.ship.checks import ALL_USERS, FETCH, METRICS, PERFMON, capabilities, samples_in, series
+from tests.ship.checks import ALL_USERS, FETCH, METRICS, PERFMON, PYTHON_JOB, capabilities, samples_in, series
 from tests.ship.engine import BASE, IMAGE, LOCKED_DOWN, SECCOMP, podman_with_image
 from tests.ship.supplies import run
 from tests.support import hrrd, report, require_program, wait_for
@@ -97,6 +97,22 @@ def test_another_users_functions_need_the_cross_user_rights(podman, start_worklo
     assert summary["processes"][0]["samples"] > 10
     assert bool(samples_in(summary, "train", "hot")) == bool(added)
     assert added or "CAP_SYS_PTRACE" in json.dumps(summary)
+
+
+def test_python_frames_of_another_users_container_are_read_under_the_profile(podman):
+    target = podman.start(
+        "--entrypoint=sh",
+        "--user=0:0",
+        BASE,
+        "-c",
+        'ln -s "$(which python3)" /train; exec /train "$@"',
+        "sh",
+        "-c",
+        PYTHON_JOB,
+    )
+    sidecar = serve_beside(podman, target, "--cap-add=PERFMON,SYS_PTRACE,DAC_READ_SEARCH")
+    podman("stop", "--time=30", sidecar)
+    assert samples_in(report(archive_of(podman, sidecar)), "train", "hot") > 10
 
 
 def test_the_marked_interpreter_raises_what_docker_leaves_only_permitted(podman):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.ship.checks import ALL_USERS, FETCH, METRICS, PERFMON, capabilities, samples_in, series
+from tests.ship.checks import ALL_USERS, FETCH, METRICS, PERFMON, PYTHON_JOB, capabilities, samples_in, series
 from tests.ship.nspawn import CLONE, PARANOID, booted
 from tests.support import require_program, wait_for
 
@@ -134,6 +134,14 @@ def test_an_upgrade_keeps_the_choices_and_the_drop_in_opens_private_programs(hos
     assert host.path(CONFIG).read_text() == configuration and host.path(SYSCTL).exists()
     assert held(host) == {frozenset(ALL_USERS)}
     wait_for_names(host, "private")
+
+
+def test_the_drop_in_opens_python_frames(host):
+    host.run("ln", "-s", "/usr/bin/python3", "/usr/local/bin/script")
+    host.run("systemd-run", "-u", "script", "-p", "User=nobody", "/usr/local/bin/script", "-c", PYTHON_JOB)
+    configure(host, *PROGRAMS, "script")
+    wait_for_names(host, "script")
+    host.run("systemctl", "stop", "script")
 
 
 def test_it_stops_with_whole_archives(host):
