@@ -7,11 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import daemon, reading, recording
+from benchmarks import daemon, python, reading, recording
 from benchmarks.bench import Bench
 from tests.support import ROOT
 
-BENCHMARKS = {function.__name__: function for module in (recording, daemon, reading) for function in module.ALL}
+BENCHMARKS = {function.__name__: function for module in (recording, daemon, python, reading) for function in module.ALL}
 
 
 def main():

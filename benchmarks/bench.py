@@ -62,7 +62,7 @@ class Bench(contextlib.ExitStack):
 
     def __init__(self, folder, args):
         super().__init__()
-        self.folder, self.rounds, self._torch = folder, range(args.rounds), args.torch
+        self.folder, self.rounds, self.torch = folder, range(args.rounds), args.torch
         self._figures = defaultdict(list)
         self.callback(self._print)
 
@@ -93,7 +93,7 @@ class Bench(contextlib.ExitStack):
     def start(self, name, size=1.0):
         """A workload that is ready, and does about `4 * size` seconds of fixed work once it is sent a line."""
         if name == "torch":
-            command = [self._torch, HERE / "train.py", size]
+            command = [self.torch, HERE / "train.py", size]
         elif name == "xz":
             command = ["sh", "-c", f"echo ready; read _; exec xz -T1 -c {self._text} > /dev/null"]
         else:

@@ -37,7 +37,7 @@ def peers(bench):
         "perf, fp": perf(99, "-g"),
     }
     python = {
-        "hrrd --python": hrrd(99, "--python"),
+        "hrrd --no-python": hrrd(99, "--no-python"),
         "py-spy": [find_py_spy(), "record", "--nonblocking", "-r", 99, "-f", "raw", "-o", "{out}", "-p", "{pid}"],
     }
     for _ in bench.rounds:
