@@ -26,8 +26,9 @@ class MainLoop:
         """Drain until `step_s` after the last step, or for `longest_s`, and then step. A signal ends it at once."""
         poller = select.poll()
         poller.register(self._signals, select.POLLIN)
-        for ring in self._recorder.rings_to_poll():
-            poller.register(ring, select.POLLIN)
+        rings = {ring.fileno(): ring for ring in self._recorder.rings_to_poll()}
+        for fd in rings:
+            poller.register(fd, select.POLLIN)
         until_s = self._stepped_s + step_s
         if longest_s is not None:
             until_s = min(until_s, time.monotonic() + longest_s)
@@ -35,7 +36,7 @@ class MainLoop:
             if ready := poller.poll(left_s * 1000):
                 if any(fd == self._signals.fileno() for fd, _ in ready):
                     return self._signals.take()
-                self._recorder.drain()
+                self._recorder.on_wake_up(rings[fd] for fd, _ in ready)
         self._stepped_s = time.monotonic()
         self._recorder.step()
         return self._signals.take()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -107,8 +108,12 @@ def rings_for_one_plan(plan: Plan, step_s: float) -> RingSet:
 
 
 def rings_for_any_plan(max_locked_bytes: int | None) -> RingSet:
-    """Rings of the usual size, for a daemon that does not know what it will capture."""
-    return RingSet(max_bytes=max_locked_bytes, rationed=True)
+    """For a daemon, which does not know what it will capture. They are doubled only if no other ring goes short."""
+    needed = 4 * RING_BYTES * len(online_cpus())  # twice for samples, once for waits, and less for exits
+    ulimit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    may_lock = ulimit == resource.RLIM_INFINITY or needed <= ulimit
+    doubled = may_lock and needed <= min(max_locked_bytes or needed, 2 * _ALL_RINGS_BYTES)
+    return RingSet(max_bytes=max_locked_bytes, rationed=True, doubled=doubled)
 
 
 class Planner:

@@ -63,7 +63,8 @@ class RecorderCounts(NamedTuple):
 class Recorder:
     """Captures the processes that it is attached to, with their descendants, and hands their data to the sinks.
 
-    Call `step` a few times a second, and `drain` whenever one of `rings_to_poll` is ready. Use it from the main thread.
+    Call `step` a few times a second, and `on_wake_up` when some of `rings_to_poll` are ready. Use it from the main
+    thread.
     """
 
     def __init__(
@@ -284,6 +285,10 @@ class Recorder:
     def rings_to_poll(self) -> list[Ring]:
         return self._rings.to_poll()
 
+    def on_wake_up(self, woken: Iterable[Ring]) -> None:
+        if self._rings.needs_drain(woken):
+            self.drain()
+
     def drain(self) -> None:
         self._drainer.drain()
 
@@ -294,7 +299,9 @@ class Recorder:
         self._start_sources()
         for source in self._sources.all:
             source.step(now_ns)
-        if now_ns - self._round_ns >= ROUND_NS:
+        is_round = now_ns - self._round_ns >= ROUND_NS
+        self._sources.stacks.send(now_ns, is_round=is_round)
+        if is_round:
             self._run_round(now_ns)
         else:
             for strategy in self._strategies.all:

@@ -1,7 +1,9 @@
 """A recorder on the real kernel that is stepped by hand, so that things happen at chosen moments of a step."""
 
+import contextlib
 import mmap
 import os
+import resource
 
 import pytest
 
@@ -18,6 +20,7 @@ from hrrd.host.cpus import online_cpus
 from hrrd.host.procfs import Procfs
 from hrrd.host.system import System
 from hrrd.sinks.archive import ArchiveSink
+from hrrd.stacks.client.unwinder import Unwinder
 from tests.running import ask
 from tests.support import report, wait_for
 
@@ -128,3 +131,59 @@ def test_a_thread_that_ends_while_its_counters_are_opened_keeps_what_its_samples
     [process] = report(tmp_path)["processes"]
     [thread] = [thread for thread in process["threads"] if thread["tid"] in opened]
     assert thread["counters"]["page-faults:u"] == 50 * thread["samples"] > 500
+
+
+def test_a_doubled_ring_is_drained_while_it_has_the_room_of_an_ordinary_one(workload, spawn, attached):
+    ordinary, target, cpu = 32 << 10, spawn(workload, "obey", ready=True), min(os.sched_getaffinity(0))
+    os.sched_setaffinity(target.pid, {cpu})
+    rings = RingSet(ordinary, doubled=True)
+    capturing = attached(target, rings, events=("task-clock:u",), period=1_000_000)
+    ring = rings.by_cpu[cpu]
+    while ring.peek()[1] < ring.size // 4:
+        ask(target, 2)
+    assert ring.size == 2 * ordinary and not rings.needs_drain([ring])
+    while ring.peek()[1] < ring.size // 2:
+        ask(target, 2)
+    capturing.on_wake_up([ring])
+    assert ring.peek()[1] < ring.size // 4
+    capturing.close()
+
+
+@pytest.mark.parametrize(
+    ("ulimit", "max_locked_memory", "is_doubled"),
+    [(None, None, True), (4, 4, True), (3, None, False), (None, 3, False)],
+)
+def test_a_daemon_doubles_its_rings_only_if_the_others_fit_too(monkeypatch, ulimit, max_locked_memory, is_doubled):
+    ring_for_each_cpu = RING_BYTES * len(online_cpus())
+    limit = ulimit * ring_for_each_cpu if ulimit else resource.RLIM_INFINITY
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
+    rings = planner.rings_for_any_plan(max_locked_memory and max_locked_memory * ring_for_each_cpu)
+    with contextlib.closing(rings):
+        rings.open([0], for_waits=True)
+        assert (rings.by_cpu[0].size, rings.for_waits[0].size) == ((1 + is_doubled) * RING_BYTES, RING_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("age_s", "rounds", "sent"),
+    [
+        (60, [False, True, False], [True, False, True]),
+        (60, [False, True, True, True], [True, False, True, True]),
+        (1, [False, True, False], [True, True, True]),
+    ],
+)
+def test_the_stacks_of_an_old_process_wait_for_one_step_at_most(
+    workload, spawn, attached, monkeypatch, age_s, rounds, sent
+):
+    target, flushes = spawn(workload, "obey", ready=True), []
+    capturing = attached(target, events=("task-clock:u",), period=1_000_000, stacks="full")
+    process, stacks = capturing.processes[target.pid], capturing._sources.stacks
+    with monkeypatch.context() as patch:
+        patch.setattr(Unwinder, "flush", lambda _: flushes.append(True))
+        ask(target, 10)
+        capturing.drain()
+        assert stacks.is_pending(process)
+        for is_round, is_sent in zip(rounds, sent, strict=True):
+            flushes.clear()
+            stacks.send(process.start_ns + age_s * 10**9, is_round=is_round)
+            assert bool(flushes) == is_sent
+    capturing.close()

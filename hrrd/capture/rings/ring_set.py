@@ -8,7 +8,7 @@ import logging
 import mmap
 import struct
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ RING_BYTES = 512 << 10
 _MIN_PAGES = 4
 _FEWEST_EXIT_BYTES, _MOST_EXIT_BYTES = 128 << 10, 1 << 20  # an exit takes about 150 bytes in every ring
 _MANY_BYTES = 16 << 10
+_WAKE_UPS_PER_LAP = 4
 _header = struct.Struct("I2xH").unpack_from
 _time = itemgetter(0)
 
@@ -33,6 +34,10 @@ def _only_samples(cpu: int, ring: Ring, length: int) -> SampleRun | None:
     if _header(area, start)[1] >= COPY_BELOW:
         return None
     return SampleRun.of(cpu, b"".join((area[start : start + length], area[: max(0, start + length - ring.size)])))
+
+
+def _room_at_wake_up(ring_bytes: int) -> int:
+    return ring_bytes - ring_bytes // _WAKE_UPS_PER_LAP
 
 
 class Drained(NamedTuple):
@@ -55,9 +60,19 @@ class RingSet:
 
     Exit records have rings of their own too, if locked memory allows. They alone are written from other CPUs, and
     could corrupt the samples that they meet.
+
+    With `doubled`, the rings for samples have twice the size. That room is for draining them less often: at a low
+    rate, a drain costs more than its records do.
     """
 
-    def __init__(self, ring_bytes: int = RING_BYTES, max_bytes: int | None = None, *, rationed: bool = False) -> None:
+    def __init__(
+        self,
+        ring_bytes: int = RING_BYTES,
+        max_bytes: int | None = None,
+        *,
+        rationed: bool = False,
+        doubled: bool = False,
+    ) -> None:
         self.by_cpu: dict[int, CpuRing] = {}
         self.for_waits: dict[int, CpuRing] = {}
         self.for_exits: dict[int, CpuRing] = {}
@@ -68,7 +83,7 @@ class RingSet:
         self._held: list[RawRecord] = []
         self._unrenewed: dict[Ring, int] = {}
         self._pages = max(_MIN_PAGES, ring_bytes // mmap.PAGESIZE)
-        self._max_bytes, self._rationed = max_bytes, rationed
+        self._max_bytes, self._rationed, self._doubled = max_bytes, rationed, doubled
 
     def __len__(self) -> int:
         return sum(map(len, self._tables))
@@ -80,6 +95,14 @@ class RingSet:
     def to_poll(self) -> list[Ring]:
         return [*(ring for _, ring in self._whole()), *(() if self._rationed else self.for_waits.values())]
 
+    def needs_drain(self, woken: Iterable[Ring]) -> bool:
+        """Whether to drain now. The kernel wakes us again when it has written another quarter of a ring.
+
+        A doubled ring can wait for that, if it will then have as much room left as an ordinary one has at its first.
+        """
+        room_needed = _room_at_wake_up(self._pages * mmap.PAGESIZE)
+        return not self._doubled or any(_room_at_wake_up(ring.size) - ring.peek()[1] <= room_needed for ring in woken)
+
     def _whole(self) -> list[tuple[int, CpuRing]]:
         """The rings from which nothing may be lost, with their CPUs."""
         return [*self.by_cpu.items(), *self.for_exits.items()]
@@ -88,12 +111,13 @@ class RingSet:
         """Give a ring, or both rings, to each CPU that lacks one. Raises PerfError."""
         tables = (self.by_cpu, self.for_waits) if for_waits else (self.by_cpu,)
         missing = [(table, cpu) for table in tables for cpu in cpus if cpu not in table]
-        while missing and self._pages > _MIN_PAGES and not self._has_room(len(missing), self._pages):
+        sizes = [2 if self._doubled and table is self.by_cpu else 1 for table, _ in missing]
+        while missing and self._pages > _MIN_PAGES and not self._has_room(sum(sizes), self._pages):
             self._shrink("max_locked_memory allows no more")
         while True:
             try:
-                for table, cpu in missing:
-                    table[cpu] = _new_ring(cpu, self._pages)
+                for (table, cpu), size in zip(missing, sizes, strict=True):
+                    table[cpu] = _new_ring(cpu, size * self._pages)
                 return
             except PerfError as error:
                 for table, cpu in missing:
@@ -224,7 +248,7 @@ def _new_ring(cpu: int, pages: int) -> CpuRing:
         disabled=1,
         sample_type=COMMON_SAMPLE_TYPE,
         watermark=1,
-        wakeup_watermark=pages * mmap.PAGESIZE // 4,
+        wakeup_watermark=pages * mmap.PAGESIZE // _WAKE_UPS_PER_LAP,
         **COMMON_FIELDS,
     )
     owner = Event(attr, cpu=cpu, name=f"the ring of CPU {cpu}")

@@ -27,6 +27,7 @@ _REGISTER_BYTES = 8 * len(NATIVE.sampled)
 # How full the unwinder's queue is, and of how many samples one is then kept.
 _THINNING = ((0.85, 16), (0.7, 4), (0.5, 2), (0.0, 1))
 _CLOSE_PATIENCE_S = 20
+_YOUNG_NS = 10 * 10**9
 _new = tuple.__new__  # a third of the cost of a NamedTuple's own constructor
 
 
@@ -63,6 +64,7 @@ class StackSource(Source):
         self._unwinder: Unwinder[_PendingSample | _PendingWait] = Unwinder()
         self._namer = Namer(self._unwinder.worker)
         self._pending: dict[CapturedProcess, int] = {}
+        self._was_round = False
 
     def add_sample(
         self,
@@ -131,8 +133,15 @@ class StackSource(Source):
         if unnamed := self._files.take_unnamed():
             self._namer.submit(unnamed)
 
-    def step(self, now_ns: int) -> None:
-        self._unwinder.flush()
+    def send(self, now_ns: int, *, is_round: bool) -> None:
+        """Call it at each step, to start the unwinding of what has been added.
+
+        What is sent as a round starts comes too late for it, so it waits for the next step: one request costs much
+        less than two. A young process does not wait, as it may end before its Python frames have been read.
+        """
+        can_wait, self._was_round = is_round and not self._was_round, is_round
+        if not can_wait or any(now_ns - process.start_ns < _YOUNG_NS for process in self._pending):
+            self._unwinder.flush()
 
     def is_pending(self, process: CapturedProcess) -> bool:
         return process in self._pending
