@@ -51,16 +51,21 @@ def peers(bench):
 
 def one_more_sample(bench):
     """the difference in CPU time between two rates, over the difference in samples"""
+    cases = (
+        ("threads", "--stacks=fp", 499, 9999),
+        ("torch", "--stacks=full", 199, 999),
+        ("torch", "--no-python", 199, 999),
+    )
     for _ in bench.rounds:
-        for workload, stacks, rates in (("threads", "fp", (499, 9999)), ("torch", "full", (199, 999))):
+        for workload, flag, *rates in cases:
             runs = []
             for hz in rates:
-                runs.append((bench.profile(workload, hrrd(hz, "--stacks", stacks), 2)[0], captured(bench)))
+                runs.append((bench.profile(workload, hrrd(hz, flag), 2)[0], captured(bench)))
             (low_s, low), (high_s, high) = runs
-            bench.note(f"{workload}, {stacks}: us", 1e6 * (high_s - low_s) / (high["samples"] - low["samples"]))
+            bench.note(f"{workload}, {flag}: us", 1e6 * (high_s - low_s) / (high["samples"] - low["samples"]))
             in_rings = sum(gap["lost"] for gap in overflows(high))
             for where, lost in (("in full rings", in_rings), ("by the kernel itself", high["lost"] - in_rings)):
-                bench.note(f"{workload}, {stacks}: % lost {where} at {rates[1]} Hz", 100 * lost / high["samples"])
+                bench.note(f"{workload}, {flag}: % lost {where} at {rates[1]} Hz", 100 * lost / high["samples"])
 
 
 def whole_stacks(bench):
