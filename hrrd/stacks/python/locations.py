@@ -25,6 +25,7 @@ _CALLER_VOTE = 0.25
 _CALLER_SHARE_VOTES = 8
 _ENTRY_MAJORITY = 5
 _OTHER_KIND_WEIGHT = 0.1
+_LEAST_PLACE_WEIGHT = 0.5
 
 
 class _Poll:
@@ -50,6 +51,9 @@ class _Poll:
 
     def share(self, pair: Pair) -> float:
         return self.votes.get(pair, 0) / max(1, self.total)
+
+    def frame_share(self, place: int) -> float:
+        return self.frame_votes[place] / max(1, self.total)
 
 
 class Locations:
@@ -86,14 +90,18 @@ class Locations:
             (self._calling if site > 0 else self._interrupted).add(pairs)
 
     def best(self, site: int) -> Pair | None:
-        """What holds for most sites decides for one that has few votes of its own, and between equals."""
+        """What holds for most sites decides for one that has few votes of its own, and between equals.
+
+        A pair that an earlier instruction spilled can make sense as often as the true one, but few sites have it.
+        """
         same, other = (self._calling, self._interrupted) if site > 0 else (self._interrupted, self._calling)
         poll = self._sites.get(site) or (same if same.total else other)
         if poll.best is None and (poll.votes or same.votes):
             scale = _PRIOR_VOTES if site in self._sites else 0
 
             def score(pair: Pair) -> float:
-                return poll.votes.get(pair, 0) + scale * same.share(pair) + _OTHER_KIND_WEIGHT * other.share(pair)
+                votes = poll.votes.get(pair, 0) + scale * same.share(pair) + _OTHER_KIND_WEIGHT * other.share(pair)
+                return votes * (_LEAST_PLACE_WEIGHT + same.frame_share(pair[1]))
 
             poll.best = max(poll.votes.keys() | same.votes.keys(), key=score)
         return poll.best
