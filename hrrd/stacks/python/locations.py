@@ -16,6 +16,8 @@ Pair = tuple[int, int]
 _MAX_SITES = 20_000
 _MAX_PAIRS = 64
 _SETTLED_VOTES = 24
+_SETTLED_UNUSUAL_VOTES = 100
+_RIVAL_SHARE = 0.5
 _MAX_SENSELESS = 200
 _OVERALL_VOTES_PER_SITE = 4
 _RECHECK_EVERY = 64
@@ -61,6 +63,7 @@ class Locations:
 
     def __init__(self) -> None:
         self._sites: dict[int, _Poll] = {}
+        self._settled: set[int] = set()
         self._calling, self._interrupted = _Poll(), _Poll()
         self._caller_shares: dict[Pair, float] = {}
         self._returns: dict[int, int] = {}
@@ -68,7 +71,7 @@ class Locations:
 
     def wants_vote(self, site: int) -> bool:
         poll = self._sites.get(site)
-        if poll is None or (poll.total < _SETTLED_VOTES and poll.senseless < _MAX_SENSELESS):
+        if poll is None or (site not in self._settled and poll.senseless < _MAX_SENSELESS):
             return True
         poll.skipped += 1
         return poll.skipped % _RECHECK_EVERY == 0
@@ -77,6 +80,7 @@ class Locations:
         """`pairs` made sense in one frame. With each comes whether it named a frame that is mostly a caller."""
         if len(self._sites) >= _MAX_SITES or len(self._caller_shares) >= _MAX_SITES:
             self._sites.clear()
+            self._settled.clear()
             self._caller_shares.clear()
         for pair, is_caller in pairs.items():
             share = self._caller_shares.get(pair, 0)
@@ -88,11 +92,21 @@ class Locations:
         poll.add(pairs)
         if poll.total <= _OVERALL_VOTES_PER_SITE:  # so that one busy site does not speak for all
             (self._calling if site > 0 else self._interrupted).add(pairs)
+        if poll.total >= _SETTLED_UNUSUAL_VOTES or (poll.total >= _SETTLED_VOTES and self._has_usual_winner(site)):
+            self._settled.add(site)
+
+    def _has_usual_winner(self, site: int) -> bool:
+        """An unusual one may lead only because no read had found the true pair's function yet."""
+        overall, best = self._calling if site > 0 else self._interrupted, self.best(site)
+        if best is None or best[1] not in self.usual_frame_places(site):
+            return False
+        return overall.share(best) >= _RIVAL_SHARE * max(map(overall.share, self._sites[site].votes))
 
     def best(self, site: int) -> Pair | None:
         """What holds for most sites decides for one that has few votes of its own, and between equals.
 
         A pair that an earlier instruction spilled can make sense as often as the true one, but few sites have it.
+        Interrupts fall anywhere in an instruction, so only their frames' places are alike, not their whole pairs.
         """
         same, other = (self._calling, self._interrupted) if site > 0 else (self._interrupted, self._calling)
         poll = self._sites.get(site) or (same if same.total else other)
@@ -101,7 +115,7 @@ class Locations:
 
             def score(pair: Pair) -> float:
                 votes = poll.votes.get(pair, 0) + scale * same.share(pair) + _OTHER_KIND_WEIGHT * other.share(pair)
-                return votes * (_LEAST_PLACE_WEIGHT + same.frame_share(pair[1]))
+                return votes * (_LEAST_PLACE_WEIGHT + same.frame_share(pair[1]) + (same.share(pair) if site > 0 else 0))
 
             poll.best = max(poll.votes.keys() | same.votes.keys(), key=score)
         return poll.best
