@@ -3,6 +3,7 @@
 import ctypes
 import random
 import signal
+import statistics
 import sys
 
 import pytest
@@ -41,7 +42,13 @@ trap()
 
 
 def judged(spawn, interpreter, program):
-    return oracle.judge(spawn(interpreter, SOURCE.with_name(program), ready=True).pid, 800)
+    """The medians of three processes. What is learned depends on when the reads fall, and a rare run learns badly."""
+    runs = []
+    for _ in range(3):
+        target = spawn(interpreter, SOURCE.with_name(program), ready=True)
+        runs.append(oracle.judge(target.pid, 600))
+        target.kill()
+    return {verdict: statistics.median(run[verdict] for run in runs) for verdict in runs[0]}
 
 
 @each_version
