@@ -149,7 +149,7 @@ def test_an_embedded_interpreter(linking, job, tmp_path):
     program, flags = tmp_path / "server", ["-no-pie", "-rdynamic", "-lm", "-lz", "-lexpat"]
     command = [require_program("cc"), f"-I{config('3.11', 'INCLUDEPY')}", "-xc", "-", "-xnone", library, *flags]
     subprocess.run([*command, "-o", program], input=EMBEDDER, text=True, check=True)
-    record(tmp_path, "--", program, job, 1.5, env=os.environ | {"PYTHONHOME": config("3.11", "prefix")})
+    record(tmp_path, "--", "env", "PYTHONHOME=" + config("3.11", "prefix"), program, job, 1.5)
     assert share_of(tmp_path / "out", ";<module>;step;Größe.squeeze;", ";deflate") > 0.7
 
 
