@@ -37,6 +37,7 @@ class _Poll:
         self.votes: dict[Pair, float] = {}
         self.frame_votes: Counter[int] = Counter()
         self.total = self.skipped = self.senseless = 0
+        self.is_settled = False
         self.best: Pair | None = None
         self.usual_frame_places: tuple[int, ...] | None = None
 
@@ -63,7 +64,6 @@ class Locations:
 
     def __init__(self) -> None:
         self._sites: dict[int, _Poll] = {}
-        self._settled: set[int] = set()
         self._calling, self._interrupted = _Poll(), _Poll()
         self._caller_shares: dict[Pair, float] = {}
         self._returns: dict[int, int] = {}
@@ -71,7 +71,7 @@ class Locations:
 
     def wants_vote(self, site: int) -> bool:
         poll = self._sites.get(site)
-        if poll is None or (site not in self._settled and poll.senseless < _MAX_SENSELESS):
+        if poll is None or (not poll.is_settled and poll.senseless < _MAX_SENSELESS):
             return True
         poll.skipped += 1
         return poll.skipped % _RECHECK_EVERY == 0
@@ -80,7 +80,6 @@ class Locations:
         """`pairs` made sense in one frame. With each comes whether it named a frame that is mostly a caller."""
         if len(self._sites) >= _MAX_SITES or len(self._caller_shares) >= _MAX_SITES:
             self._sites.clear()
-            self._settled.clear()
             self._caller_shares.clear()
         for pair, is_caller in pairs.items():
             share = self._caller_shares.get(pair, 0)
@@ -91,13 +90,17 @@ class Locations:
             return
         poll.add(pairs)
         if poll.total <= _OVERALL_VOTES_PER_SITE:  # so that one busy site does not speak for all
-            (self._calling if site > 0 else self._interrupted).add(pairs)
+            self._overall(site).add(pairs)
         if poll.total >= _SETTLED_UNUSUAL_VOTES or (poll.total >= _SETTLED_VOTES and self._has_usual_winner(site)):
-            self._settled.add(site)
+            poll.is_settled = True
+
+    def _overall(self, site: int) -> _Poll:
+        """The poll of all sites of the same kind."""
+        return self._calling if site > 0 else self._interrupted
 
     def _has_usual_winner(self, site: int) -> bool:
         """An unusual one may lead only because no read had found the true pair's function yet."""
-        overall, best = self._calling if site > 0 else self._interrupted, self.best(site)
+        overall, best = self._overall(site), self.best(site)
         if best is None or best[1] not in self.usual_frame_places(site):
             return False
         return overall.share(best) >= _RIVAL_SHARE * max(map(overall.share, self._sites[site].votes))
@@ -134,7 +137,7 @@ class Locations:
 
     def usual_frame_places(self, site: int) -> tuple[int, ...]:
         """Where most sites of its kind keep the frame's address. In a call or a return these change first."""
-        poll = self._calling if site > 0 else self._interrupted
+        poll = self._overall(site)
         if poll.usual_frame_places is None:
             needed = _USUAL_SHARE * max(poll.total, _SETTLED_VOTES)
             poll.usual_frame_places = tuple(place for place, votes in poll.frame_votes.items() if votes >= needed)
