@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -34,6 +35,12 @@ SHORT_THREADS = "short threads"
 """The source that is absent where a thread has ended with counts unknown."""
 PYTHON_FRAMES = "python frames"
 """The source that is absent where an interpreter's memory cannot be read."""
+SLEEPING_THREADS = "sleeping threads"
+"""The source that is absent where the stacks of threads that do not run cannot be read."""
+CRASH_STACKS = "crash stacks"
+"""The source that is absent where a process crashed, and its stack at that moment could not be had."""
+
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 
 
 class SourceStatus(NamedTuple):
@@ -190,6 +197,39 @@ class Wait(NamedTuple):
     preempted: bool
 
 
+class RunState(IntEnum):
+    """What a thread was doing. UNINTERRUPTIBLE is the kernel's state D, and STOPPED is T."""
+
+    UNKNOWN = 0
+    RUNNING = 1
+    SLEEPING = 2
+    UNINTERRUPTIBLE = 3
+    STOPPED = 4
+    CRASHED = 5
+    EXITED = 6
+
+
+NO_STACK = Stack(())
+SNAPSHOT_EVERY_NS = 30 * 10**9
+"""How often a thread that leaves no samples gets a snapshot, at least."""
+
+
+class ThreadSnapshot(NamedTuple):
+    """A thread's state and stack at `time_ns`, which it is known to have had for the `span_ns` before.
+
+    `since_ns` is when it entered that state, or 0 if that is unknown. `signal` is the one by which it crashed.
+    """
+
+    time_ns: int
+    span_ns: int
+    thread: Thread
+    stack: Stack
+    state: RunState
+    since_ns: int = 0
+    since_is_estimate: bool = False
+    signal: int = 0
+
+
 class Counts(NamedTuple):
     """What a thread added to each counter in the `span_ns` that end at `time_ns`.
 
@@ -267,20 +307,22 @@ class Batch:
     notes: list[Note] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     python_samples: list[StackSample] = field(default_factory=list)
+    snapshots: list[ThreadSnapshot] = field(default_factory=list)
     capture: CaptureInfo | None = None
 
     def __len__(self) -> int:
         samples = len(self.samples) + len(self.waits) + len(self.python_samples)
-        return samples + len(self.counts) + len(self.readings) + len(self.notes)
+        return samples + len(self.snapshots) + len(self.counts) + len(self.readings) + len(self.notes)
 
     def drop_stacks_from(self, time_ns: int) -> None:
         self.samples = [sample for sample in self.samples if sample.time_ns < time_ns]
         self.python_samples = [sample for sample in self.python_samples if sample.time_ns < time_ns]
         self.waits = [wait for wait in self.waits if wait.time_ns < time_ns]
+        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.time_ns < time_ns]
 
     def time_range(self) -> tuple[int, int]:
         """The earliest and the latest time of a batch that is not empty."""
-        spans = (self.counts, self.readings, self.waits)
+        spans = (self.counts, self.readings, self.waits, self.snapshots)
         times = [row[0] for rows in (self.samples, self.python_samples, self.notes, *spans) for row in rows]
         starts = [row[0] - row[1] for rows in spans for row in rows]
         return max(0, min(times + starts)), max(times)

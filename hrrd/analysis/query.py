@@ -163,6 +163,7 @@ def of_threads(segment: Segment, numbers: Collection[int], *, invert: bool = Fal
         counts=keep(segment.counts, segment.counts.thread),
         waits=keep(segment.waits, segment.waits.thread),
         python_samples=keep(segment.python_samples, segment.python_samples.thread),
+        snapshots=keep(segment.snapshots, segment.snapshots.thread),
     )
 
 

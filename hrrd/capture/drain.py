@@ -34,7 +34,7 @@ class Drainer:
         self._sources.stacks.receive()
 
     def drain_and_renew(self) -> None:
-        """Also replace the rings that have stalled, and make room for the next ration of waits' stacks."""
+        """Also replace the rings that have stalled, and allow the next ration of drains for waits' stacks."""
         self.drain()
         if self._rings.replace_stalled():
             why = "a ring that the kernel had stalled was being replaced"

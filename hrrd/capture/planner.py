@@ -26,6 +26,8 @@ from hrrd.records import SourceStatus
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ETIME)
 _SHIFTED_CLOCK = "a time namespace shifts the monotonic clock away from the kernel's records; run hrrd outside it"
 _ALL_RINGS_BYTES = 128 << 20
+_ALL_WAIT_RINGS_BYTES = 32 << 20
+_RINGS_FOR_SAMPLES_AND_EXITS = 3  # a doubled one, and one that is smaller than usual
 _LARGEST_RING_BYTES = 8 << 20
 _SMALL_SAMPLE_BYTES = 512
 
@@ -108,12 +110,15 @@ def rings_for_one_plan(plan: Plan, step_s: float) -> RingSet:
 
 
 def rings_for_any_plan(max_locked_bytes: int | None) -> RingSet:
-    """For a daemon, which does not know what it will capture. They are doubled only if no other ring goes short."""
-    needed = 4 * RING_BYTES * len(online_cpus())  # twice for samples, once for waits, and less for exits
+    """For a daemon, which does not know what it will capture. A ring is made larger only if no other goes short."""
+    one_for_each_cpu = RING_BYTES * len(online_cpus())
     ulimit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    may_lock = ulimit == resource.RLIM_INFINITY or needed <= ulimit
-    doubled = may_lock and needed <= min(max_locked_bytes or needed, 2 * _ALL_RINGS_BYTES)
-    return RingSet(max_bytes=max_locked_bytes, rationed=True, doubled=doubled)
+    limits = [2 * _ALL_RINGS_BYTES, *filter(None, [max_locked_bytes])]
+    room = min(limits if ulimit == resource.RLIM_INFINITY else [*limits, ulimit]) // one_for_each_cpu
+    room_for_waits = min(room - _RINGS_FOR_SAMPLES_AND_EXITS, _ALL_WAIT_RINGS_BYTES // one_for_each_cpu)
+    factor = next((factor for factor in (4, 2) if factor <= room_for_waits), 1)
+    doubled = room > _RINGS_FOR_SAMPLES_AND_EXITS
+    return RingSet(max_bytes=max_locked_bytes, rationed=True, doubled=doubled, wait_ring_factor=factor)
 
 
 class Planner:

@@ -306,6 +306,7 @@ class Recorder:
         else:
             for strategy in self._strategies.all:
                 strategy.step(now_ns)
+        self._sources.sleeping_threads.send()
 
     def close(self) -> None:
         """Detach from everything, and hand the last batches to the sinks."""

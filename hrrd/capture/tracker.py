@@ -80,7 +80,8 @@ class Tracker:
                 thread = process.threads.get(tid) or self._table.add_found_thread(process, tid, time_ns, None)
                 decoders[process.plan.sample_kind].on_sample(process, thread, event, time_ns, cpu, data)
             elif process:
-                self._off_cpu.on_switch_sample(strategy, process, tid, time_ns, data)
+                self._off_cpu.on_switch_sample(strategy, process, tid, data)
+        self._off_cpu.copy_samples()
 
     def dispatch_run(self, run: SampleRun) -> None:
         """The first sample goes the usual way. If it is kept, so are the others."""
@@ -104,7 +105,7 @@ class Tracker:
     def _on_other(self, time_ns: int, cpu: int, kind: int, data: bytes) -> None:
         event_id = _trailer(data, len(data) - _TRAILER_BYTES)[2]
         if event := self._events.get(event_id):
-            if event.group_indexes:  # the stacks of waits may overflow; that is how their rate is limited
+            if event.group_indexes:  # a wait whose stack was lost is still known
                 self._on_side_band(time_ns, cpu, event.owner, event.owner.plan.decoder.decode(data))
         elif event_id in self._host_mappings.ids:
             if kind == RecordType.LOST:

@@ -8,7 +8,12 @@ import os
 import threading
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from hrrd.host.procfs import Procfs
+
+T = TypeVar("T")
 
 MAX_READ_BYTES = 1 << 20
 _IOV_MAX = 1024
@@ -72,18 +77,28 @@ class ProcessMemory:
             self.is_blocked = since_s is not None and time.monotonic() - since_s >= patience_s
             return self.is_blocked
 
+    def watched(self, read: Callable[..., T], *arguments: object) -> T:
+        """Make a call that the process can block, so that it can be given up like a read of its memory."""
+        self._reading_since_s = time.monotonic()
+        try:
+            return read(*arguments)
+        finally:
+            with self._lock:
+                self._reading_since_s = None
+                if self.is_blocked:
+                    self.is_blocked = False
+                    raise ReadAbandonedError
+
     def _read(self, remote_vectors: Sequence[int], length: int) -> bytes:
         buffer = array("B", bytes(length))
         vectors = array("Q", (buffer.buffer_info()[0], length, *remote_vectors))
         local = vectors.buffer_info()[0]
         self.reads += 1
-        self._reading_since_s = time.monotonic()
-        count = _process_vm_readv(self.pid, local, 1, local + 16, len(remote_vectors) // 2, 0)
-        with self._lock:
-            self._reading_since_s = None
-            if self.is_blocked:
-                self.is_blocked = False
-                raise ReadAbandonedError
+        arguments = (local, 1, local + 16, len(remote_vectors) // 2, 0)
+        count = self.watched(_process_vm_readv, self.pid, *arguments)
+        if count < 0 and ctypes.get_errno() == errno.ESRCH:  # a main thread that has left has no memory
+            for tid in Procfs().tids(self.pid)[1:2]:
+                count = self.watched(_process_vm_readv, tid, *arguments)
         if count >= 0:
             return buffer.tobytes()[:count]
         if (code := ctypes.get_errno()) in (errno.EFAULT, errno.ENOMEM):

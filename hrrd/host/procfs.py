@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Collection
@@ -13,6 +14,7 @@ from hrrd.host.files import PROC_ROOT, read_bytes, read_text, to_text
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x00200000
+_MAX_THREADS_TRIED = 8
 
 
 class Stat(NamedTuple):
@@ -178,28 +180,33 @@ class Procfs:
 
     def command_line(self, pid: int) -> bytes | None:
         try:
-            return read_bytes(f"{self.root}/{pid}/cmdline") or None
+            return self._read_shared(pid, "cmdline") or None
         except OSError:
             return None
 
     def environment(self, pid: int) -> dict[bytes, bytes]:
         """The environment that the process was started with; empty if we may not read it."""
         try:
-            entries = read_bytes(f"{self.root}/{pid}/environ").split(b"\0")
+            entries = self._read_shared(pid, "environ").split(b"\0")
         except OSError:
             return {}
         return {key: value for key, equals, value in (e.partition(b"=") for e in entries) if key and equals}
 
     def executable_mappings(self, pid: int) -> list[Mapping]:
         """Raises PermissionError where the kernel hides them, because that deserves an explanation."""
-        # Once the main thread has exited, only the other threads still show the mappings.
-        for tid in self.tids(pid):
-            try:
-                if raw := read_bytes(f"{self.root}/{pid}/task/{tid}/maps"):
-                    return parse_mappings(raw, b"x")
-            except (FileNotFoundError, ProcessLookupError):
-                continue
-        return []
+        return parse_mappings(self._read_shared(pid, "maps"), b"x")
+
+    def _read_shared(self, pid: int, name: str) -> bytes:
+        """A file about the memory that all threads share. Once the main one has exited, only the others show it."""
+        with contextlib.suppress(OSError):
+            if raw := read_bytes(f"{self.root}/{pid}/{name}"):
+                return raw
+        tids = self.tids(pid)
+        for tid in (tids[1:] or tids)[:_MAX_THREADS_TRIED]:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if raw := read_bytes(f"{self.root}/{pid}/task/{tid}/{name}"):
+                    return raw
+        return b""
 
     def thread_usage(self, pid: int, tid: int) -> ThreadUsage | None:
         task = f"{self.root}/{pid}/task/{tid}"

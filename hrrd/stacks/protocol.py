@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from hrrd.records import Function, StackEnd
@@ -78,12 +78,15 @@ class UnwindRequest(NamedTuple):
     Each sample is a mapping table's serial number, and where in the shared memory its words start and end: the
     registers, one word to skip, and the stack. `mapping_tables` are new or have grown; one with None is finished with.
 
-    `python_serials` are the tables whose samples should be searched for the Python interpreter's frames.
+    `python_serials` are the tables whose samples should be searched for the Python interpreter's frames, and
+    `runtime_serials` those whose interpreter should be looked for. `copies` are further samples, each with its words.
     """
 
     samples: list[tuple[int, int, int]]
     mapping_tables: dict[int, list[Region] | None]
     python_serials: frozenset[int] = frozenset()
+    runtime_serials: frozenset[int] = frozenset()
+    copies: Sequence[tuple[int, bytes]] = ()
 
 
 class PythonRuntime(NamedTuple):
@@ -122,3 +125,4 @@ class UnwindReply(NamedTuple):
 
     chains: list[bytes]
     python: dict[int, PythonSample]
+    runtimes: dict[int, PythonRuntime]

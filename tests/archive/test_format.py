@@ -69,9 +69,9 @@ def test_the_kept_archive_of_version_1_opens(unpacked):
     assert through_the_api(unpacked) == expected
 
 
-def test_the_kept_archive_holds_every_table(unpacked):
+def test_the_kept_archive_holds_every_table_of_its_release(unpacked):
     records = [record for path in unpacked.rglob("*.bin") for record in plain_reader.records(path.read_bytes())]
-    assert {number for record in records for number in record[4]} == set(Table)
+    assert {number for record in records for number in record[4]} == set(Table) - {Table.SNAPSHOTS}
 
 
 def test_a_reader_made_from_the_page_reads_what_is_written_today(base):

@@ -150,17 +150,18 @@ def test_a_doubled_ring_is_drained_while_it_has_the_room_of_an_ordinary_one(work
 
 
 @pytest.mark.parametrize(
-    ("ulimit", "max_locked_memory", "is_doubled"),
-    [(None, None, True), (4, 4, True), (3, None, False), (None, 3, False)],
+    ("ulimit", "max_locked_memory", "sizes"),
+    [(None, None, (2, 4)), (5, 6, (2, 2)), (4, 4, (2, 1)), (3, None, (1, 1)), (None, 3, (1, 1))],
 )
-def test_a_daemon_doubles_its_rings_only_if_the_others_fit_too(monkeypatch, ulimit, max_locked_memory, is_doubled):
-    ring_for_each_cpu = RING_BYTES * len(online_cpus())
+def test_a_daemon_enlarges_its_rings_only_if_the_others_fit_too(monkeypatch, ulimit, max_locked_memory, sizes):
+    monkeypatch.setattr(planner, "online_cpus", lambda: [0, 1])
+    ring_for_each_cpu = 2 * RING_BYTES
     limit = ulimit * ring_for_each_cpu if ulimit else resource.RLIM_INFINITY
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
     rings = planner.rings_for_any_plan(max_locked_memory and max_locked_memory * ring_for_each_cpu)
     with contextlib.closing(rings):
         rings.open([0], for_waits=True)
-        assert (rings.by_cpu[0].size, rings.for_waits[0].size) == ((1 + is_doubled) * RING_BYTES, RING_BYTES)
+        assert (rings.by_cpu[0].size / RING_BYTES, rings.for_waits[0].size / RING_BYTES) == sizes
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ class Table(IntEnum):
     COUNT_COUNTERS = 5
     WAITS = 6
     PYTHON_SAMPLES = 7
+    SNAPSHOTS = 8
     FRAMES = 16
     FRAME_FUNCTIONS = 17
     STACKS = 18

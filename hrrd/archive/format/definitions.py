@@ -11,7 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hrrd.archive.format.body import MAX_ID, MAX_STACK_DEPTH, MalformedError, Table, checked_rows
-from hrrd.records import PYTHON_GAP, PYTHON_PREFIX, UNKNOWN_TID, Function, Module, Series, Thread
+from hrrd.records import (
+    PYTHON_GAP,
+    PYTHON_PREFIX,
+    UNKNOWN_TID,
+    Frame,
+    Function,
+    Module,
+    Series,
+    Stack,
+    StackEnd,
+    Thread,
+)
 
 Ints = NDArray[np.int64]
 
@@ -60,6 +71,19 @@ class Definitions:
             frames.append(int(self.node_frame[node]))
             node = int(self.node_parent[node])
         return frames
+
+    def stack(self, node: int, end: int) -> Stack:
+        """One of the segment's stacks, as the recorder had it."""
+        frames, stacks = self._rebuilt
+        if (node, end) not in stacks:
+            path = self.frames_of(node, MAX_STACK_DEPTH)
+            frames.update({frame: Frame(*self.place(frame)) for frame in path if frame not in frames})
+            stacks[node, end] = Stack(tuple(frames[frame] for frame in path), StackEnd(end))
+        return stacks[node, end]
+
+    @functools.cached_property
+    def _rebuilt(self) -> tuple[dict[int, Frame], dict[tuple[int, int], Stack]]:
+        return {}, {}
 
     @functools.cached_property
     def innermost_python(self) -> Ints:

@@ -12,7 +12,7 @@ from hrrd.archive.format.body import END_BITS, MAX_ID, MAX_STACK_DEPTH, MAX_STAC
 from hrrd.archive.format.framing import OVERHEAD, Kind, Packet
 from hrrd.archive.format.head import Head
 from hrrd.archive.format.window import FOREVER
-from hrrd.records import Batch, Frame, Function, Module, Note, Series, Stack, Thread, gap
+from hrrd.records import Batch, Frame, Function, Module, Note, Series, Stack, StackEnd, Thread, gap
 
 MAX_NAME_LENGTH = 4096
 _PART_FRAMES = 100_000
@@ -27,6 +27,7 @@ _TIMED = {
     Table.COUNTS: True,
     Table.READINGS: True,
     Table.WAITS: True,
+    Table.SNAPSHOTS: True,
 }
 _Key = TypeVar("_Key")
 _time, _stack_of_sample = itemgetter(0), itemgetter(2)
@@ -41,8 +42,9 @@ def split(batch: Batch) -> Iterator[Batch]:
         return
     stacks = {*map(_stack_of_sample, batch.samples), *map(_stack_of_sample, batch.python_samples)}
     stacks.update(wait.stack for wait in batch.waits)
+    stacks.update(snapshot.stack for snapshot in batch.snapshots)
     depths = [min(len(stack.frames), MAX_STACK_DEPTH) for stack in stacks]
-    rows = _PART_ROWS if sum(depths) <= _PART_FRAMES else min(_PART_ROWS, _PART_FRAMES // (3 * max(depths)))
+    rows = _PART_ROWS if sum(depths) <= _PART_FRAMES else min(_PART_ROWS, _PART_FRAMES // (4 * max(depths)))
     capture, part = batch.capture, 0
     while True:
         with_stacks, plain, notes = (slice(part * n, (part + 1) * n) for n in (rows, _PART_ROWS, _PART_NOTES))
@@ -53,6 +55,7 @@ def split(batch: Batch) -> Iterator[Batch]:
             notes=batch.notes[notes],
             waits=batch.waits[with_stacks],
             python_samples=batch.python_samples[with_stacks],
+            snapshots=batch.snapshots[with_stacks],
             capture=capture,
         )
         if not piece and not capture:
@@ -191,10 +194,11 @@ class SegmentEncoder:
         if batch.readings:
             times, spans, series, values = _by_column(batch.readings)
             tables[Table.READINGS] = [times, spans, [*map(self._series.__getitem__, series)], values]
-        if batch.waits:
-            times, spans, threads, stacks, weights, preempted = _by_column(batch.waits)
-            stacks = [*map(self._stacks.__getitem__, stacks)]
-            tables[Table.WAITS] = [times, spans, self._thread_ids(threads), stacks, weights, preempted]
+        for table, rows in ((Table.WAITS, batch.waits), (Table.SNAPSHOTS, batch.snapshots)):
+            if rows:
+                times, spans, threads, stacks, *rest = _by_column(rows)
+                stacks = [*map(self._stacks.__getitem__, stacks)]
+                tables[table] = [times, spans, self._thread_ids(threads), stacks, *rest]
         if not tables:
             return None
         first_ns, last_ns = FOREVER, self.last_ns
@@ -248,7 +252,7 @@ class SegmentEncoder:
                 node = self._nodes[key] = len(self._nodes) + 1
                 self._new_rows.setdefault(Table.STACKS, []).append((node, node - parent, frame_id))
         self._stack_frames += min(len(stack.frames), MAX_STACK_DEPTH)
-        return node << END_BITS | stack.end
+        return node << END_BITS | (stack.end if len(stack.frames) <= MAX_STACK_DEPTH else StackEnd.CUT_SHORT)
 
     def _collect_names(self) -> None:
         # Names come from binaries, so nothing else bounds them. Past this much, frames stay offsets.

@@ -33,7 +33,7 @@ from hrrd.archive.format.framing import Kind, Packet, Scan
 from hrrd.archive.format.head import Head
 from hrrd.archive.format.notes import notes_from_json, start_of
 from hrrd.archive.format.window import ALL_TIME, Window
-from hrrd.records import Note, StackEnd
+from hrrd.records import Note, RunState, StackEnd
 
 __all__ = [
     "UNKNOWN_MODULE",
@@ -45,11 +45,19 @@ __all__ = [
     "ReadingRows",
     "SampleRows",
     "Segment",
+    "SnapshotRows",
     "WaitRows",
     "read_segment",
 ]
 
-_DATA_COLUMNS = {Table.SAMPLES: 4, Table.COUNTS: 5, Table.READINGS: 4, Table.WAITS: 6, Table.PYTHON_SAMPLES: 4}
+_DATA_COLUMNS = {
+    Table.SAMPLES: 4,
+    Table.COUNTS: 5,
+    Table.READINGS: 4,
+    Table.WAITS: 6,
+    Table.PYTHON_SAMPLES: 4,
+    Table.SNAPSHOTS: 8,
+}
 _COUNTER_TABLES = {Table.SAMPLES: Table.SAMPLE_COUNTERS, Table.COUNTS: Table.COUNT_COUNTERS}
 _MAX_PROBLEMS = 20
 
@@ -74,6 +82,20 @@ class WaitRows(NamedTuple):
     stack: Ints
     weight_ns: Ints
     preempted: NDArray[np.bool_]
+    end: Ints
+
+
+class SnapshotRows(NamedTuple):
+    """A segment's snapshots of threads, as columns."""
+
+    time_ns: Ints
+    span_ns: Ints
+    thread: Ints
+    stack: Ints
+    state: Ints
+    since_ns: Ints
+    since_is_estimate: NDArray[np.bool_]
+    signal: Ints
     end: Ints
 
 
@@ -112,6 +134,7 @@ class Segment:
     notes: list[Note]
     waits: WaitRows
     python_samples: SampleRows
+    snapshots: SnapshotRows
     python_is_derived: bool = False
 
 
@@ -216,8 +239,17 @@ class _Builder:
         time_ns, span_ns, share, (thread, stack, weight, preempted) = self._clip(self._rows(Table.WAITS, 6))
         node, end = _split_stacks(stack, nodes)
         waits = WaitRows(time_ns, span_ns, thread, node, _scaled(weight, share), preempted != 0, end)
-        _check_depths(definitions, samples.stack, python_samples.stack, waits.stack)
-        return Segment(self._head, definitions, samples, counts, readings, self._notes, waits, python_samples)
+
+        time_ns, span_ns, _, (thread, stack, state, since, estimate, signal) = self._clip(
+            self._rows(Table.SNAPSHOTS, 8)
+        )
+        node, end = _split_stacks(stack, nodes)
+        state[state > max(RunState)] = RunState.UNKNOWN
+        snapshots = SnapshotRows(time_ns, span_ns, thread, node, state, since, estimate != 0, signal, end)
+        _check_depths(definitions, samples.stack, python_samples.stack, waits.stack, snapshots.stack)
+        return Segment(
+            self._head, definitions, samples, counts, readings, self._notes, waits, python_samples, snapshots
+        )
 
     def _samples(self, table: Table, counters: int, nodes: int) -> SampleRows:
         time_ns, *columns = self._rows(table, 4 + counters)

@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 
 from hrrd.archive.files.blobs import blob_path
 from hrrd.archive.format import framing, layout
-from hrrd.archive.format.body import MAX_STACK_DEPTH
 from hrrd.archive.format.encoder import SegmentEncoder, split
 from hrrd.archive.format.framing import Packet
 from hrrd.archive.format.hip_calls import HrrFile
@@ -29,7 +28,7 @@ from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import FOREVER, Window
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
-from hrrd.records import Batch, Counts, Frame, Reading, Stack, StackEnd, StackSample, Wait, gap
+from hrrd.records import Batch, Counts, Reading, RunState, StackSample, ThreadSnapshot, Wait, gap
 
 _SLICE_ROWS = 8192
 
@@ -148,16 +147,7 @@ def _encode(
 
 
 def _batches(segment: Segment) -> Iterator[Batch]:
-    known = segment.definitions
-    frames: dict[int, Frame] = {}
-    stacks: dict[tuple[int, int], Stack] = {}
-
-    def stack_of(node: int, end: int) -> Stack:
-        if (node, end) not in stacks:
-            path = known.frames_of(node, MAX_STACK_DEPTH)
-            frames.update({frame: Frame(*known.place(frame)) for frame in path if frame not in frames})
-            stacks[node, end] = Stack(tuple(frames[frame] for frame in path), StackEnd(end))
-        return stacks[node, end]
+    known, stack_of = segment.definitions, segment.definitions.stack
 
     def rows(start: int, *columns: NDArray[Any]) -> Iterator[tuple[Any, ...]]:
         return zip(*(column[start : start + _SLICE_ROWS].tolist() for column in columns), strict=True)
@@ -169,7 +159,7 @@ def _batches(segment: Segment) -> Iterator[Batch]:
         ]
 
     counts = segment.counts
-    tables = (segment.samples, counts, segment.readings, segment.waits, segment.python_samples)
+    tables = (segment.samples, counts, segment.readings, segment.waits, segment.python_samples, segment.snapshots)
     for start in range(0, max(len(table[0]) for table in tables), _SLICE_ROWS):
         yield Batch(
             samples=samples(start, segment.samples),
@@ -187,5 +177,9 @@ def _batches(segment: Segment) -> Iterator[Batch]:
                 for time_ns, span_ns, thread, node, weight_ns, preempted, end in rows(start, *segment.waits)
             ],
             python_samples=samples(start, segment.python_samples),
+            snapshots=[
+                ThreadSnapshot(time_ns, span_ns, known.thread(thread), stack_of(node, end), RunState(state), *rest)
+                for time_ns, span_ns, thread, node, state, *rest, end in rows(start, *segment.snapshots)
+            ],
         )
     yield Batch(notes=segment.notes)

@@ -24,7 +24,8 @@ RING_BYTES = 512 << 10
 _MIN_PAGES = 4
 _FEWEST_EXIT_BYTES, _MOST_EXIT_BYTES = 128 << 10, 1 << 20  # an exit takes about 150 bytes in every ring
 _MANY_BYTES = 16 << 10
-_WAKE_UPS_PER_LAP = 4
+_WAKE_UPS_PER_LAP, _WAKE_UPS_PER_LAP_OF_WAITS = 4, 2
+_RATION_OF_DRAINS = 100
 _header = struct.Struct("I2xH").unpack_from
 _time = itemgetter(0)
 
@@ -56,7 +57,8 @@ class RingSet:
     Make it on the main thread: each ring belongs to a dummy event there, which ends when that thread does.
 
     The stacks of waits, which can come at any rate, have rings of their own, so that they never displace anything
-    else. Where those are `rationed` they are emptied only by `renew`, and their size limits the rate.
+    else. All of them are read, because a full ring would drop a long wait's for a poller's. The larger they are
+    (`wait_ring_factor`), the fewer drains that takes. Where those are `rationed`, `renew` allows so many more.
 
     Exit records have rings of their own too, if locked memory allows. They alone are written from other CPUs, and
     could corrupt the samples that they meet.
@@ -72,6 +74,7 @@ class RingSet:
         *,
         rationed: bool = False,
         doubled: bool = False,
+        wait_ring_factor: int = 1,
     ) -> None:
         self.by_cpu: dict[int, CpuRing] = {}
         self.for_waits: dict[int, CpuRing] = {}
@@ -81,7 +84,7 @@ class RingSet:
         self.shortage: str | None = None
         """Why the rings are smaller than is usual."""
         self._held: list[RawRecord] = []
-        self._unrenewed: dict[Ring, int] = {}
+        self._drains_for_waits, self._wait_ring_factor = 0, wait_ring_factor
         self._pages = max(_MIN_PAGES, ring_bytes // mmap.PAGESIZE)
         self._max_bytes, self._rationed, self._doubled = max_bytes, rationed, doubled
 
@@ -93,7 +96,7 @@ class RingSet:
         return sum(ring.size + mmap.PAGESIZE for table in self._tables for ring in table.values())
 
     def to_poll(self) -> list[Ring]:
-        return [*(ring for _, ring in self._whole()), *(() if self._rationed else self.for_waits.values())]
+        return [ring for table in self._tables for ring in table.values()]
 
     def needs_drain(self, woken: Iterable[Ring]) -> bool:
         """Whether to drain now. The kernel wakes us again when it has written another quarter of a ring.
@@ -101,7 +104,14 @@ class RingSet:
         A doubled ring can wait for that, if it will then have as much room left as an ordinary one has at its first.
         """
         room_needed = _room_at_wake_up(self._pages * mmap.PAGESIZE)
-        return not self._doubled or any(_room_at_wake_up(ring.size) - ring.peek()[1] <= room_needed for ring in woken)
+        for ring in woken:
+            if ring in self.for_waits.values():
+                self._drains_for_waits += 1
+                if not self._rationed or self._drains_for_waits <= _RATION_OF_DRAINS:
+                    return True
+            elif not self._doubled or _room_at_wake_up(ring.size) - ring.peek()[1] <= room_needed:
+                return True
+        return False
 
     def _whole(self) -> list[tuple[int, CpuRing]]:
         """The rings from which nothing may be lost, with their CPUs."""
@@ -111,13 +121,14 @@ class RingSet:
         """Give a ring, or both rings, to each CPU that lacks one. Raises PerfError."""
         tables = (self.by_cpu, self.for_waits) if for_waits else (self.by_cpu,)
         missing = [(table, cpu) for table in tables for cpu in cpus if cpu not in table]
-        sizes = [2 if self._doubled and table is self.by_cpu else 1 for table, _ in missing]
+        sizes = [1 + self._doubled if table is self.by_cpu else self._wait_ring_factor for table, _ in missing]
         while missing and self._pages > _MIN_PAGES and not self._has_room(sum(sizes), self._pages):
             self._shrink("max_locked_memory allows no more")
         while True:
             try:
                 for (table, cpu), size in zip(missing, sizes, strict=True):
-                    table[cpu] = _new_ring(cpu, size * self._pages)
+                    wake_ups = _WAKE_UPS_PER_LAP if table is self.by_cpu else _WAKE_UPS_PER_LAP_OF_WAITS
+                    table[cpu] = _new_ring(cpu, size * self._pages, wake_ups)
                 return
             except PerfError as error:
                 for table, cpu in missing:
@@ -160,11 +171,9 @@ class RingSet:
         taken = [(cpu, ring, length) for cpu, ring in whole if (length := ring.waiting(horizon_ns))]
         if any(ring.stalled_ns for _, ring in whole):
             horizon_ns -= WRITE_NS
-        for cpu, ring in self.for_waits.items():
-            length, seen = ring.peek()[1], self._unrenewed.get(ring, 0)
-            if length > seen:
-                ring.cut(records, cpu, seen, length - seen)
-                self._unrenewed[ring] = length
+        taken_for_waits = [(cpu, ring, length) for cpu, ring in self.for_waits.items() if (length := ring.peek()[1])]
+        for cpu, ring, length in taken_for_waits:
+            ring.cut(records, cpu, 0, length)
         stretches = self._stretches(taken, records)
         overflowed = was_corrupt = False
         if stretches:  # they are copies, so the kernel can have the room at once
@@ -185,8 +194,7 @@ class RingSet:
                     dispatch_run(run)
         finally:
             overflowed |= self._give_back(taken)
-        if not self._rationed:
-            self.renew()
+            self._give_back(taken_for_waits)
         return Drained(horizon_ns, overflowed, was_corrupt)
 
     def _give_back(self, taken: list[tuple[int, CpuRing, int]]) -> bool:
@@ -219,9 +227,7 @@ class RingSet:
         return stretches
 
     def renew(self) -> None:
-        while self._unrenewed:
-            ring, length = self._unrenewed.popitem()
-            ring.consume(length)
+        self._drains_for_waits = 0
 
     def replace_stalled(self) -> bool:
         """Call it right after a drain. Gives whether a ring was replaced, during which records may have been lost."""
@@ -243,12 +249,12 @@ class RingSet:
             _close(table, list(table))
 
 
-def _new_ring(cpu: int, pages: int) -> CpuRing:
+def _new_ring(cpu: int, pages: int, wake_ups_per_lap: int = _WAKE_UPS_PER_LAP) -> CpuRing:
     attr = parse_event("dummy:u").attr(
         disabled=1,
         sample_type=COMMON_SAMPLE_TYPE,
         watermark=1,
-        wakeup_watermark=pages * mmap.PAGESIZE // _WAKE_UPS_PER_LAP,
+        wakeup_watermark=pages * mmap.PAGESIZE // wake_ups_per_lap,
         **COMMON_FIELDS,
     )
     owner = Event(attr, cpu=cpu, name=f"the ring of CPU {cpu}")

@@ -36,8 +36,10 @@ class PythonSource(Source):
 
     def target(self, process: CapturedProcess) -> PythonTarget | None:
         """None if its Python frames are not wanted. Whether it is Python at all shows only in its stacks."""
-        if process.plan.options.python is False:
-            return None
+        return None if process.plan.options.python is False else self.target_for_memory(process)
+
+    def target_for_memory(self, process: CapturedProcess) -> PythonTarget:
+        """All reads of its memory go through this one, so that one that blocks stops the others."""
         if (target := self._targets.get(process.maps)) is None:
             parent = self._targets.get(process.parent.maps) if process.parent and not process.exec_ns else None
             target = self._targets[process.maps] = PythonTarget(ProcessMemory(process.pid), process.start_ns, parent)
@@ -49,7 +51,7 @@ class PythonSource(Source):
         return not problem.is_refused if problem else self._old_version(process) is not None
 
     def collect(self, process: CapturedProcess, now_ns: int) -> None:
-        if (target := self._targets.get(process.maps)) is None:
+        if (target := self._targets.get(process.maps)) is None or process.plan.options.python is False:
             return
         if problem := target.problem:
             reason = self._refusal if problem.is_refused else problem.detail

@@ -11,6 +11,7 @@ from hrrd.capture.sources.off_cpu import OffCpuSource
 from hrrd.capture.sources.py_spy import PySpySource
 from hrrd.capture.sources.python import PythonSource
 from hrrd.capture.sources.samples import SampleDecoder
+from hrrd.capture.sources.sleeping_threads import SleepingThreadSource
 from hrrd.capture.sources.stacks import StackSource
 from hrrd.capture.sources.watchpoints import WatchpointDecoder
 from hrrd.capture.strategies.base import StrategyContext
@@ -35,13 +36,15 @@ class Sources:
         memory = MemorySource(system)
         python = PythonSource(table)
         self.stacks = StackSource(files, python)
-        self.off_cpu = OffCpuSource(table, strategies, system.procfs, self.stacks)
+        self.off_cpu = OffCpuSource(table, strategies, system, self.stacks)
+        self.sleeping_threads = SleepingThreadSource(table, self.stacks, self.off_cpu, python)
         self.exit_status = ExitStatusSource(table, strategies, system.procfs, context.registry.fds, memory, netlink)
         self.all: tuple[Source, ...] = (
             GpuSource(table, gpu),
             python,
             PySpySource(table, strategies, system, python),
             self.stacks,
+            self.sleeping_threads,
             self.off_cpu,
             memory,
             self.exit_status,

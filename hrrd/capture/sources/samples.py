@@ -12,12 +12,13 @@ from hrrd.capture.events.plan import Plan
 from hrrd.capture.events.registry import EventInfo
 from hrrd.capture.rings.record_format import IP_BYTES, SAMPLE_BODY
 from hrrd.capture.rings.sample_runs import TIME, SampleRun
-from hrrd.capture.sources.stacks import StackSource, read_word
+from hrrd.capture.sources.stacks import StackSource
 from hrrd.capture.strategies.base import Strategy
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.capture.tasks.thread import ThreadState
 from hrrd.records import SourceStatus, StackSample
+from hrrd.stacks.client.sample_fields import read_word
 
 _THINNED = SourceStatus(
     "sampling rate", "absent", "unwinding fell behind, so fewer samples were kept, each with a greater weight"

@@ -10,11 +10,11 @@ from hrrd.capture.events.registry import EventInfo
 from hrrd.capture.rings.record_format import IP_BYTES, SAMPLE_BODY
 from hrrd.capture.rings.sample_runs import SampleRun
 from hrrd.capture.sources.samples import SampleDecoder, read_group
-from hrrd.capture.sources.stacks import REGS_ABI_64
 from hrrd.capture.strategies.base import Strategy
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.thread import ThreadState
 from hrrd.perf.abi import Breakpoint, Misc
+from hrrd.stacks.client.sample_fields import REGS_ABI_64
 from hrrd.stacks.protocol import USER
 from hrrd.stacks.unwind.machines import NATIVE, X86_64
 

@@ -18,7 +18,7 @@ from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
 from hrrd.host.procfs import Stat, ThreadUsage
 from hrrd.host.system import System
-from hrrd.records import Counts, SourceStatus
+from hrrd.records import NO_STACK, Counts, RunState, SourceStatus, ThreadSnapshot
 
 MAX_EVENTS = 8000  # for one family: about 12 MB in the kernel, and 0.12 s to open
 COUNTERS_AFTER_NS = 100_000_000  # a younger thread is not worth counters of its own
@@ -248,6 +248,8 @@ class Strategy:
         thread = self._table.remove_thread(process, tid, now_ns)
         self._add_counts(process, thread.take(now_ns, may_estimate=self.needs_estimate(thread)))
         thread.close(self._fds)
+        if thread.exit_ns and self.plan.samples:
+            process.batch.snapshots.append(ThreadSnapshot(thread.exit_ns, 0, thread.thread, NO_STACK, RunState.EXITED))
         if thread.has_impossible_counts:
             self._table.set_status(process, now_ns, _MIXED_COUNTS)
 

@@ -92,6 +92,11 @@ class ThreadState:
         return self._totals[self._plan.cpu_time_index]
 
     @property
+    def counted_until_ns(self) -> int:
+        """The time at which `cpu_ns` was last known to be right."""
+        return self._counted_until_ns
+
+    @property
     def has_counters(self) -> bool:
         return self._counters is not None
 

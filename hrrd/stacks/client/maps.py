@@ -60,6 +60,7 @@ class MappedFiles:
         problem = None if kernel_names else "kernel function names need CAP_SYSLOG and kernel.kptr_restrict below 2"
         identity = FileIdentity(KERNEL, 0, 0, 0) if kernel_names else None
         self.kernel = MappedFile(Module(to_text(KERNEL), problem=problem), identity)
+        self.named_kernel_frames: dict[str, Frame] = {}
         self.unknown = MappedFile(Module("[unknown]"), None)
         self._recent: dict[tuple[bytes, int, int, int], MappedFile] = {}
         self._recent_since_ns = 0
@@ -118,7 +119,7 @@ class MappingTable:
         self._files, self._pid = files, generated.perf_map_owners[0].pid
         self._callers: dict[int, Frame] = {}
         self._tails: dict[bytes, Stack] = {}
-        self._with_python: dict[tuple[Stack, tuple[Insertion, ...]], Stack] = {}
+        self._with_python: dict[tuple[Stack, tuple[Insertion, ...], tuple[Frame, ...]], Stack] = {}
 
     def regions(self) -> list[Region]:
         return [
@@ -143,19 +144,26 @@ class MappingTable:
             stack = self.stacks[chain] = self._new_stack(chain)
         return stack
 
-    def with_python(self, native: Stack, insertions: tuple[Insertion, ...]) -> Stack:
-        """One of this table's stacks, with Python frames among its own."""
-        stack = self._with_python.get((native, insertions))
+    def with_python(self, native: Stack, insertions: tuple[Insertion, ...], outer: tuple[Frame, ...] = (GAP,)) -> Stack:
+        """One of this table's stacks, with Python frames among its own. `outer` follow it unless it is whole."""
+        stack = self._with_python.get((native, insertions, outer))
         if stack is None:
-            frames, kernel = list(native.frames), self._files.kernel.module
-            first = next((at for at, frame in enumerate(frames) if frame.module is not kernel), 0)
-            if native.end in (StackEnd.CUT_SHORT, StackEnd.UNREADABLE):
-                frames.append(GAP)  # there may be more evaluator frames
+            frames, first = list(native.frames), self.kernel_depth(native)
+            if native.end not in (StackEnd.COMPLETE, StackEnd.GUESSED):
+                frames += outer
             for depth, python, replaces_trampoline in reversed(insertions):
                 frames[first + depth + 1 : first + depth + 1 + replaces_trampoline] = python
             self._files.make_room(self, 2 * _ENTRY_BYTES + 8 * (len(frames) + len(insertions)))
-            stack = self._with_python[native, insertions] = Stack(tuple(frames), native.end)
+            stack = self._with_python[native, insertions, outer] = Stack(tuple(frames), native.end)
         return stack
+
+    def kernel_depth(self, stack: Stack) -> int:
+        return next((at for at, frame in enumerate(stack.frames) if frame.module is not self._files.kernel.module), 0)
+
+    def named_kernel_frames(self, names: list[str]) -> list[Frame]:
+        """For functions of which procfs tells only the names."""
+        known, module = self._files.named_kernel_frames, self._files.kernel.module
+        return [known.get(name) or known.setdefault(name, Frame(module, 0, Function(0, name))) for name in names]
 
     def _new_stack(self, chain: bytes) -> Stack:
         kernel_part, marker, user_part = chain.partition(USER)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import heapq
 import mmap
 import os
@@ -11,16 +10,18 @@ import queue
 import resource
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from hrrd.host.syscalls import memfd_create
 from hrrd.host.threads import start_thread
 from hrrd.records import Stack, StackEnd
+from hrrd.stacks.client.direct_reads import DirectRead, DirectReader, Sampler, ThreadCopy
 from hrrd.stacks.client.maps import MappingTable
-from hrrd.stacks.client.python_reader import PythonReader
+from hrrd.stacks.client.memory_reader import MemoryReader
 from hrrd.stacks.client.worker_process import UNWIND, WorkerError, WorkerProcess
-from hrrd.stacks.protocol import END_MARKERS, USER, PythonSample, Region, UnwindRequest
+from hrrd.stacks.protocol import END_MARKERS, USER, Region, UnwindReply, UnwindRequest
 from hrrd.stacks.python.resolver import Origin, PythonAnswer, PythonQuery
 
 T = TypeVar("T")
@@ -55,6 +56,13 @@ class _Block(Generic[T]):
     python: dict[int, PythonAnswer] = field(default_factory=dict)
 
 
+class _DirectReads(NamedTuple):
+    """Direct reads that are carried out together."""
+
+    reads: Sequence[DirectRead]
+    sampler: Sampler | None
+
+
 def by_frame_pointers(table: MappingTable, chain: bytes, end: StackEnd) -> Stack:
     """The kernel's own chain, for a sample that is not unwound."""
     return table.stack(chain + (b"" if USER in chain else USER) + END_MARKERS[end])
@@ -84,7 +92,8 @@ class Unwinder(Generic[T]):
         self._filling: _Block[T] | None = None
         self._under_way = 0
         self._crowded_s: float | None = None
-        self._sent: queue.SimpleQueue[_Block[T] | None] = queue.SimpleQueue()
+        self._sent: queue.SimpleQueue[_Block[T] | _DirectReads | None] = queue.SimpleQueue()
+        self._copies: queue.SimpleQueue[list[ThreadCopy]] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[_Block[T]] = queue.SimpleQueue()
         self._versions: OrderedDict[int, int] = OrderedDict()
         self._told: object = None
@@ -141,6 +150,17 @@ class Unwinder(Generic[T]):
                 stacks += _stacks_of(block)
         return stacks
 
+    def read_directly(self, reads: Sequence[DirectRead], sampler: Sampler | None = None) -> None:
+        """Start to read threads' stacks from their memory. `take_copies` will give a result for each, in order."""
+        self._sent.put(_DirectReads(reads, sampler))
+
+    def take_copies(self, wait_s: float = 0) -> list[ThreadCopy] | None:
+        """The results of one call of `read_directly`, if they are there."""
+        try:
+            return self._copies.get(timeout=wait_s)
+        except queue.Empty:
+            return None
+
     def close(self) -> None:
         self._sent.put(None)
         self.worker.close()
@@ -149,18 +169,41 @@ class Unwinder(Generic[T]):
             os.close(self._fd)
 
     def _run(self) -> None:
-        with contextlib.closing(PythonReader()) as python:
-            while block := self._sent.get():
-                with contextlib.suppress(WorkerError):
-                    block.chains, samples = self.worker.ask(UNWIND, functools.partial(self._request, block))
-                    block.python = python.resolve(_queries(block, samples), is_hurried=not self._sent.empty())
-                self._done.put(block)
+        with contextlib.closing(MemoryReader()) as memory_reader:
+            direct_reader = DirectReader(self._ask, memory_reader)
+            while job := self._sent.get():
+                if isinstance(job, _Block):
+                    with contextlib.suppress(WorkerError):
+                        self._unwind(job, memory_reader)
+                    self._done.put(job)
+                    continue
+                try:
+                    self._copies.put(direct_reader.read(*job))
+                except WorkerError:
+                    self._copies.put([*map(ThreadCopy, job.reads)])
 
-    def _request(self, block: _Block[T], process: object) -> UnwindRequest:
+    def _unwind(self, block: _Block[T], memory_reader: MemoryReader) -> None:
+        items = block.items
+        request = UnwindRequest(block.rows, {}, frozenset(item.table.serial for item in items if item.origin))
+        block.chains, samples, _ = self._ask([item.table for item in items], request)
+        queries = {at: PythonQuery(origin, sample) for at, sample in samples.items() if (origin := items[at].origin)}
+        if targets := {query.origin.target for query in queries.values()}:
+            is_hurried = not self._sent.empty()
+            answers = memory_reader.run(targets, lambda resolver: resolver.resolve(queries, is_hurried=is_hurried))
+            block.python = answers or {}
+
+    def _ask(self, tables: Sequence[MappingTable], request: UnwindRequest) -> UnwindReply:
+        reply: UnwindReply = self.worker.ask(
+            UNWIND, lambda process: request._replace(mapping_tables=self._news_for(process, tables))
+        )
+        return reply
+
+    def _news_for(self, process: object, tables: Sequence[MappingTable]) -> dict[int, list[Region] | None]:
+        """What a run of the worker has yet to be told of these mapping tables, and which others it may forget."""
         if process is not self._told:
             self._told, self._versions = process, OrderedDict()
         news: dict[int, list[Region] | None] = {}
-        mapping_tables = dict.fromkeys(item.table for item in block.items)
+        mapping_tables = dict.fromkeys(tables)
         for table in mapping_tables:
             if self._versions.get(table.serial) != table.version:
                 self._versions[table.serial] = table.version
@@ -168,11 +211,7 @@ class Unwinder(Generic[T]):
             self._versions.move_to_end(table.serial)
         while len(self._versions) > max(_MAX_MAPPING_TABLES, len(mapping_tables)):
             news[self._versions.popitem(last=False)[0]] = None
-        return UnwindRequest(block.rows, news, frozenset(item.table.serial for item in block.items if item.origin))
-
-
-def _queries(block: _Block[T], samples: dict[int, PythonSample]) -> dict[int, PythonQuery]:
-    return {at: PythonQuery(origin, sample) for at, sample in samples.items() if (origin := block.items[at].origin)}
+        return news
 
 
 def _stacks_of(block: _Block[T]) -> list[tuple[T, Stack, str | None]]:

@@ -42,6 +42,16 @@ class Insertion(NamedTuple):
     replaces_trampoline: bool
 
 
+class LiveGroup(NamedTuple):
+    """The Python frames that a read found in one evaluator frame, innermost first.
+
+    `instructions` has the address of the instruction that the innermost runs, in each copy of its bytecode.
+    """
+
+    frames: tuple[Frame, ...]
+    instructions: list[int]
+
+
 class _Resolved(NamedTuple):
     """One evaluator frame's Python frames, and where the data stack ends after them, if that is known."""
 
@@ -108,9 +118,7 @@ class Interpreter:
         """Read the frames that the thread with a stack has now. `tries` is as for `ThreadStates.frames`."""
         frames = [] if is_new else self._frames_of(stack_pointer, tries)
         if not frames:
-            if not self._has_listed_threads:
-                self._has_listed_threads = True
-                self._threads.refresh()
+            self._list_threads()
             frames = self._frames_of(stack_pointer, tries)
         if not self._is_310:
             edges = self._graph.edges
@@ -118,6 +126,29 @@ class Interpreter:
             if self._graph.edges > edges:
                 self._resolved.clear()
         return frames
+
+    def _list_threads(self) -> None:
+        if not self._has_listed_threads:
+            self._has_listed_threads = True
+            self._threads.refresh()
+
+    def stack_top_above(self, stack_pointer: int) -> int | None:
+        """The top of the nearest stack that is a Python thread's, other than the first thread's."""
+        self._list_threads()
+        return self._threads.id_above(stack_pointer)
+
+    def live_groups(self, frames: list[LiveFrame]) -> list[LiveGroup]:
+        """A thread's frames, by the evaluator frame that runs them. Both come outermost first."""
+        groups, shown = [], []
+        for frame in frames:
+            code = frame.code
+            if code.function.filename != _INIT_CLEANUP:
+                shown.append(code.function.frame(code.line_at(frame.offset)))
+            if frame.is_innermost or frame is frames[-1]:
+                starts = [code.content.bytecode.start, *self._objects.bytecode_copies(code.address)]
+                groups.append(LiveGroup(tuple(reversed(shown)), [start + frame.offset for start in starts]))
+                shown = []
+        return groups
 
     def _frames_of(self, stack_pointer: int, tries: int) -> list[LiveFrame]:
         chains = (self._threads.frames(state, tries) for state in self._threads.of_stack(stack_pointer))

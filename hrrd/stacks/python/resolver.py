@@ -59,6 +59,9 @@ class PythonTarget:
     looked_ns: dict[int, int] = field(default_factory=dict)
     """For each thread, when a look at it last taught nothing."""
 
+    def may_be_read(self, now_ns: int) -> bool:
+        return not self.memory.is_blocked and now_ns >= self.next_read_ns
+
 
 class Origin(NamedTuple):
     """Whose stack a copy is, and when it was made."""
@@ -197,7 +200,7 @@ class PythonResolver:
         rounds = []
         for target, own in by_target.items():
             now_ns = time.monotonic_ns()
-            may_read = not target.memory.is_blocked and now_ns >= target.next_read_ns and now_ns - start_ns < _ROUND_NS
+            may_read = target.may_be_read(now_ns) and now_ns - start_ns < _ROUND_NS
             runtime = next(iter(own.values())).sample.runtime
             if interpreter := target.interpreter or self._attach(target, runtime, may_read=may_read):
                 own = {number: query for number, query in own.items() if query.sample.runtime == interpreter.runtime}
@@ -215,6 +218,15 @@ class PythonResolver:
         while sum(interpreter.size_bytes for interpreter in self._interpreters) > _TOTAL_BYTES:
             max(self._interpreters, key=lambda interpreter: interpreter.size_bytes).forget()
         return answers
+
+    def start_reading(self, target: PythonTarget, runtime: PythonRuntime | None) -> Interpreter | None:
+        """Its interpreter, for reading threads as they are now. `runtime` is needed only while it has none."""
+        now_ns = time.monotonic_ns()
+        if not target.may_be_read(now_ns):
+            return None
+        if interpreter := target.interpreter or (runtime and self._attach(target, runtime, may_read=True)):
+            interpreter.start_round(now_ns)
+        return interpreter
 
     def note_blocked(self, target: PythonTarget) -> None:
         """A read of it has been abandoned. Leave it alone for a while, also after that read returns."""

@@ -104,9 +104,11 @@ class ThreadStates:
         A thread's id is its `pthread_t`, which glibc and musl put at the top of its stack, but for the first thread.
         The ids of the kernel will not do: Python has them from its own pid namespace, and 3.10 not at all.
         """
+        return self._states.get(self.id_above(stack_pointer) or self._main_id, [])
+
+    def id_above(self, stack_pointer: int) -> int | None:
         at = bisect.bisect_right(self._ids, stack_pointer)
-        is_found = at < len(self._ids) and self._ids[at] - stack_pointer < _MAX_STACK_BYTES
-        return self._states.get(self._ids[at] if is_found else self._main_id, [])
+        return self._ids[at] if at < len(self._ids) and self._ids[at] - stack_pointer < _MAX_STACK_BYTES else None
 
     def frames(self, state: int, tries: int = 1) -> list[LiveFrame]:
         """Outermost first, up to where the read was torn. Empty if the thread is in no Python function.

@@ -89,17 +89,17 @@ class Code:
         self.calls: dict[int, Call] = {}
         self.lowest = self.highest = 0
         self._open_binary = open_binary
-        self._regions: Sequence[Region] = ()
+        self.regions: Sequence[Region] = ()
         self._starts: list[int] = []
 
     def set_regions(self, regions: Sequence[Region]) -> None:
         """They are sorted, and say of every address that had a region before what it said then."""
-        self._regions, self._starts = regions, [region.start for region in regions]
+        self.regions, self._starts = regions, [region.start for region in regions]
         self.lowest, self.highest = (regions[0].start, regions[-1].end) if regions else (0, 0)
 
     def region(self, address: int) -> Region | None:
         at = bisect.bisect_right(self._starts, address) - 1
-        return self._regions[at] if at >= 0 and address < self._regions[at].end else None
+        return self.regions[at] if at >= 0 and address < self.regions[at].end else None
 
     def binary(self, region: Region | None) -> Binary | None:
         return self._open_binary(region.where) if region and region.where else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Sequence
+from os.path import basename
 from typing import NamedTuple
 
 from hrrd.stacks.elf.file import address_of
@@ -68,6 +69,13 @@ class EvaluatorFrames:
                 frames.append((depth, where, entry_site, is_trampoline, is_returning, values.tobytes()))
         frames.reverse()
         return runtime and PythonSample(runtime, registers[self._code.machine.places[0]], frames)
+
+    def find_runtime(self) -> PythonRuntime | None:
+        """The process's interpreter, without a stack that leads to it. It is in the program, or has Python's name."""
+        regions = [region for region in self._code.regions if region.where]
+        named = [region for region in regions if region.where and b"python" in basename(region.where.identity.path)]
+        sites = (self._site((region.start + region.end) // 2) for region in (*regions[:1], *named))
+        return next((site.runtime for site in sites if site), None)
 
     def _site(self, return_address: int) -> _Site | None:
         region = self._code.region(return_address - 1)

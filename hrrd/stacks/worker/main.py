@@ -110,9 +110,12 @@ class Unwinding:
                 self._evaluators_by_serial.pop(serial, None)
             else:
                 code_by_serial.setdefault(serial, Code(NATIVE, self._open_binary)).set_regions(regions)
-        reply = UnwindReply([], {})
-        for number, (serial, first, last) in enumerate(request.samples):
-            registers, stack = words[first : first + count], words[first + count + 1 : last]
+        runtimes = {serial: self._evaluators(serial).find_runtime() for serial in request.runtime_serials}
+        reply = UnwindReply([], {}, {serial: runtime for serial, runtime in runtimes.items() if runtime})
+        copies = [(serial, words[first:last]) for serial, first, last in request.samples]
+        copies += [(serial, memoryview(copy).cast("Q")) for serial, copy in request.copies]
+        for number, (serial, copy) in enumerate(copies):
+            registers, stack = copy[:count], copy[count + 1 :]
             unwound = unwind(code_by_serial[serial], registers, stack)
             if len(unwound.chain) > _MAX_FRAMES:
                 unwound = Unwound(unwound.chain[:_MAX_FRAMES], StackEnd.CUT_SHORT, unwound.places)
