@@ -171,13 +171,14 @@ class MappingTable:
             kernel_part, user_part = b"", chain
         frames = self._kernel_frames(kernel_part) if kernel_part else ()
         address = int.from_bytes(user_part[:8], "little")
-        if not 0 < address < MARKERS:
+        if address >= MARKERS or not (address or user_part[8:]):
             return Stack(frames, _ENDS.get(address, StackEnd.NOT_UNWOUND))
         # Many samples differ only in where their innermost function was.
         tail = self._tails.get(user_part[8:]) or self._new_tail(user_part[8:])
         if leaf := self._user_frame(address):
             return Stack((*frames, leaf, *tail.frames), tail.end)
-        return Stack((*frames, self._frame(self._files.unknown, 0)), tail.end)
+        callers = tail.frames if tail.end in (StackEnd.GUESSED, StackEnd.CUT_SHORT) else ()
+        return Stack((*frames, self._frame(self._files.unknown, 0), *callers), tail.end)
 
     def _new_tail(self, words: bytes) -> Stack:
         addresses = array("Q", words)

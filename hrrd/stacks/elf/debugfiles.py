@@ -1,4 +1,4 @@
-"""Finds the fullest symbols for a binary: its own, a separate debug file's, or its MiniDebugInfo."""
+"""Finds the fullest symbols for a binary: its own, a separate debug file's, its MiniDebugInfo, or Go's."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from hrrd.stacks.elf.cache import TableCache
 from hrrd.stacks.elf.file import Elf, ElfError, memory_reader
+from hrrd.stacks.elf.go_functions import GoFunctions
 from hrrd.stacks.elf.locate import open_regular
 from hrrd.stacks.elf.symbols import Symbols, SymbolTable
 
@@ -63,20 +64,22 @@ class SymbolFinder:
     def __init__(self) -> None:
         self._tables: TableCache[SymbolTable] = TableCache(_CACHE_BYTES)
         self._minis: TableCache[_MiniDebugInfo] = TableCache(_CACHE_BYTES // 4)
+        self._go_tables: TableCache[GoFunctions] = TableCache(_CACHE_BYTES // 4)
         self._checksums: TableCache[_Checksum] = TableCache(_CACHE_BYTES // 4)
 
-    def own(self, elf: Elf) -> Symbols:
-        return Symbols(self._tables.get(elf.key, lambda: SymbolTable(elf)), elf.read_at)
+    def _own(self, elf: Elf) -> SymbolTable:
+        return self._tables.get(elf.key, lambda: SymbolTable(elf))
 
     def best(self, elf: Elf, path: bytes = b"", roots: Sequence[bytes] = ()) -> list[Symbols]:
         """Tables to try in order. Debug files are looked for under each of `roots`."""
-        own = self.own(elf)
-        if own.table.is_full:
+        own = Symbols(table := self._own(elf), elf.read_at)
+        if table.is_full:
             return [own]
         for debug in self._debug_files(elf, path, roots):
-            if (fuller := self.own(debug)).table.is_full:
-                return [fuller, own]
-        return [own, *self._minis.get(elf.key, lambda: _MiniDebugInfo(elf)).symbols]
+            if (fuller := self._own(debug)).is_full:
+                return [Symbols(fuller, debug.read_at), own]
+        go = Symbols(self._go_tables.get(elf.key, lambda: GoFunctions(elf)), elf.read_at)
+        return [own, *self._minis.get(elf.key, lambda: _MiniDebugInfo(elf)).symbols, go]
 
     def _debug_files(self, elf: Elf, path: bytes, roots: Sequence[bytes]) -> Iterator[Elf]:
         if elf.build_id:

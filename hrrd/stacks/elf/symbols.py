@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hrrd.host.files import to_text
 from hrrd.records import Function
 from hrrd.stacks.elf.file import SHT_DYNSYM, SHT_SYMTAB, Elf, ProgramHeader, ReadAt, address_of
+from hrrd.stacks.elf.go_functions import GoFunctions
 
 MAX_SYMBOLS = 3_000_000
 _SYMBOL = struct.Struct("<IBBHQQ")
@@ -150,7 +151,7 @@ class SymbolTable:
 class Symbols(NamedTuple):
     """A table, and the means to read the names in it."""
 
-    table: SymbolTable
+    table: SymbolTable | GoFunctions
     read_at: ReadAt
 
 

@@ -15,6 +15,8 @@ from hrrd.stacks.unwind.eh_frame import FrameTable
 from hrrd.stacks.unwind.machines import CALL_BYTES, INDIRECT, Machine
 
 _ENTRY_CODE_BYTES = 128
+_FUNCTION_BYTES = 8192
+_MAX_RESERVATIONS = 3
 
 
 class Binary(NamedTuple):
@@ -42,6 +44,17 @@ class Call(IntEnum):
     ELSEWHERE = 1  # it follows a direct call to a function that has rules: stale, unless that function jumped on
     POSSIBLE = 2
     DIRECT = 3
+
+
+class Prologue(NamedTuple):
+    """What the code before an address says of its frame.
+
+    `start` is that of its function, if a rule tells. `reservations` are the instructions that may have made room for
+    its local variables, the likeliest first, each with its address and the number of words.
+    """
+
+    start: int | None
+    reservations: list[tuple[int, int]]
 
 
 Step = tuple[int, int, int, CfiRule | Stop]
@@ -87,10 +100,19 @@ class Code:
         self.machine = machine
         self.steps: dict[int, Step] = {}
         self.calls: dict[int, Call] = {}
+        self._prologues: dict[int, Prologue] = {}
         self.lowest = self.highest = 0
         self._open_binary = open_binary
         self.regions: Sequence[Region] = ()
         self._starts: list[int] = []
+
+    @property
+    def cached_addresses(self) -> int:
+        return len(self.steps) + len(self.calls) + len(self._prologues)
+
+    def forget(self) -> None:
+        for cache in (self.steps, self.calls, self._prologues):
+            cache.clear()
 
     def set_regions(self, regions: Sequence[Region]) -> None:
         """They are sorted, and say of every address that had a region before what it said then."""
@@ -131,7 +153,27 @@ class Code:
                 return self.machine.signal_rule
         if rule is None and binary.elf.entry and 0 <= address - binary.elf.entry < _ENTRY_CODE_BYTES:
             return Stop.OUTERMOST  # the dynamic loader's start, and musl's
+        entry = self.machine.thread_entry
+        if rule is None and binary.elf.read_at(max(0, offset + 1 - len(entry)), len(entry)) == entry:
+            return Stop.OUTERMOST
         return rule or Stop.NO_RULE
+
+    def prologue(self, return_address: int) -> Prologue:
+        if return_address not in self._prologues:
+            self._prologues[return_address] = self._prologue(return_address - 1)
+        return self._prologues[return_address]
+
+    def _prologue(self, runtime_address: int) -> Prologue:
+        region = self.region(runtime_address)
+        if region is None or (binary := self.binary(region)) is None:
+            return Prologue(None, [])
+        address = address_of(binary.elf.segments, runtime_address - region.start + region.file_offset) or 0
+        stated = binary.frames.start_of(binary.elf, address)
+        start = None if stated is None else runtime_address - address + stated
+        first = start or max(region.start, runtime_address - _FUNCTION_BYTES)
+        code = self._read(first, min(_FUNCTION_BYTES, runtime_address - first))
+        found = [(first + at, words) for at, words in self.machine.stack_reservations(code)]
+        return Prologue(start, found[:1] if start else found[::-1][:_MAX_RESERVATIONS])
 
     def is_in_python(self, address: int) -> bool:
         binary = self.binary(self.region(address))
@@ -145,11 +187,15 @@ class Code:
             call = self.calls[address] = self._call_before(region, address)
         return call
 
+    def call_target(self, return_address: int) -> int | None:
+        """As for `Machine.call_target`."""
+        code = self._read(return_address - CALL_BYTES, CALL_BYTES)
+        return self.machine.call_target(code, return_address) if len(code) == CALL_BYTES else None
+
     def _call_before(self, region: Region, address: int) -> Call:
         if self.binary(region) is None:
             return Call.POSSIBLE
-        code = self._read(address - CALL_BYTES, CALL_BYTES)
-        target = self.machine.call_target(code, address) if len(code) == CALL_BYTES else None
+        target = self.call_target(address)
         if target is None or target == INDIRECT:
             return Call.NONE if target is None else Call.POSSIBLE
         if self.machine.is_stub(self._read(target, 8)):

@@ -23,7 +23,9 @@ class Machine:
     there leads: INDIRECT if a register decides, None if it is no call. `is_stub` is given the bytes at a call's
     target, and says whether they only jump on, as a PLT entry does. `jump_targets` is given a function's code and
     address, and gives where its far jumps may lead. `signal_return` is the code that a signal handler returns to, and
-    `signal_rule` its rule, for where the file has none.
+    `signal_rule` its rule, for where the file has none. `thread_entry` is the code with which musl's clone calls a new
+    thread's function. `stack_reservations` is given code, and gives each place in it that makes room on the stack, with
+    the number of words.
     """
 
     elf_machine: int
@@ -38,6 +40,8 @@ class Machine:
     call_target: Callable[[bytes, int], int | None]
     is_stub: Callable[[bytes], bool]
     jump_targets: Callable[[bytes, int], Iterator[int]]
+    stack_reservations: Callable[[bytes], list[tuple[int, int]]]
+    thread_entry: bytes
     signal_return: bytes
     signal_rule: CfiRule
     trampoline_rules: tuple[CfiRule, CfiRule]
@@ -69,6 +73,11 @@ def _x86_is_stub(code: bytes) -> bool:
 def _x86_jump_targets(code: bytes, address: int) -> Iterator[int]:
     for jump in re.finditer(rb"(?:\xe9|\x0f[\x80-\x8f])(?=(....))", code, re.DOTALL):  # jmp and jcc, with 32 bits
         yield address + jump.end(1) + int.from_bytes(jump[1], "little", signed=True)
+
+
+def _x86_stack_reservations(code: bytes) -> list[tuple[int, int]]:
+    subtractions = re.finditer(rb"\x48(?:\x83\xec([\x08-\x78])|\x81\xec(...)\x00)", code, re.DOTALL)  # sub $N, %rsp
+    return [(found.start(), int.from_bytes(found[1] or found[2], "little") // 8) for found in subtractions]
 
 
 def _arm_jump_targets(code: bytes, address: int) -> Iterator[int]:
@@ -117,6 +126,8 @@ X86_64 = Machine(
     call_target=_x86_call_target,
     is_stub=_x86_is_stub,
     jump_targets=_x86_jump_targets,
+    stack_reservations=_x86_stack_reservations,
+    thread_entry=bytes.fromhex("31ed5f41ffd1"),  # xor %ebp, %ebp; pop %rdi; call *%r9
     signal_return=bytes.fromhex("48c7c00f0000000f05"),  # mov $15, %rax; syscall
     signal_rule=_signal_rule(7, 16, 40, (*range(8, 16), 5, 4, 6, 3, 1, 0, 2, 7, 16)),
     trampoline_rules=(_two_words(7, 16), _two_words(7, 16, 6)),
@@ -134,6 +145,8 @@ ARM64 = Machine(
     call_target=_arm_call_target,
     is_stub=_arm_is_stub,
     jump_targets=_arm_jump_targets,
+    stack_reservations=lambda _: [],  # its code keeps frame pointers
+    thread_entry=bytes.fromhex("e103c1a820003fd6"),  # ldp x1, x0, [sp], #16; blr x1
     signal_return=bytes.fromhex("681180d2010000d4"),  # mov x8, #139; svc #0
     signal_rule=_signal_rule(31, 32, 312, tuple(range(33))),
     trampoline_rules=(_two_words(31, 30, 29), _two_words(31, 30, 29)),

@@ -3,11 +3,14 @@
 Nearly every frame needs only the stack pointer and the frame pointer, so only those are followed. For a rule that
 needs more, the frames since the last such one are gone over again with all registers. Across code without rules
 the caller is guessed, and a guess is believed only if the walk from there works out.
+
+A register that is not known is 0, as are all but two for a thread that was read while it slept.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hrrd.records import StackEnd
@@ -44,7 +47,10 @@ def unwind(code: Code, registers: Sequence[int], words: Sequence[int]) -> Unwoun
     chain = walk.chain
     stop = walk.follow_rules()
     end = StackEnd.COMPLETE
-    if stop is Stop.NO_RULE:
+    if stop is Stop.BROKEN and not walk.fp:
+        stop = walk.without_frame_pointer()
+        end = StackEnd.GUESSED if walk.has_guessed else end
+    elif stop is Stop.NO_RULE or (stop is Stop.NOT_CODE and len(chain) == 1):  # as after a call to a null pointer
         stop, end = walk.guess(), StackEnd.GUESSED
     if stop is Stop.NOT_CODE and len(chain) > 1:
         chain.pop()
@@ -72,6 +78,10 @@ class _Walk:
         self._known_depth = self._interrupted = 1
         self._attempts = self._frames_tried = self._full_steps = 0
 
+    @property
+    def has_guessed(self) -> bool:
+        return self._attempts > 0
+
     def follow_rules(self) -> Stop:
         chain, words, at, fp, base = self.chain, self.words, self.at, self.fp, self._sp
         known_step, mask, append = self.code.steps.get, self.code.machine.address_mask, chain.append
@@ -84,6 +94,7 @@ class _Walk:
                 elif size:
                     below, at = at, ((fp - base) >> 3) - size
                     if not below < at < below + (1 << 24):
+                        self.at, self.fp = below, fp
                         return Stop.BROKEN
                 else:
                     self.at, self.fp = at, fp
@@ -182,6 +193,22 @@ class _Walk:
         caller[machine.pc] = caller[rule.return_register] & machine.address_mask
         return caller
 
+    def without_frame_pointer(self) -> Stop:
+        """Get past the last frame, whose rule needs that. Its size is in its prologue, unless it has grown since."""
+        depth, at = len(self.chain), self.at
+        size, return_slot, fp_slot, rule = self.code.step(self.chain[-1])
+        if size < 0 and fp_slot and isinstance(rule, CfiRule):
+            saved = max(-offset // 8 for _, (kind, offset, _) in rule.saved if kind == AT_OFFSET)
+            top = at + saved + sum(words for _, words in self.code.prologue(self.chain[-1]).reservations)
+            address = self.words[top - return_slot] & self.code.machine.address_mask if top <= len(self.words) else 0
+            if self.code.call_before(address):
+                stop = self._try((address, top, self.words[top - fp_slot]), False)
+                if stop not in (Stop.BROKEN, Stop.NOT_CODE):
+                    return stop
+                del self.chain[depth:], self.places[depth:]
+        self.at, self.fp = at, 0
+        return self.guess()
+
     def guess(self) -> Stop:
         """Get past the last frame, which has no rule. If no guess works out, the chain stays as it was."""
         chain, depth, at, fp = self.chain, len(self.chain), self.at, self.fp
@@ -224,7 +251,7 @@ class _Walk:
 
     def _guesses(self, at: int, fp: int, *, is_leaf: bool) -> Iterator[tuple[Guess, bool]]:
         """The likeliest first, each with whether it trusts frame pointers."""
-        code, framed = self.code, self._by_frame_pointer(at, fp)
+        code, framed, address = self.code, self._by_frame_pointer(at, fp), self.chain[-1]
         frameless = self._frameless(at, fp) if is_leaf else None
         if frameless and not (framed and framed[0] == frameless[0]):
             yield frameless, True
@@ -234,6 +261,7 @@ class _Walk:
             framed = None
         yield from self._above_buffer(at, fp)
         limit = framed[1] if framed else at + _SCAN_WORDS
+        yield from self._above_locals(address, at, limit - 1 if framed else len(self.words), fp)
         yield from self._scan(at, min(limit - 1, at + _SCAN_WORDS), fp)
         if framed:
             yield framed, True
@@ -248,6 +276,29 @@ class _Walk:
             if word in above:
                 place = (word - self._sp) // 8
                 yield from self._scan(place, place + _PUSHED_WORDS, fp)
+
+    def _above_locals(self, address: int, at: int, limit: int, fp: int) -> Iterator[tuple[Guess, bool]]:
+        """Local variables hold the return addresses of earlier calls, so the scan is better begun above them.
+
+        Without a rule, an instruction that makes room for them may be that of the function before.
+        """
+        code = self.code
+        start, reservations = code.prologue(address)
+        if start:
+            first = at + sum(words for _, words in reservations)
+            yield from self._scan(first, first + _SCAN_WORDS, fp, functools.partial(self._may_call, start))
+        elif reservations:
+            later = range(reservations[0][0], address)
+            yield from self._scan(at, at + _PUSHED_WORDS, fp, lambda caller: (code.call_target(caller) or 0) in later)
+            for _, words in reservations:
+                yield from self._scan(at + words, min(limit, at + words + _PUSHED_WORDS), fp, lambda _: True)
+
+    def _may_call(self, function: int, address: int) -> bool:
+        return self.code.call_before(address) is Call.POSSIBLE or self.code.call_target(address) == function
+
+    def _is_likely_caller(self, address: int) -> bool:
+        call = self.code.call_before(address)
+        return call is Call.DIRECT or (call is Call.POSSIBLE and not self._lacks_rule(address))
 
     def _lacks_rule(self, address: int) -> bool:
         return self.code.step(address)[3] is Stop.NO_RULE
@@ -281,14 +332,14 @@ class _Walk:
                 return address, at, fp
         return address, place + 1, fp
 
-    def _scan(self, first: int, last: int, fp: int) -> Iterator[tuple[Guess, bool]]:
+    def _scan(
+        self, first: int, last: int, fp: int, is_caller: Callable[[int], bool] | None = None
+    ) -> Iterator[tuple[Guess, bool]]:
         code, words, mask = self.code, self.words, self.code.machine.address_mask
-        lowest, highest = code.lowest, code.highest
+        lowest, highest, is_caller = code.lowest, code.highest, is_caller or self._is_likely_caller
         for place, word in enumerate(words[first:last], first):
             address = word & mask
-            if lowest < address < highest and code.call_before(address) >= Call.POSSIBLE:
-                if self._lacks_rule(address) and code.call_before(address) is not Call.DIRECT:
-                    continue
+            if lowest < address < highest and code.call_before(address) and is_caller(address):
                 # The caller's frame pointer is still in its register, or was pushed with the return address.
                 pushed = [words[slot] for slot in range(place - 1, max(first, place - _PUSHED_WORDS) - 1, -1)]
                 above = range(self._sp + 8 * place, self._sp + 8 * len(words), 8)

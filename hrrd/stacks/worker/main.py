@@ -142,10 +142,9 @@ class Unwinding:
 
     def _trim(self) -> None:
         self._binaries.tables.trim()
-        if sum(len(code.steps) + len(code.calls) for code in self._code_by_serial.values()) > _MAX_STEPS:
+        if sum(code.cached_addresses for code in self._code_by_serial.values()) > _MAX_STEPS:
             for code in self._code_by_serial.values():
-                code.steps.clear()
-                code.calls.clear()
+                code.forget()
 
 
 def _answer_all(requests_fd: int, answers_fd: int, answer: Callable[[Any], object]) -> None:
