@@ -98,11 +98,19 @@ class ProcessInfo:
 
 @dataclass(eq=False, slots=True)
 class Module:
-    """A file, or a pseudo-file such as `[vdso]`, that holds code. `problem` says why it has no names."""
+    """A file, or a pseudo-file such as `[vdso]`, that holds code. `problem` says why it has no names.
+
+    `late_names` rises when frames of generated code that were found to have no name have been given one after all.
+    """
 
     path: str
     build_id: str | None = None
     problem: str | None = None
+    late_names: int = 0
+
+
+GENERATED_MODULE = "[anonymous]"
+"""The module of code that no file backs."""
 
 
 def is_python_interpreter(path: str) -> bool:

@@ -47,6 +47,7 @@ class Mapping(NamedTuple):
     device: int
     inode: int
     path: bytes
+    is_shared: bool = False
 
 
 class ThreadUsage(NamedTuple):
@@ -92,7 +93,8 @@ def parse_mappings(raw: bytes, permission: bytes) -> list[Mapping]:
         major, minor = fields[3].split(b":")
         device = os.makedev(int(major, 16), int(minor, 16))
         path = fields[5].replace(b"\\012", b"\n") if len(fields) > 5 else b""
-        mappings.append(Mapping(int(start, 16), int(end, 16), int(fields[2], 16), device, int(fields[4]), path))
+        numbers = int(start, 16), int(end, 16), int(fields[2], 16), device, int(fields[4])
+        mappings.append(Mapping(*numbers, path, is_shared=fields[1].endswith(b"s")))
     return mappings
 
 

@@ -72,6 +72,24 @@ class NamesReply(NamedTuple):
         return cls([Function(place if request.where else 0, None) for place in request.places], build_id, problem)
 
 
+PERF_MAP_PAGE_BITS = 12
+PerfMapCursor = tuple[int, int]
+"""Tells one writing of a perf map from another, and says how many of its bytes have been read."""
+
+
+class PerfMapsRequest(NamedTuple):
+    """Asks the worker what perf maps have gained. The reply has a PerfMapChange for each owner that has a map."""
+
+    cursors: dict[PerfMapOwner, PerfMapCursor | None]
+
+
+class PerfMapChange(NamedTuple):
+    """The pages of addresses that have new lines since the last cursor, or None if any may have."""
+
+    cursor: PerfMapCursor
+    pages: set[int] | None
+
+
 class UnwindRequest(NamedTuple):
     """Asks the worker to unwind stack copies.
 

@@ -12,7 +12,7 @@ from hrrd.archive.format.body import END_BITS, MAX_ID, MAX_STACK_DEPTH, MAX_STAC
 from hrrd.archive.format.framing import OVERHEAD, Kind, Packet
 from hrrd.archive.format.head import Head
 from hrrd.archive.format.window import FOREVER
-from hrrd.records import Batch, Frame, Function, Module, Note, Series, Stack, StackEnd, Thread, gap
+from hrrd.records import GENERATED_MODULE, Batch, Frame, Function, Module, Note, Series, Stack, StackEnd, Thread, gap
 
 MAX_NAME_LENGTH = 4096
 _PART_FRAMES = 100_000
@@ -111,6 +111,8 @@ class SegmentEncoder:
         self._nodes: dict[int, int] = {}
         self._stack_frames = 0
         self._unnamed: list[Frame] = []
+        self._nameless: dict[Module, list[Frame]] = {}
+        self._late_names_seen: dict[Module, int] = {}
         self._new_json: list[tuple[str, list[Any], int]] = []
         self._new_rows: dict[Table, list[tuple[int, ...]]] = {}
         self._position = 0
@@ -154,6 +156,10 @@ class SegmentEncoder:
         for packet in packets:
             self.first_ns, self.last_ns = min(self.first_ns, packet.first_ns), max(self.last_ns, packet.last_ns)
             self.has_data = True
+        for module, frames in self._nameless.items():
+            if self._late_names_seen.get(module) != module.late_names:
+                self._late_names_seen[module] = module.late_names
+                self._look_for_late_names(frames)
         if self._unnamed:
             self._collect_names()
         definitions = self._definitions() if self._new_json or self._new_rows else []
@@ -254,24 +260,31 @@ class SegmentEncoder:
         self._stack_frames += min(len(stack.frames), MAX_STACK_DEPTH)
         return node << END_BITS | (stack.end if len(stack.frames) <= MAX_STACK_DEPTH else StackEnd.CUT_SHORT)
 
+    def _look_for_late_names(self, frames: list[Frame]) -> None:
+        waiting, frames[:] = frames.copy(), []
+        for frame in waiting:
+            (self._unnamed if frame.function and frame.function.name else frames).append(frame)
+
     def _collect_names(self) -> None:
         # Names come from binaries, so nothing else bounds them. Past this much, frames stay offsets.
         bytes_left = (8 << 20) - self._load.json_bytes
         names_left = (500_000 - self._load.json_items) // 6
         waiting, self._unnamed = self._unnamed, []
         for frame in waiting:
-            if frame.function is None:
+            if (function := frame.function) is None:
                 self._unnamed.append(frame)
                 continue
-            key = (self._module_id(frame.module), frame.function)
+            if function.name is None and frame.module.path == GENERATED_MODULE:
+                self._nameless.setdefault(frame.module, []).append(frame)
+            key = (self._module_id(frame.module), function)
             if key not in self._functions:
-                name = frame.function.name and frame.function.name[:MAX_NAME_LENGTH]
+                name = function.name and function.name[:MAX_NAME_LENGTH]
                 bytes_left -= len(name or "") * (1 if (name or "").isascii() else 12) + 32
                 names_left -= 1 + sum(map((name or "").count, ",[{"))
                 if bytes_left < 0 or names_left < 0:
                     continue
                 self._functions[key] = len(self._functions) + 1
-                self._define("functions", len(self._functions), key[0], frame.function.offset & FOREVER, name)
+                self._define("functions", len(self._functions), key[0], function.offset & FOREVER, name)
             self._new_rows.setdefault(Table.FRAME_FUNCTIONS, []).append((self._frames[frame], self._functions[key]))
 
     def _definitions(self) -> list[Packet]:

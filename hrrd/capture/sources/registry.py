@@ -8,6 +8,7 @@ from hrrd.capture.sources.exit_status import ExitStatusSource
 from hrrd.capture.sources.gpu import GpuSource
 from hrrd.capture.sources.memory import MemorySource
 from hrrd.capture.sources.off_cpu import OffCpuSource
+from hrrd.capture.sources.perf_maps import PerfMapSource
 from hrrd.capture.sources.py_spy import PySpySource
 from hrrd.capture.sources.python import PythonSource
 from hrrd.capture.sources.samples import SampleDecoder
@@ -44,6 +45,7 @@ class Sources:
             python,
             PySpySource(table, strategies, system, python),
             self.stacks,
+            PerfMapSource(table, self.stacks.namer),
             self.sleeping_threads,
             self.off_cpu,
             memory,

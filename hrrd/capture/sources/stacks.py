@@ -53,7 +53,7 @@ class StackSource(Source):
         """While unwinding is behind, only one sample of so many should be added."""
         self._files, self._python = files, python
         self.unwinder: Unwinder[_PendingSample | _PendingWait] = Unwinder()
-        self._namer = Namer(self.unwinder.worker)
+        self.namer = Namer(self.unwinder.worker)
         self._pending: dict[CapturedProcess, int] = {}
         self._was_round = False
 
@@ -124,7 +124,7 @@ class StackSource(Source):
         fullness = self.unwinder.fullness
         self.keep_every = next(every for level, every in _THINNING if fullness >= level)
         if unnamed := self._files.take_unnamed():
-            self._namer.submit(unnamed)
+            self.namer.submit(unnamed)
 
     def send(self, now_ns: int, *, is_round: bool) -> None:
         """Call it at each step, to start the unwinding of what has been added.
@@ -143,5 +143,5 @@ class StackSource(Source):
         self.receive(_CLOSE_PATIENCE_S)
 
     def close(self) -> None:
-        self._namer.close()
+        self.namer.close()
         self.unwinder.close()

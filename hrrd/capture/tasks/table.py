@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import mmap
 import os
 
 from hrrd.capture.events.host_mappings import HostMappingCache
@@ -248,7 +249,8 @@ class ProcessTable:
 
     def add_mapping(self, process: CapturedProcess, record: Mmap) -> None:
         end = record.address + record.length
-        mapping = Mapping(record.address, end, record.file_offset, record.device or 0, record.inode or 0, record.path)
+        file, is_shared = (record.device or 0, record.inode or 0, record.path), (record.flags or 0) & mmap.MAP_SHARED
+        mapping = Mapping(record.address, end, record.file_offset, *file, is_shared=bool(is_shared))
         process.maps.add(mapping, record.inode_generation or 0)
 
     def read_mappings(self, process: CapturedProcess, now_ns: int, *, anew: bool = False) -> None:
@@ -266,8 +268,7 @@ class ProcessTable:
             return
         if anew and mappings:
             process.maps = AddressSpace(self._files, process.pid)
-        for mapping in mappings:
-            process.maps.add(mapping)
+        process.maps.add_all(mappings)
 
     # The batch
 

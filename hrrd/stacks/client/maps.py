@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from hrrd.host.files import to_text
 from hrrd.host.procfs import Mapping
-from hrrd.records import Frame, Function, Module, Stack, StackEnd
+from hrrd.records import GENERATED_MODULE, Frame, Function, Module, Stack, StackEnd
 from hrrd.stacks.protocol import KERNEL, MARKERS, USER, VDSO, FileIdentity, MappedFileRef, PerfMapOwner, Region
 from hrrd.stacks.python.interpreter import GAP, Insertion
 
 _DELETED = b" (deleted)"
-_SHARED_ANONYMOUS = (b"/dev/zero", b"/anon_hugepage", b"/memfd:doublemapper")
+_ANONYMOUS = (b"/dev/zero", b"/anon_hugepage")
+_HUGE_PAGE_BYTES = 2 << 20
 _KERNEL_HALF = 2**63
 _MAX_FRAMES = 100_000
 _MAX_PERF_MAP_OWNERS = 4
@@ -52,6 +53,18 @@ class UnnamedFrame(NamedTuple):
     end: int
 
 
+def _is_anonymous(mapping: Mapping) -> bool:
+    """A JIT that writes its code through a second mapping shares a memfd or a deleted file. A loader shares nothing."""
+    if mapping.path.endswith(_DELETED) and mapping.is_shared:
+        return True
+    return mapping.path.removesuffix(_DELETED) in _ANONYMOUS or not (mapping.inode or mapping.path == VDSO)
+
+
+def _may_be_moved_text(mapping: Mapping) -> bool:
+    """Some programs copy their code to anonymous huge pages at the same address, to spare the TLB."""
+    return _is_anonymous(mapping) and not (mapping.start % _HUGE_PAGE_BYTES or mapping.end % _HUGE_PAGE_BYTES)
+
+
 class MappedFiles:
     """Lets processes that map the same file at about the same time share its frames and their names."""
 
@@ -69,9 +82,9 @@ class MappedFiles:
 
     def get(self, mapping: Mapping, generation: int = 0) -> MappedFile | None:
         """None for anonymous memory."""
-        path = mapping.path.removesuffix(_DELETED)
-        if (not mapping.inode and path != VDSO) or path in _SHARED_ANONYMOUS:
+        if _is_anonymous(mapping):
             return None
+        path = mapping.path.removesuffix(_DELETED)
         # A file that is overwritten in place keeps its inode, so sharing must not last.
         if (now_ns := time.time_ns()) - self._recent_since_ns > _SHARE_NS:
             self._recent, self._recent_since_ns = {}, now_ns
@@ -237,7 +250,7 @@ class AddressSpace:
         perf_map_owners = (PerfMapOwner(pid, time.time_ns()), *(parent.generated.perf_map_owners if parent else ()))[
             :_MAX_PERF_MAP_OWNERS
         ]
-        generated = MappedFile(Module("[anonymous]"), None, perf_map_owners)
+        generated = MappedFile(Module(GENERATED_MODULE), None, perf_map_owners)
         self.mappings = MappingTable(files, generated, parent.ranges.copy() if parent else [])
 
     def fork(self, pid: int) -> AddressSpace:
@@ -245,6 +258,24 @@ class AddressSpace:
 
     def stack(self, chain: bytes) -> Stack:
         return self.mappings.stack(chain)
+
+    def forget_generated(self, addresses: list[int]) -> None:
+        """Other code is there now, so later samples need frames of their own."""
+        for address in addresses:
+            self.mappings.generated.frames.pop(address, None)
+        if addresses:
+            self.mappings.forget_stacks()
+
+    def add_all(self, mappings: list[Mapping]) -> None:
+        """All of a process's, in order. Code that has been moved is known by the rest of its file on either side."""
+        for at, mapping in enumerate(mappings):
+            neighbours = mappings[max(0, at - 1) : at + 2] if _may_be_moved_text(mapping) else []
+            for other in neighbours:
+                file_offset = other.file_offset + mapping.start - other.start
+                touches = other.end == mapping.start or other.start == mapping.end
+                if touches and file_offset >= 0 and other.inode and not _is_anonymous(other):
+                    self.add(other._replace(start=mapping.start, end=mapping.end, file_offset=file_offset))
+            self.add(mapping)
 
     def add(self, mapping: Mapping, generation: int = 0) -> None:
         """A new mapping replaces whatever part of older ones it covers."""
@@ -256,10 +287,11 @@ class AddressSpace:
         pieces = [new]
         if covered := mappings.ranges[first:last]:
             left, right = covered[0], covered[-1]
+            # A JIT that switches its code between writable and executable reports it each time.
+            if left.start <= start and end <= left.end and (_agree(left, new) or _may_be_moved_text(mapping)):
+                return
             if not all(_agree(old, new) for old in covered):
                 mappings = self.mappings = MappingTable(self._files, mappings.generated, mappings.ranges.copy())
-            elif left.start <= start and end <= left.end:
-                return  # a JIT that switches its code between writable and executable reports it each time
             if left.start < start:
                 pieces.insert(0, left._replace(end=start))
             if right.end > end:

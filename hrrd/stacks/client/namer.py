@@ -3,14 +3,38 @@
 from __future__ import annotations
 
 import queue
+import threading
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from hrrd.host.threads import start_thread
 from hrrd.stacks.client.maps import MappedFile, UnnamedFrame
 from hrrd.stacks.client.worker_process import IDLE_S, NAMES, WorkerError, WorkerProcess
-from hrrd.stacks.protocol import MappedFileRef, NamesReply, NamesRequest
+from hrrd.stacks.protocol import (
+    PERF_MAP_PAGE_BITS,
+    MappedFileRef,
+    NamesReply,
+    NamesRequest,
+    PerfMapCursor,
+    PerfMapsRequest,
+)
 
 _MAX_WAITING_FRAMES = 200_000
+
+
+@dataclass
+class PerfMapCheck:
+    """A look at whether the perf maps of some generated code still say what they did.
+
+    The namer fills it in, and then sets `done`. Afterwards `cursors` has None for those without a map, and
+    `renamed` the addresses at which there is now other code.
+    """
+
+    cursors: dict[MappedFile, PerfMapCursor | None]
+    renamed: dict[MappedFile, list[int]] = field(default_factory=dict)
+    done: threading.Event = field(default_factory=threading.Event)
 
 
 class Namer:
@@ -21,7 +45,7 @@ class Namer:
 
     def __init__(self, worker: WorkerProcess) -> None:
         self._worker = worker
-        self._jobs: queue.SimpleQueue[tuple[NamesRequest, list[UnnamedFrame]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._submitted = self._answered = 0
         self._thread = start_thread("names", self._run)
 
@@ -37,7 +61,11 @@ class Namer:
                 _apply(NamesReply.none(request, "the stacks worker fell behind"), items)
             else:
                 self._submitted += len(items)
-                self._jobs.put((request, items))
+                self._jobs.put(partial(self._name, request, items))
+
+    def check_perf_maps(self, check: PerfMapCheck) -> None:
+        """It also names the frames that had no name, and now have."""
+        self._jobs.put(partial(self._check, check))
 
     def close(self) -> None:
         self._jobs.put(None)
@@ -53,9 +81,39 @@ class Namer:
                 continue
             if job is None:
                 return
-            request, items = job
-            _apply(self._ask(request), items)
-            self._answered += len(items)
+            job()
+
+    def _name(self, request: NamesRequest, items: list[UnnamedFrame]) -> None:
+        _apply(self._ask(request), items)
+        self._answered += len(items)
+
+    def _check(self, check: PerfMapCheck) -> None:
+        request = PerfMapsRequest({file.perf_map_owners[0]: cursor for file, cursor in check.cursors.items()})
+        try:
+            changes = self._worker.ask(NAMES, lambda _: request)
+        except WorkerError:
+            changes = {}
+        for file in check.cursors:
+            check.cursors[file], pages = changes.get(file.perf_map_owners[0], (None, set()))
+            if pages != set():
+                check.renamed[file] = self._name_again(file, pages)
+        check.done.set()
+
+    def _name_again(self, file: MappedFile, pages: set[int] | None) -> list[int]:
+        frames = {
+            address: frame
+            for address, frame in file.frames.copy().items()
+            if frame.function and (pages is None or address >> PERF_MAP_PAGE_BITS in pages)
+        }
+        renamed = []
+        functions = self._ask(NamesRequest(None, list(frames), file.perf_map_owners)).functions if frames else []
+        for (address, frame), function in zip(frames.items(), functions, strict=True):
+            if frame.function and frame.function.name and frame.function != function:
+                renamed.append(address)
+            elif frame.function != function:
+                frame.function = function
+                file.module.late_names += 1
+        return renamed
 
     def _ask(self, request: NamesRequest) -> NamesReply:
         try:

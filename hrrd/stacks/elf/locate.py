@@ -7,6 +7,7 @@ import ctypes
 import errno
 import fcntl
 import io
+import itertools
 import mmap
 import os
 import stat
@@ -19,6 +20,7 @@ from hrrd.stacks.protocol import FileIdentity, MappedFileRef
 
 _QUERY = struct.Struct("=3Q40xQ12xI8xQ")  # procmap_query: size, flags, address; inode; build id's size and buffer
 _PROCMAP_QUERY = 3 << 30 | _QUERY.size << 16 | ord("f") << 8 | 17
+_MAX_DESCRIPTORS = 4096
 
 
 class NotFoundError(Exception):
@@ -64,6 +66,8 @@ def open_mapped(where: MappedFileRef) -> io.FileIO:
         if _is_same_file(file, identity):
             return file
         others.append(file)
+    if still_open := _open_by_descriptor(where):
+        return still_open
     if build_id := _mapped_build_id(where):
         for file in others:  # a copy, as when a container has the same package as the host
             with contextlib.suppress(ElfError):
@@ -74,6 +78,19 @@ def open_mapped(where: MappedFileRef) -> io.FileIO:
     else:
         reason = "it was deleted or replaced, or its process ended in another mount namespace"
     raise NotFoundError(reason, build_id)
+
+
+def _open_by_descriptor(where: MappedFileRef) -> io.FileIO | None:
+    """A library that was loaded from a memfd is usually still open. Unlike map_files, that takes no capability."""
+    folder, link = b"/proc/%d/fd" % where.pids[0], where.identity.path + b" (deleted)"
+    with contextlib.suppress(OSError), os.scandir(folder) as descriptors:
+        for descriptor in itertools.islice(descriptors, _MAX_DESCRIPTORS):
+            with contextlib.suppress(OSError):
+                if os.readlink(descriptor) == link and _is_same_file(
+                    file := open_regular(descriptor.path), where.identity
+                ):
+                    return file
+    return None
 
 
 def _mapped_build_id(where: MappedFileRef) -> str | None:

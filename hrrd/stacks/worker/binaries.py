@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from hrrd.host.procfs import Procfs
 from hrrd.stacks.elf.cache import TableCache
-from hrrd.stacks.elf.file import Elf, memory_reader
+from hrrd.stacks.elf.file import Elf, ElfError, memory_reader
+from hrrd.stacks.elf.loaded import LoadedElf
 from hrrd.stacks.elf.locate import NotFoundError, open_mapped, was_rewritten
 from hrrd.stacks.protocol import VDSO, MappedFileRef
 from hrrd.stacks.unwind.code import Binary
@@ -24,9 +25,9 @@ _MAX_PYTHONS = 64
 
 
 class Opened(NamedTuple):
-    """A mapped file that the worker has opened."""
+    """A mapped file that the worker has opened or, without `file`, reads from a process's memory."""
 
-    file: io.FileIO
+    file: io.FileIO | None
     elf: Elf | None = None
     only_through_process: bool = False
 
@@ -54,13 +55,27 @@ class Binaries:
                 raise NotFoundError("it is a 32-bit process's")
             return _own_vdso()
         opened = self.open_files.get(identity)
-        if opened is None or was_rewritten(os.fstat(opened.file.fileno()), identity):
-            file = open_mapped(where)
+        if opened is None and (loaded := self.open_files.get((identity, pid))) and loaded.elf:
+            return loaded.elf
+        if opened is None or opened.file is None or was_rewritten(os.fstat(opened.file.fileno()), identity):
+            try:
+                file = open_mapped(where)
+            except NotFoundError as error:
+                return self._load(where, error)
             opened = Opened(file, Elf.of_file(file), not is_at(file, identity.path))
         if not self.open_files.is_held_for(pid, identity):
             self.open_files.hold(pid, identity, opened, identity.inode, lingers=opened.only_through_process)
         assert opened.elf
         return opened.elf
+
+    def _load(self, where: MappedFileRef, why_not_opened: NotFoundError) -> Elf:
+        identity, pid = where.identity, where.pids[0]
+        try:
+            elf = LoadedElf(where)
+        except (OSError, ElfError):
+            raise why_not_opened from None
+        self.open_files.hold(pid, (identity, pid), Opened(None, elf), identity.inode, lingers=True)
+        return elf
 
     def frames(self, elf: Elf) -> FrameTable:
         return self.tables.get(elf.key, lambda: FrameTable(elf))

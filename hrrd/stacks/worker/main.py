@@ -20,6 +20,7 @@ from hrrd.host.threads import start_thread
 from hrrd.records import Function, StackEnd
 from hrrd.stacks.elf.debugfiles import SymbolFinder, installed_debug_files
 from hrrd.stacks.elf.file import ElfError, address_of
+from hrrd.stacks.elf.loaded import ONLY_EXPORTED, LoadedElf
 from hrrd.stacks.elf.locate import NotFoundError
 from hrrd.stacks.elf.symbols import name_offset
 from hrrd.stacks.kernel import KernelSymbols
@@ -30,6 +31,9 @@ from hrrd.stacks.protocol import (
     MappedFileRef,
     NamesReply,
     NamesRequest,
+    PerfMapChange,
+    PerfMapOwner,
+    PerfMapsRequest,
     UnwindReply,
     UnwindRequest,
 )
@@ -57,7 +61,9 @@ class Naming:
         self._perf_maps = PerfMaps(binaries.open_files)
         self._kernel: KernelSymbols | None = None
 
-    def answer(self, request: NamesRequest) -> NamesReply:
+    def answer(self, request: NamesRequest | PerfMapsRequest) -> NamesReply | dict[PerfMapOwner, PerfMapChange]:
+        if isinstance(request, PerfMapsRequest):
+            return self._perf_maps.changes(request.cursors)
         try:
             if request.where is None:
                 names, problem = self._perf_maps.names(request.perf_map_owners, request.places)
@@ -75,7 +81,7 @@ class Naming:
         roots, problem = (b"/proc/%d/root" % where.pids[0], b""), None
         try:
             elf = self._binaries.open(where)
-            segments = elf.segments
+            segments, problem = elf.segments, ONLY_EXPORTED if isinstance(elf, LoadedElf) else None
         except NotFoundError as error:
             debug = next(installed_debug_files(error.build_id, roots), None) if error.build_id else None
             if debug is None:

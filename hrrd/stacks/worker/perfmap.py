@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import time
@@ -11,7 +12,7 @@ from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.stacks.elf.cache import TableCache
 from hrrd.stacks.elf.locate import open_regular
-from hrrd.stacks.protocol import PerfMapOwner
+from hrrd.stacks.protocol import PERF_MAP_PAGE_BITS, PerfMapChange, PerfMapCursor, PerfMapOwner
 from hrrd.stacks.worker.binaries import Opened, is_at
 from hrrd.stacks.worker.open_files import OpenFileCache
 
@@ -20,7 +21,8 @@ _MAX_ROWS = 1_000_000
 _MAX_FILE_BYTES = 256 << 20
 _CHUNK_BYTES = 1 << 20
 _MAX_NAME_BYTES = 4096
-_PAGE_BITS = 12
+_COMPARED_BYTES = 256
+_MAX_OWNERS = 4096
 _MAX_PAGES = 1024
 _PAGE_BYTES = 200
 _CLOCK_SLACK_NS = 2 * 10**9
@@ -33,13 +35,37 @@ class _Index:
     """
 
     def __init__(self) -> None:
-        self.size_bytes = 0
+        self._size = self._modified_ns = 0
+        self._start_anew()
+
+    def _start_anew(self) -> None:
+        self.size_bytes = self._read_up_to = 0
         self._pages: dict[int, array[int]] = {}
-        self._read_up_to = 0
+        self._started_ns, self._last_bytes = time.monotonic_ns(), b""
 
     def catch_up(self, fd: int) -> None:
-        if os.fstat(fd).st_size < self._read_up_to:  # it was written anew, as a JVM does
-            self._pages, self._read_up_to, self.size_bytes = {}, 0, 0
+        """A JVM writes its map anew, into the same file and usually longer."""
+        found = os.fstat(fd)
+        if (found.st_size, found.st_mtime_ns) == (self._size, self._modified_ns):
+            return
+        if found.st_size <= self._size or self._read_last_bytes(fd) != self._last_bytes:
+            self._start_anew()
+        self._size, self._modified_ns = found.st_size, found.st_mtime_ns
+        self._read_on(fd)
+        self._last_bytes = self._read_last_bytes(fd)
+
+    def change_since(self, cursor: PerfMapCursor | None) -> PerfMapChange:
+        now = (self._started_ns, self._read_up_to)
+        if cursor is None or cursor[0] != self._started_ns:
+            return PerfMapChange(now, None)
+        changed = () if cursor == now else (page for page, rows in self._pages.items() if rows[-1] >= cursor[1])
+        return PerfMapChange(now, set(changed))
+
+    def _read_last_bytes(self, fd: int) -> bytes:
+        length = min(_COMPARED_BYTES, self._read_up_to)
+        return os.pread(fd, length, self._read_up_to - length)
+
+    def _read_on(self, fd: int) -> None:
         while self._read_up_to < _MAX_FILE_BYTES and self.size_bytes < 24 * _MAX_ROWS:
             chunk = os.pread(fd, _CHUNK_BYTES, self._read_up_to)
             *lines, _ = chunk.split(b"\n")  # what follows the last newline is still being written
@@ -57,12 +83,12 @@ class _Index:
             row = array("Q", (start, start + size, self._read_up_to + len(line) - len(name)))
         except (ValueError, OverflowError):
             return
-        for page in range(start >> _PAGE_BITS, (start + size - 1 >> _PAGE_BITS) + 1)[:_MAX_PAGES]:
+        for page in range(start >> PERF_MAP_PAGE_BITS, (start + size - 1 >> PERF_MAP_PAGE_BITS) + 1)[:_MAX_PAGES]:
             self.size_bytes += 24 if page in self._pages else _PAGE_BYTES
             self._pages.setdefault(page, array("Q")).extend(row)
 
     def find(self, fd: int, address: int) -> str | None:
-        rows = self._pages.get(address >> _PAGE_BITS, ())
+        rows = self._pages.get(address >> PERF_MAP_PAGE_BITS, ())
         for at in range(len(rows) - 3, -1, -3)[:4096]:  # addresses are used again, so the latest line holds
             if rows[at] <= address < rows[at + 1]:
                 return to_text(os.pread(fd, _MAX_NAME_BYTES, rows[at + 2]).partition(b"\n")[0].rstrip()) or None
@@ -75,6 +101,7 @@ class PerfMaps:
     def __init__(self, open_files: OpenFileCache[Opened]) -> None:
         self._open_files, self._procfs = open_files, Procfs()
         self._indexes: TableCache[_Index] = TableCache(_CACHE_BYTES)
+        self._uids: dict[PerfMapOwner, int] = {}
 
     def names(
         self, perf_map_owners: tuple[PerfMapOwner, ...], addresses: list[int]
@@ -89,20 +116,41 @@ class PerfMaps:
                 problem = "its perf map, if any, may not be read; that needs CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
                 continue
             if file:
-                fd = file.fileno()
-                index = self._indexes.get((owner, os.fstat(fd).st_ino), _Index)
-                index.catch_up(fd)
+                fd, index = file.fileno(), self._index(owner, file)
                 names = [name or index.find(fd, address) for name, address in zip(names, addresses, strict=True)]
             if all(names):
                 break
         self._indexes.trim()
         return names, None if all(names) else problem
 
+    def changes(self, cursors: dict[PerfMapOwner, PerfMapCursor | None]) -> dict[PerfMapOwner, PerfMapChange]:
+        changes = {}
+        for owner, cursor in cursors.items():
+            with contextlib.suppress(OSError):
+                if file := self._open(owner):
+                    changes[owner] = self._index(owner, file).change_since(cursor)
+        self._indexes.trim()
+        return changes
+
+    def _index(self, owner: PerfMapOwner, file: io.FileIO) -> _Index:
+        index = self._indexes.get((owner, os.fstat(file.fileno()).st_ino), _Index)
+        index.catch_up(file.fileno())
+        return index
+
+    def _uid(self, owner: PerfMapOwner) -> int | None:
+        """It is remembered for a map that is written as the process ends."""
+        if ids := self._procfs.effective_ids(owner.pid):
+            self._uids.pop(owner, None)
+            self._uids[owner] = ids[0]
+            if len(self._uids) > _MAX_OWNERS:
+                del self._uids[next(iter(self._uids))]
+        return self._uids.get(owner)
+
     def _open(self, owner: PerfMapOwner) -> io.FileIO | None:
         held = self._open_files.get(owner)
-        if held and os.fstat(held.file.fileno()).st_nlink:
+        if held and held.file and os.fstat(held.file.fileno()).st_nlink:
             return held.file
-        pid, ids = owner.pid, self._procfs.effective_ids(owner.pid)
+        pid, uid = owner.pid, self._uid(owner)
         here = b"/tmp/perf-%d.map" % pid
         denied = None
         for path in (b"/proc/%d/root/tmp/perf-%d.map" % (pid, self._procfs.inner_pid(pid)), here):
@@ -115,7 +163,7 @@ class PerfMaps:
                 continue
             # Anyone may put a file in /tmp, and an earlier owner of the pid may have left one.
             found = os.fstat(file.fileno())
-            is_own = ids is None or found.st_uid in (0, ids[0])
+            is_own = uid is None or found.st_uid in (0, uid)
             if is_own and found.st_mtime_ns > self._start_wall_ns(owner) - _CLOCK_SLACK_NS:
                 self._open_files.hold(pid, owner, Opened(file), None, lingers=not is_at(file, here))
                 return file
