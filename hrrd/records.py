@@ -27,6 +27,7 @@ UNKNOWN_TID = -1
 """The tid of threads that cannot be told apart."""
 
 _PYTHON_INTERPRETER = re.compile(r"(^|/)((lib)?python[23](\.[0-9]+)?[a-z]*(\.so[.0-9]*)?|python)( \(deleted\))?$")
+_PYTHON_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[0-9.t]*/|/python3[0-9]+\.zip/|^<(?!stdin>)")
 
 GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY = "gpu_process_busy", "gpu_process_memory"
 """The series of a process's own use of a GPU. All other GPU series describe a whole device."""
@@ -130,6 +131,11 @@ def python_function_name(qualified_name: str, filename: str) -> str:
     return f"{PYTHON_PREFIX}{qualified_name}:{filename}"
 
 
+def is_own_code(path: str) -> bool:
+    """Whether a Python file is neither installed, nor of the standard library, nor made up at run time."""
+    return path != PYTHON_MODULE and not _PYTHON_LIBRARY.search(path)
+
+
 def with_script(comm: str, script: str | None) -> str:
     """A process's name for a listing, in which `python` alone would tell little."""
     return f"{comm} {script}" if script else comm
@@ -156,7 +162,9 @@ class StackEnd(IntEnum):
 
     NOT_UNWOUND = 0  # frame pointers, or no stack at all
     COMPLETE = 1
-    GUESSED = 2  # it reached the outermost frame, but across code without rules
+    GUESSED = (
+        2  # it reached the outermost frame, but across code without rules, or with a crash's Python frames guessed
+    )
     CUT_SHORT = 3
     UNREADABLE = 4  # a binary on the way could not be read
 

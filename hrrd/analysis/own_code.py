@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 
 import numpy as np
@@ -10,15 +9,9 @@ import numpy as np
 from hrrd.analysis.names import Callee, Names, python_line
 from hrrd.analysis.tree import sum_by, with_callers
 from hrrd.archive.format.segment import Definitions, Ints
-from hrrd.records import PYTHON_MODULE
+from hrrd.records import is_own_code
 
 _LINES_KEPT = 50
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[0-9.t]*/|/python3[0-9]+\.zip/|^<(?!stdin>)")
-
-
-def is_own_code(path: str) -> bool:
-    """Whether a Python file is neither installed, nor of the standard library, nor made up at run time."""
-    return path != PYTHON_MODULE and not _LIBRARY.search(path)
 
 
 class OwnCodeLines:

@@ -12,6 +12,7 @@ from pathlib import Path
 from hrrd.capture.events.counters import choose_counters, may_count_kernel, procfs_counters
 from hrrd.capture.events.exit_records import has_exit_records
 from hrrd.capture.events.plan import KernelSupport, Plan, WatchpointPlan
+from hrrd.capture.events.signal_event import signal_tracepoint
 from hrrd.capture.rings.ring_set import RING_BYTES, RingSet
 from hrrd.capture.strategies.inherited import FALLBACK, GROUP_READ
 from hrrd.capture.strategies.table import KINDS
@@ -50,7 +51,9 @@ def make_plan(options: CaptureOptions, may_lower_rate: bool = False, sys_root: P
         raise UsageError(rate_problem)
     period = options.period or (10**9 // options.frequency_hz if trigger.info.is_time else None)
     plan_class = WatchpointPlan if period == 1 and trigger.is_breakpoint else Plan
-    support = KernelSupport(exit_records=has_exit_records(), kernel_mode=may_count_kernel())
+    kernel_mode = may_count_kernel()
+    tracepoint = signal_tracepoint(sys_root, may_count_kernel=kernel_mode)
+    support = KernelSupport(exit_records=has_exit_records(), kernel_mode=kernel_mode, signal_tracepoint=tracepoint)
     *preferred, plainest = (
         plan_class(options, kind.layout, counters, period, support._replace(format_lost=lost), absent, rate_problem)
         for kind in kinds

@@ -43,7 +43,7 @@ class Tracker:
         """How many LOST records there have been."""
         self._table, self._procfs, self._events = context.table, context.system.procfs, context.registry.by_id
         self._strategies, self._host_mappings = strategies, host_mappings
-        self._decoders, self._off_cpu = sources.decoders, sources.off_cpu
+        self._decoders, self._off_cpu, self._crashes = sources.decoders, sources.off_cpu, sources.crashes
 
     def dispatch(self, records: list[RawRecord]) -> None:
         self.records += len(records)
@@ -79,6 +79,8 @@ class Tracker:
             elif process and event.group_indexes:
                 thread = process.threads.get(tid) or self._table.add_found_thread(process, tid, time_ns, None)
                 decoders[process.plan.sample_kind].on_sample(process, thread, event, time_ns, cpu, data)
+            elif event.reports_signals:
+                self._crashes.on_signal(strategy, process, tid, time_ns, data)
             elif process:
                 self._off_cpu.on_switch_sample(strategy, process, tid, data)
         self._off_cpu.copy_samples()

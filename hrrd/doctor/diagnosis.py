@@ -25,7 +25,7 @@ from hrrd.host.cpus import online_cpus
 from hrrd.host.memory import ProcessMemory
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.perf import Event, Pmu, parse_event
-from hrrd.records import PYTHON_FRAMES, SourceStatus
+from hrrd.records import CRASH_STACKS, PYTHON_FRAMES, SourceStatus
 from hrrd.stacks.kernel import kernel_names_visible
 
 _SAMPLE_S = 0.5
@@ -97,6 +97,13 @@ def _try_capture(sys_root: Path) -> Iterator[SourceDiagnosis]:
         yield SourceDiagnosis("rings", "off", str(error))
     with_waits = make_plan(CaptureOptions(off_cpu=True), may_lower_rate=True, sys_root=sys_root)
     yield _source("off-CPU stacks", "off", with_waits.waits_problem)
+    problem = plan.crash_problem
+    if attr := plan.signal_event(on_exec=False):
+        try:
+            Event(attr, name="signal:signal_deliver").close()
+        except PerfError as error:
+            problem = str(error)
+    yield _source(CRASH_STACKS, "off", problem)
 
 
 def _try_names() -> Iterator[SourceDiagnosis]:

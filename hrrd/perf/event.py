@@ -92,6 +92,10 @@ class Event:
         """Change the period or frequency. Threads that already inherited the event keep the old one."""
         self._ioctl(Ioctl.PERIOD, bytearray(struct.pack("Q", period)))
 
+    def set_filter(self, expression: str) -> None:
+        """Have a tracepoint count only where its fields fit an expression, such as `sig == 11`. It works once."""
+        self._ioctl(Ioctl.SET_FILTER, bytearray(expression.encode() + b"\0"))
+
     def modify(self, **fields: int) -> None:
         """Change a breakpoint's `bp_addr`, `bp_len`, `bp_type` or `sig_data`, here and in every inherited copy.
 

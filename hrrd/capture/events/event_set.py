@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple
 from hrrd.capture.events.fd_budget import SAMPLING_SHARE
 from hrrd.capture.events.plan import Plan
 from hrrd.capture.events.registry import EventInfo, EventRegistry, Owner
+from hrrd.capture.events.signal_event import CRASH_FILTER
 from hrrd.errors import PerfError
 from hrrd.perf import Attr, Event, parse_event
 
@@ -34,11 +35,12 @@ class _TargetEvents:
     flags: int
     groups: list[_CpuGroup] = field(default_factory=list)
     switch_events: list[Event] = field(default_factory=list)
+    signal_events: list[Event] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     lost: int = 0
 
     def all(self) -> list[Event]:
-        return [*(event for group in self.groups for event in group.events), *self.switch_events]
+        return [*(event for group in self.groups for event in group.events), *self.switch_events, *self.signal_events]
 
 
 class EventSet(Generic[Owner]):
@@ -46,7 +48,9 @@ class EventSet(Generic[Owner]):
 
     def __init__(self, plan: Plan, registry: EventRegistry[Owner]) -> None:
         self.open_count = 0
-        self.reports_switches = True
+        self.reports_switches = self.reports_signals = True
+        self.signals_problem: str | None = None
+        """Why the kernel refused an event for signals. The capture goes on without."""
         self._plan, self._registry = plan, registry
         self._targets: list[_TargetEvents] = []
         self._counted_by_closed = [0] * len(plan.counters)
@@ -72,8 +76,8 @@ class EventSet(Generic[Owner]):
         """`target` and `flags` are as for perf_event_open. Raises PerfError."""
         members = {cpu: self._plan.members(cpu, on_exec=on_exec) for cpu in self._registry.rings.by_cpu}
         members = {cpu: group for cpu, group in members.items() if group}
-        switch_attrs = self._plan.switch_events(on_exec=on_exec)
-        needed = sum(len(group) + len(switch_attrs) for group in members.values())
+        switch_attrs, signal_attr = self._plan.switch_events(on_exec=on_exec), self._plan.signal_event(on_exec=on_exec)
+        needed = sum(len(group) + len(switch_attrs) + (signal_attr is not None) for group in members.values())
         self._registry.fds.take(needed, SAMPLING_SHARE)
         opened = _TargetEvents(target, name, flags)
         try:
@@ -81,6 +85,8 @@ class EventSet(Generic[Owner]):
                 try:
                     self._open_group(owner, opened, cpu, group)
                     self._open_switch_events(owner, opened, cpu, switch_attrs)
+                    if signal_attr is not None:
+                        self._open_signal_event(owner, opened, cpu, signal_attr)
                 except PerfError as error:
                     if error.errno != errno.ENODEV:  # which means that the CPU has gone offline
                         raise
@@ -121,12 +127,42 @@ class EventSet(Generic[Owner]):
                 opened.ids.append(event_id := event.id)
                 self._registry.register(event_id, EventInfo(owner))
 
+    def _open_signal_event(self, owner: Owner, opened: _TargetEvents, cpu: int, attr: Attr) -> None:
+        try:
+            with contextlib.ExitStack() as on_failure:
+                event = on_failure.enter_context(Event(attr, opened.target, cpu, flags=opened.flags, name=opened.name))
+                event.set_filter(CRASH_FILTER)
+                self._registry.rings.by_cpu[cpu].connect(event)
+                on_failure.pop_all()
+        except PerfError as error:
+            if error.errno in (errno.ESRCH, errno.ENODEV):
+                raise
+            self.signals_problem = error.reason
+            return
+        opened.signal_events.append(event)
+        self.open_count += 1
+        opened.ids.append(event_id := event.id)
+        self._registry.register(event_id, EventInfo(owner, reports_signals=True))
+
     def _enable(self, opened: _TargetEvents) -> None:
         for group in opened.groups:
             group.events[0].enable()
         if self.reports_switches:
             for event in opened.switch_events:
                 event.enable()
+        if self.reports_signals:
+            for event in opened.signal_events:
+                event.enable()
+
+    def enable_signals(self) -> None:
+        self.reports_signals = True
+        for event in self._signal_events():
+            event.enable()
+
+    def disable_signals(self) -> None:
+        self.reports_signals = False
+        for event in self._signal_events():
+            event.disable()
 
     def enable_switches(self) -> None:
         self.reports_switches = True
@@ -173,7 +209,7 @@ class EventSet(Generic[Owner]):
         """Stop sampling, here and in every inherited copy."""
         for group in self._groups():
             group.events[0].disable()
-        for event in self._switch_events():
+        for event in (*self._switch_events(), *self._signal_events()):
             event.disable()
 
     def close(self) -> None:
@@ -185,6 +221,9 @@ class EventSet(Generic[Owner]):
 
     def _switch_events(self) -> Iterator[Event]:
         return (event for opened in self._targets for event in opened.switch_events)
+
+    def _signal_events(self) -> Iterator[Event]:
+        return (event for opened in self._targets for event in opened.signal_events)
 
     def _add_counts(self, start: list[int], groups: Iterable[_CpuGroup]) -> list[int]:
         sums = list(start)

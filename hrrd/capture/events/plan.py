@@ -9,13 +9,15 @@ from typing import ClassVar, NamedTuple
 from hrrd.capture.events.counters import Counter
 from hrrd.capture.rings.record_format import COMMON_FIELDS, COMMON_SAMPLE_TYPE, SIDE_BAND
 from hrrd.config.capture import CaptureOptions
-from hrrd.perf import Attr, Decoder, ReadFormat, SampleType, parse_event
+from hrrd.host.tracefs import Tracepoint
+from hrrd.perf import Attr, Decoder, EventType, ReadFormat, SampleType, parse_event
 from hrrd.perf.counts import ReadLayout
 from hrrd.records import CPU_TIME, CaptureInfo
 from hrrd.stacks.unwind.machines import NATIVE
 
 _READ_FORMAT = ReadFormat.GROUP | ReadFormat.ID | ReadFormat.TOTAL_TIME_ENABLED | ReadFormat.TOTAL_TIME_RUNNING
 _MAX_STACK_BYTES = 65528
+_NO_STACKS = "it was captured without stacks"
 _NO_WAIT_STACKS = "where threads wait is unknown: that needs CAP_PERFMON or kernel.perf_event_paranoid=1"
 
 
@@ -40,6 +42,8 @@ class KernelSupport(NamedTuple):
     format_lost: bool = True
     exit_records: bool = True
     kernel_mode: bool = True
+    signal_tracepoint: Tracepoint | str = "they were not asked for"
+    """Or else why there can be no crash stacks."""
 
 
 @dataclass(eq=False)
@@ -84,6 +88,9 @@ class Plan:
             self.waits_problem = f"waits are not recorded with the strategy {self.strategy}"
         elif self.follows_waits and self.has_callchains and not self.has_wait_stacks:
             self.waits_problem = _NO_WAIT_STACKS
+        found = self.support.signal_tracepoint if self.samples and self.has_callchains else _NO_STACKS
+        self.signal_tracepoint = None if isinstance(found, str) else found
+        self.crash_problem = found if isinstance(found, str) else None
         self.multiplexable = [index for index, counter in enumerate(self.counters) if counter.info.multiplexable]
         self.cpu_time_index = [counter.info.name for counter in self.counters].index(CPU_TIME)
         self.decoder = Decoder(Attr(sample_type=COMMON_SAMPLE_TYPE, read_format=self.read_format, **COMMON_FIELDS))
@@ -111,8 +118,8 @@ class Plan:
 
     def event_count(self, cpus: Collection[int]) -> int:
         """How many events it takes to cover one thread, or one cgroup."""
-        switch_events = int(self.follows_waits) + int(self.has_wait_stacks)
-        return len(cpus) * (len(self._grouped_counters()) + switch_events)
+        others = self.follows_waits + self.has_wait_stacks + bool(self.signal_tracepoint)
+        return len(cpus) * (len(self._grouped_counters()) + others)
 
     def members(self, cpu: int, *, on_exec: bool) -> list[tuple[int, Attr]]:
         """One CPU's group, with each member's index among the counters. Empty if the trigger cannot count there."""
@@ -127,6 +134,15 @@ class Plan:
         if self.has_wait_stacks:
             events.append(self._with_stacks(parse_event("context-switches").attr(sample_period=1, **fields)))
         return events
+
+    def signal_event(self, *, on_exec: bool) -> Attr | None:
+        """The event that takes a stack when a signal is delivered. It needs a filter."""
+        if not self.signal_tracepoint:
+            return None
+        fields = dict(self._fields(), disabled=1, enable_on_exec=on_exec, sample_period=1)
+        sample_type = COMMON_SAMPLE_TYPE | SampleType.RAW
+        attr = Attr(type=EventType.TRACEPOINT, config=self.signal_tracepoint.id, sample_type=sample_type, **fields)
+        return self._with_stacks(attr).replace(exclude_callchain_kernel=1)
 
     def triggers_samples(self, index: int) -> bool:
         return index == 0

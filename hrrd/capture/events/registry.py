@@ -22,13 +22,14 @@ class EventInfo(Generic[Owner]):
     """Says whose event an id belongs to, and how to read the counter values in its records.
 
     `counter_index` is the event's position among the plan's counters, and `group_indexes` that of each member of
-    its group. The events that report context switches are in no group, so they have no `group_indexes`.
+    its group. The events that report context switches and signals are in no group, so they have no `group_indexes`.
     """
 
     owner: Owner
     counter_index: int = 0
     group_indexes: tuple[int, ...] = ()
     leader_id: int = 0
+    reports_signals: bool = False
 
 
 class EventRegistry(Generic[Owner]):

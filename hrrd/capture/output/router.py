@@ -14,8 +14,8 @@ from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.records import Note, SourceStatus
 
-# With roll-ups, a child gets a folder once it has lived this long, while the allowance lasts. That comes
-# to fewer folders in a day than the default budget keeps. Past it, only a much longer life earns one.
+# With roll-ups, a child gets a folder once it has lived this long or crashed, while the allowance lasts. That
+# comes to fewer folders in a day than the default budget keeps. Past it, only a much longer life earns one.
 SHORT_LIFE_NS = 500_000_000
 LONG_LIFE_NS = 60 * 10**9
 FOLDER_BURST = 500
@@ -145,7 +145,7 @@ class BatchRouter:
         if not self._rolls_up:
             return self.has_room or not may_wait
         age_ns = until_ns - process.start_ns
-        if age_ns < SHORT_LIFE_NS or not self.has_room:
+        if (age_ns < SHORT_LIFE_NS and not process.has_crashed) or not self.has_room:
             return False
         return age_ns >= LONG_LIFE_NS or process.uses_gpu or self._take_allowance(now_ns)
 

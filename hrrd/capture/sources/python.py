@@ -42,7 +42,8 @@ class PythonSource(Source):
         """All reads of its memory go through this one, so that one that blocks stops the others."""
         if (target := self._targets.get(process.maps)) is None:
             parent = self._targets.get(process.parent.maps) if process.parent and not process.exec_ns else None
-            target = self._targets[process.maps] = PythonTarget(ProcessMemory(process.pid), process.start_ns, parent)
+            memory, sees_crashes = ProcessMemory(process.pid), process.plan.signal_tracepoint is not None
+            target = self._targets[process.maps] = PythonTarget(memory, process.start_ns, parent, sees_crashes)
         return target
 
     def is_unsupported(self, process: CapturedProcess) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hrrd.capture.events.plan import Plan, WatchpointPlan
 from hrrd.capture.sources.base import Source
+from hrrd.capture.sources.crashes import CrashSource
 from hrrd.capture.sources.exit_status import ExitStatusSource
 from hrrd.capture.sources.gpu import GpuSource
 from hrrd.capture.sources.memory import MemorySource
@@ -40,6 +41,7 @@ class Sources:
         self.off_cpu = OffCpuSource(table, strategies, system, self.stacks)
         self.sleeping_threads = SleepingThreadSource(table, self.stacks, self.off_cpu, python)
         self.exit_status = ExitStatusSource(table, strategies, system.procfs, context.registry.fds, memory, netlink)
+        self.crashes = CrashSource(table, strategies, self.stacks, self.exit_status)
         self.all: tuple[Source, ...] = (
             GpuSource(table, gpu),
             python,
@@ -49,6 +51,7 @@ class Sources:
             self.sleeping_threads,
             self.off_cpu,
             memory,
+            self.crashes,
             self.exit_status,
         )
         self.decoders = {

@@ -87,25 +87,31 @@ class StackSource(Source):
         self, process: CapturedProcess, thread: ThreadState, data: bytes | memoryview
     ) -> PendingStack | None:
         """The stack with which a thread left the CPU. None if it cannot be unwound now: samples come first."""
-        return self.stack_of(process, thread, data, SAMPLE_BODY) if self.keep_every == 1 else None
+        return self._stack_of(process, thread, data, is_crash=False) if self.keep_every == 1 else None
 
-    def stack_of(
-        self, process: CapturedProcess, thread: ThreadState, data: bytes | memoryview, offset: int
+    def stack_at_crash(self, process: CapturedProcess, thread: ThreadState, data: bytes) -> PendingStack:
+        if pending := self._stack_of(process, thread, data, is_crash=True):
+            return pending
+        chain, _ = chain_and_copy(data, SAMPLE_BODY)
+        return PendingStack(by_frame_pointers(process.maps.mappings, chain, StackEnd.CUT_SHORT))
+
+    def _stack_of(
+        self, process: CapturedProcess, thread: ThreadState, data: bytes | memoryview, *, is_crash: bool
     ) -> PendingStack | None:
-        """The stack in a sample record whose callchain starts at `offset`. None if there is no room to unwind it."""
+        """For a sample record that starts with its callchain. None if there is no room to unwind it."""
         mappings = process.maps.mappings
         if not process.plan.unwinds:
-            return PendingStack(mappings.stack(bytes(data[offset + 8 :]) or bytes(data[IP_BYTES])))
-        chain, copy = chain_and_copy(data, offset)
+            return PendingStack(mappings.stack(bytes(data[SAMPLE_BODY + 8 :]) or bytes(data[IP_BYTES])))
+        chain, copy = chain_and_copy(data, SAMPLE_BODY)
         if not copy:
             return PendingStack(by_frame_pointers(mappings, chain, StackEnd.NOT_UNWOUND))
         pending = PendingStack(sampled=SampledPlace(chain, bytes(copy[:REGISTER_BYTES])))
-        origin = self._origin(process, thread.thread, read_word(data, 8 * TIME)[0])
+        origin = self._origin(process, thread.thread, read_word(data, 8 * TIME)[0], is_crash)
         return pending if self.unwinder.submit(_PendingWait(thread, pending), mappings, chain, copy, origin) else None
 
-    def _origin(self, process: CapturedProcess, thread: Thread, time_ns: int) -> Origin | None:
+    def _origin(self, process: CapturedProcess, thread: Thread, time_ns: int, is_crash: bool = False) -> Origin | None:
         target = self._python.target(process)
-        return _new(Origin, (target, thread.tid, time_ns)) if target else None
+        return _new(Origin, (target, thread.tid, time_ns, is_crash)) if target else None
 
     def receive(self, wait_s: float = 0) -> None:
         """Hand over the stacks that have been unwound, and ask for the names of their new frames."""

@@ -80,6 +80,7 @@ class CapturedProcess:
     revision: int = 0
     """Rises whenever what the archive says about the process may be out of date."""
     uses_gpu: bool = False
+    has_crashed: bool = False
     exec_ns: int = 0
     last_exit_ns: int = 0
     """When the last thread to exit did so."""

@@ -236,6 +236,9 @@ class ProcessTable:
             process.uses_gpu = True
             self._changed.add(process)
 
+    def note_crash(self, process: CapturedProcess) -> None:
+        process.has_crashed = True
+
     def read_cpu_clock(self, process: CapturedProcess, now_ns: int) -> int | None:
         """Gives the CPU time that the process has used since the last reading, or None if it is gone."""
         before, cpu_ns = process.clock, self._procfs.cpu_ns(process.pid)

@@ -67,6 +67,8 @@ class RulePolicy(Policy):
     ) -> CaptureReason | None:
         if reason and not process.threads and self._is_in_force(reason):
             return reason
+        if reason and reason.rule and reason.rule.cmdline and facts.command_line is None and self._is_in_force(reason):
+            return reason  # a process has no command line once its main thread has left
         if own := self._own_reason(facts, process.start_ticks):
             return own
         if reason and reason.why == "busy" and not self._settings.has_rules:

@@ -257,5 +257,7 @@ class _Copier:
                 frames = interpreter.learn_from_thread(stack_pointer, time.monotonic_ns(), 1, is_new=False)
                 copy.groups, copy.python_name = interpreter.live_groups(frames), interpreter.thread_name(frames)
                 copy.surely_owns_groups = is_first or (top or 0) - stack_pointer <= copied_bytes
+                if read.target.reads_ahead:
+                    interpreter.read_ahead.visit(frames, time.monotonic_ns())
         except OSError:  # it has gone
             copy.groups = []

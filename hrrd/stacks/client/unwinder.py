@@ -227,6 +227,8 @@ def _stacks_of(block: _Block[T]) -> list[tuple[T, Stack, str | None]]:
         stack = item.table.stack(kernel_part + unwound)
         if answer := block.python.get(at):
             stack = item.table.with_python(stack, answer.insertions)
+            if answer.is_guessed and stack.end is StackEnd.COMPLETE:
+                stack = Stack(stack.frames, StackEnd.GUESSED)
         stacks.append((item.token, stack, answer and answer.thread_name))
     return stacks
 

@@ -19,11 +19,13 @@ from hrrd.stacks.python.call_graph import (
     PathSearch,
     Place,
 )
+from hrrd.stacks.python.caller_guess import CallerGuess
 from hrrd.stacks.python.code_index import MAX_BYTES, MODULE, CodeIndex, CodeObject, Functions
 from hrrd.stacks.python.layout import Layout
 from hrrd.stacks.python.line_table import NO_LINE
 from hrrd.stacks.python.locations import Locations, Pair
 from hrrd.stacks.python.objects import ObjectReader
+from hrrd.stacks.python.read_ahead import ReadAhead
 from hrrd.stacks.python.thread_names import thread_name
 from hrrd.stacks.python.thread_states import LiveFrame, ThreadStates
 
@@ -83,11 +85,13 @@ class Interpreter:
         self._codes = CodeIndex(self._objects, functions)
         self._graph = CallGraph(callers)
         self._threads = ThreadStates(self._objects, self._codes, self.runtime.address)
+        self.read_ahead = ReadAhead(self._objects, self._codes)
 
     def inherit(self, parent: Interpreter, forked_ns: int) -> None:
         """For a new one, in a process that `parent`'s has forked."""
         self._start_with(parent._functions, parent._graph.callers_of_functions)
         self._codes.inherit(parent._codes, forked_ns)
+        self.read_ahead.inherit(parent.read_ahead)
         self._objects.code_type = parent._objects.code_type
 
     @property
@@ -183,11 +187,14 @@ class Interpreter:
                         pairs[pointer_at, at] = graph.is_seldom_innermost(function, value)
         return pairs
 
-    def resolve(self, sample: PythonSample, time_ns: int) -> tuple[Insertion, ...]:
-        """Innermost first. Whatever is not known is GAP."""
+    def resolve(self, sample: PythonSample, time_ns: int, *, may_guess: bool = False) -> tuple[Insertion, ...]:
+        """Innermost first. Whatever is not known is GAP. A guess is for a crash, which no later read can explain."""
         insertions, top = [], None
         for frame in sample.frames:
-            frames, top = self._resolve_frame(frame, top, time_ns)
+            resolved = self._resolve_frame(frame, top, time_ns)
+            if may_guess and GAP in resolved.frames:
+                resolved = self._guess_frame(frame, top, time_ns) or resolved
+            frames, top = resolved
             depth, _, _, has_trampoline, _, _ = frame
             if not (has_trampoline and frames == (GAP,)):  # then the trampoline still has the function's name
                 insertions.append(Insertion(depth, frames, has_trampoline))
@@ -225,6 +232,25 @@ class Interpreter:
         if holds_at_any_time and self._codes.was_alive(code, 0):
             self._resolved[key] = code, resolved
         return resolved
+
+    def _guess_frame(self, frame: EvaluatorFrame, base: int | None, time_ns: int) -> _Resolved | None:
+        """Any value may be the instruction pointer. Registers come first, as they are the least likely to be stale."""
+        site, values = frame[1], memoryview(frame[-1]).cast("Q").tolist()
+        pairs = [(pointer, anchor) for pointer in values if self._codes.known_around(pointer) for anchor in values]
+        if self._locations.has_votes(site) and (voted := self._locations.best(site)) and max(voted) < len(values):
+            pairs.insert(0, (values[voted[0]], values[voted[1]]))
+        fallback = None
+        for pointer, anchor in dict.fromkeys(pairs):
+            found = self._codes.known_around(pointer)
+            if not found or pointer == found.start or (self._is_310 and anchor != found.code.address):
+                continue
+            place = function, line = found.code.function, found.code.line_at(pointer - 2 - found.start)
+            if self._is_310:
+                return _Resolved((function.frame(line),), None)
+            if path := CallerGuess(self._graph, self.read_ahead, base, time_ns).callers((function, anchor)):
+                return _with_callers(place, anchor, (), path, base, has_returned=False)
+            fallback = fallback or _Resolved((function.frame(line), GAP), None)
+        return fallback
 
     def _current(self, place: Place, anchor: int, usual: tuple[int, ...]) -> tuple[Place, int]:
         """The function and its frame's address, which in a return is the caller's before the instruction is."""

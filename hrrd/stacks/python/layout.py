@@ -68,6 +68,38 @@ class Layout:
         """`ob_size`, the number of items in a bytes or code object."""
         return self.object_type + 8
 
+    @property
+    def frame_globals(self) -> int:
+        return {10: 48, 11: 8}.get(self.minor, 24)
+
+    @property
+    def code_constants(self) -> int:
+        return 56 if self.minor == 10 else self.object_type + 16
+
+    @property
+    def code_names(self) -> int:
+        return self.code_constants + 8
+
+    @property
+    def tuple_items(self) -> int:
+        return self.object_type + (24 if self.minor >= 14 else 16)
+
+    @property
+    def dict_keys(self) -> int:
+        return self.object_type + 24
+
+    @property
+    def function_code(self) -> int:
+        return self.object_type + 40
+
+    @property
+    def module_dict(self) -> int:
+        return self.object_type + 8
+
+    @property
+    def type_dict(self) -> int:
+        return self.object_type + 256
+
 
 _TABLES = {
     10: Layout(

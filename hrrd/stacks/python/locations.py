@@ -123,6 +123,9 @@ class Locations:
             poll.best = max(poll.votes.keys() | same.votes.keys(), key=score)
         return poll.best
 
+    def has_votes(self, site: int) -> bool:
+        return site in self._sites and self._sites[site].total > 0
+
     def names_callers(self, pair: Pair) -> bool:
         """Whether a pair has lately named little but callers. It can win where callees die too soon to be read."""
         return self._caller_shares.get(pair, 0) > _USUAL_SHARE

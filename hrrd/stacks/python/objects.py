@@ -17,6 +17,7 @@ _MAX_LINE_TABLE_BYTES = 256 << 10
 _MAX_FRAME_WORDS = 1 << 20
 _MAX_THREAD_COPIES = 1024
 _GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR
+_GENERAL_KEYS = 0
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
 _word = struct.Struct("<Q").unpack_from
 
@@ -159,5 +160,25 @@ class ObjectReader:
         if self.layout.code_thread_copies is None:
             return []
         copies = self.memory.read_word(address + self.layout.code_thread_copies)
-        data = self.memory.read(copies + 8, 8 * min(self.memory.read_word(copies), _MAX_THREAD_COPIES))
+        return self._words(copies + 8, min(self.memory.read_word(copies), _MAX_THREAD_COPIES))
+
+    def tuple_items(self, address: int, limit: int) -> list[int]:
+        count = self.memory.read_word(address + self.layout.object_size)
+        return self._words(address + self.layout.tuple_items, min(count, limit))
+
+    def dict_entries(self, keys: int, limit: int) -> list[tuple[int, int]]:
+        """The addresses of each key and its value, from a dictionary's `ma_keys` (Include/internal/pycore_dict.h)."""
+        header = self.memory.read(keys, 40)
+        if len(header) < 40:
+            return []
+        fields = array("Q", header)
+        if self.layout.minor == 10:
+            first, count, entry_words = 40 + fields[1] * (1 if fields[1] < 256 else 2), fields[4], 3
+        else:
+            first, count, entry_words = 32 + (1 << header[9]), fields[3], 3 if header[10] == _GENERAL_KEYS else 2
+        words = self._words(keys + first, entry_words * min(count, limit))
+        return list(zip(words[entry_words - 2 :: entry_words], words[entry_words - 1 :: entry_words], strict=False))
+
+    def _words(self, address: int, count: int) -> list[int]:
+        data = self.memory.read(address, 8 * count)
         return array("Q", data[: len(data) // 8 * 8]).tolist()

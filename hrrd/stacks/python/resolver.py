@@ -50,6 +50,7 @@ class PythonTarget:
     memory: ProcessMemory
     start_ns: int
     parent: PythonTarget | None
+    reads_ahead: bool = False
     problem: ReadProblem | None = None
     interpreter: Interpreter | None = None
     next_read_ns: int = 0
@@ -69,6 +70,7 @@ class Origin(NamedTuple):
     target: PythonTarget
     tid: int
     time_ns: int
+    is_crash: bool = False
 
 
 class PythonQuery(NamedTuple):
@@ -83,6 +85,7 @@ class PythonAnswer(NamedTuple):
 
     insertions: tuple[Insertion, ...]
     thread_name: str | None = None
+    is_guessed: bool = False
 
 
 class _Round:
@@ -164,17 +167,22 @@ class _Round:
                     self._target.looked_ns[tid] = now_ns
                 if frames and now_ns - named_ns.get(tid, -_NAME_AGAIN_NS) >= _NAME_AGAIN_NS:
                     named_ns[tid], self._names[tid] = now_ns, self._interpreter.thread_name(frames)
+                if self._target.reads_ahead:
+                    self._interpreter.read_ahead.visit(frames, now_ns)
 
     def _answer(self, numbers: list[int]) -> None:
         for number in numbers:
             self._interpreter.learn_locations(self._queries[number].sample)
         for number in numbers:
-            (_, tid, time_ns), sample = self._queries[number]
-            insertions = None
-            while insertions is None:  # at most twice: after an error nothing is read
-                with self._reading():
-                    insertions = self._interpreter.resolve(sample, time_ns)
-            self.answers[number] = PythonAnswer(insertions, self._names.get(tid))
+            origin, sample = self._queries[number]
+            known = self._resolve(sample, origin.time_ns, may_guess=False)
+            insertions = self._resolve(sample, origin.time_ns, may_guess=True) if origin.is_crash else known
+            self.answers[number] = PythonAnswer(insertions, self._names.get(origin.tid), insertions != known)
+
+    def _resolve(self, sample: PythonSample, time_ns: int, *, may_guess: bool) -> tuple[Insertion, ...]:
+        while True:  # at most twice: after an error nothing is read
+            with self._reading():
+                return self._interpreter.resolve(sample, time_ns, may_guess=may_guess)
 
     def _with_gaps(self) -> list[int]:
         answers = self.answers.items()

@@ -5,16 +5,13 @@ The structures are those of CPython's Include/internal/pycore_dict.h and pycore_
 
 from __future__ import annotations
 
-from array import array
-
 from hrrd.stacks.python.objects import ObjectReader
 from hrrd.stacks.python.thread_states import LiveFrame
 
 MAX_NAME_CHARACTERS = 64
 _MAX_ATTRIBUTES = 128
-_DICT_KEYS, _DICT_VALUES = 32, 40
+_DICT_VALUES = 40
 _MANAGED_DICT, _MANAGED_VALUES_311, _INLINE_VALUES_313 = -24, -32, 16
-_GENERAL_KEYS = 0
 
 
 def thread_name(objects: ObjectReader, outermost: LiveFrame) -> str | None:
@@ -24,7 +21,7 @@ def thread_name(objects: ObjectReader, outermost: LiveFrame) -> str | None:
     if not is_bootstrap or layout.type_shared_keys is None:
         return None
     keys, values = _attributes(objects, objects.memory.read_word(outermost.address + layout.frame_locals))
-    for number, (key, value) in enumerate(_entries(objects, keys)):
+    for number, (key, value) in enumerate(objects.dict_entries(keys, _MAX_ATTRIBUTES)):
         if (found := objects.text(key)) and found.text == "_name":
             name = objects.text(objects.memory.read_word(values + 8 * number) if values else value)
             return name.text[:MAX_NAME_CHARACTERS] if name else None
@@ -37,25 +34,10 @@ def _attributes(objects: ObjectReader, instance: int) -> tuple[int, int]:
     kind = word(instance + layout.object_type)
     dictionary = word(instance + (word(kind + (layout.type_dict_offset or 0)) if layout.minor == 10 else _MANAGED_DICT))
     if dictionary and not dictionary & 1:
-        keys, values = word(dictionary + _DICT_KEYS), word(dictionary + _DICT_VALUES)
+        keys, values = word(dictionary + layout.dict_keys), word(dictionary + _DICT_VALUES)
     else:
         keys = word(kind + (layout.type_shared_keys or 0))
         values = {11: word(instance + _MANAGED_VALUES_311), 12: dictionary + 1}.get(
             layout.minor, instance + _INLINE_VALUES_313
         )
     return keys, values and values + (8 if layout.minor >= 13 else 0)
-
-
-def _entries(objects: ObjectReader, keys: int) -> list[tuple[int, int]]:
-    """The addresses of each key and its value."""
-    header = objects.memory.read(keys, 40)
-    if len(header) < 40:
-        return []
-    words = array("Q", header)
-    if objects.layout.minor == 10:
-        first, count, entry_words = 40 + words[1] * (1 if words[1] < 256 else 2), words[4], 3
-    else:
-        first, count, entry_words = 32 + (1 << header[9]), words[3], 3 if header[10] == _GENERAL_KEYS else 2
-    data = objects.memory.read(keys + first, 8 * entry_words * min(count, _MAX_ATTRIBUTES))
-    words = array("Q", data[: len(data) // 8 * 8])
-    return list(zip(words[entry_words - 2 :: entry_words], words[entry_words - 1 :: entry_words], strict=False))

@@ -4,6 +4,7 @@
 #include <Python.h>
 #include <frameobject.h>
 #include <internal/pycore_interp.h>
+#include <internal/pycore_moduleobject.h>
 #include <internal/pycore_runtime.h>
 #define AT_LEAST(minor) (PY_MINOR_VERSION >= minor)
 #if AT_LEAST(14)
@@ -28,7 +29,16 @@ int main(void) {
     SHOW(code_line_table, PyCodeObject, co_linetable);
     SHOW(code_first_line, PyCodeObject, co_firstlineno);
     SHOW(code_flags, PyCodeObject, co_flags);
+    SHOW(code_constants, PyCodeObject, co_consts);
+    SHOW(code_names, PyCodeObject, co_names);
+    SHOW(object_size, PyVarObject, ob_size);
+    SHOW(tuple_items, PyTupleObject, ob_item);
+    SHOW(dict_keys, PyDictObject, ma_keys);
+    SHOW(function_code, PyFunctionObject, func_code);
+    SHOW(module_dict, PyModuleObject, md_dict);
+    SHOW(type_dict, PyTypeObject, tp_dict);
 #if AT_LEAST(11)
+    SHOW(frame_globals, _PyInterpreterFrame, f_globals);
     SHOW(threads_head, PyInterpreterState, threads.head);
     SHOW(frame_previous, _PyInterpreterFrame, previous);
     SHOW(frame_owner, _PyInterpreterFrame, owner);
@@ -40,6 +50,7 @@ int main(void) {
 #else
     SHOW(threads_head, PyInterpreterState, tstate_head);
     SHOW(thread_frame, PyThreadState, frame);
+    SHOW(frame_globals, PyFrameObject, f_globals);
     SHOW(frame_previous, PyFrameObject, f_back);
     SHOW(frame_code, PyFrameObject, f_code);
     SHOW(frame_instruction, PyFrameObject, f_lasti);

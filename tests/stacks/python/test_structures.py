@@ -1,6 +1,5 @@
 """What hrrd knows of CPython's structures, against each interpreter's own word."""
 
-import dataclasses
 import json
 import subprocess
 from pathlib import Path
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from hrrd.discovery.script import script_of
 from hrrd.stacks.python.layout import DEBUG_OFFSETS_BYTES, UnsupportedPythonError, layout_of
 from hrrd.stacks.python.line_table import line_ranges
+from hrrd.stacks.python.read_ahead import NAME_LOADS
 from tests.stacks.python.interpreters import config, each_version, python
 from tests.support import require, require_program
 
@@ -41,7 +41,8 @@ def test_every_offset_is_that_of_the_headers(version, tmp_path):
     subprocess.run([require_program("cc"), "-w", *folders, source, "-o", program], check=True)
     true = {name: int(at) for name, at in map(str.split, subprocess.check_output(program, text=True).splitlines())}
     hex_version, runtime = subprocess.check_output([python(version), "-c", RUNTIME], text=True).split()
-    layout = dataclasses.asdict(layout_of(int(hex_version), bytes.fromhex(runtime)))
+    found = layout_of(int(hex_version), bytes.fromhex(runtime))
+    layout = {name: getattr(found, name) for name in dir(found) if not name.startswith("_")}
     assert (layout.pop("minor"), layout.pop("is_free_threaded")) == (int(version[2:4]), version.endswith("t"))
     ours = {name: at for name, at in layout.items() if at is not None}
     assert ours == {name: true.get(name) for name in ours}
@@ -60,6 +61,15 @@ def test_every_offset_is_that_of_the_headers(version, tmp_path):
 def test_an_interpreter_that_cannot_be_read_is_refused_with_the_cause(version, runtime, why):
     with pytest.raises(UnsupportedPythonError, match=why):
         layout_of(version, runtime)
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14", "3.15"])
+def test_the_instructions_that_load_a_name_are_pythons(version):
+    names = json.loads(
+        subprocess.check_output([python(version), "-c", "import json,dis;print(json.dumps(dis.opname))"])
+    )
+    expected = {"LOAD_NAME", "LOAD_GLOBAL", "LOAD_ATTR"} | ({"LOAD_METHOD"} if version == "3.11" else set())
+    assert {names[opcode] for opcode in NAME_LOADS[int(version[2:])]} == expected
 
 
 @each_version
