@@ -110,6 +110,7 @@ class Module:
     late_names: int = 0
 
 
+KERNEL_MODULE = "[kernel]"
 GENERATED_MODULE = "[anonymous]"
 """The module of code that no file backs."""
 
@@ -244,6 +245,20 @@ class ThreadSnapshot(NamedTuple):
     since_ns: int = 0
     since_is_estimate: bool = False
     signal: int = 0
+
+
+class ProcessDump(NamedTuple):
+    """A process's threads at `time_ns`, each by the snapshot that comes nearest. `problems` say what is missing."""
+
+    pid: int
+    parent_pid: int
+    comm: str
+    script: str | None
+    labels: dict[str, str]
+    time_ns: int
+    wall_offset_ns: int
+    threads: list[ThreadSnapshot]
+    problems: list[str]
 
 
 class Counts(NamedTuple):

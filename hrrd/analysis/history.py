@@ -51,7 +51,11 @@ class History:
 
 
 def last_minutes(query: Query, entry: Entry, start_ns: int, end_ns: int) -> Timeline:
-    """Five steps of a minute, or of a fifth of a shorter life, each with the function that ran most."""
+    """Five steps of a minute, or of a fifth of a shorter life, each with the function that ran most.
+
+    The kernel's time goes to the function that called it. Its teardown of a process, which none called, would read
+    like the place of a crash.
+    """
     steps = Steps(max(start_ns, end_ns - _LAST_STEPS * 60 * SECOND_NS), end_ns, SECOND_NS // 2, _LAST_STEPS)
     history, names = History(steps), query.names()
     weights: list[Counter[int]] = [Counter() for _ in range(steps.count)]
@@ -59,8 +63,10 @@ def last_minutes(query: Query, entry: Entry, start_ns: int, end_ns: int) -> Time
     for segment in ending.segments():
         history.add(segment, join_readings([segment]))
         rows, tree = segment.samples, CallTree(names)
-        nodes = tree.add(segment.definitions, rows.stack)
-        functions, step = np.array(tree.functions)[nodes], steps.place(rows.time_ns).astype(np.int64)
+        stacks = segment.definitions.innermost_user[rows.stack]
+        nodes = tree.add(segment.definitions, stacks)
+        functions = np.array(tree.functions)[nodes]
+        step = np.where(stacks > 0, steps.place(rows.time_ns).astype(np.int64), -1)
         for at, counter in enumerate(weights):
             sums = np.bincount(functions[step == at], rows.weight[step == at])
             counter.update({function: int(sums[function]) for function in np.flatnonzero(sums).tolist()})

@@ -12,7 +12,16 @@ import numpy as np
 
 from hrrd.analysis.demangle import demangle
 from hrrd.archive.format.segment import Definitions, FrameLocation, Ints
-from hrrd.records import PYTHON_GAP, PYTHON_MODULE, PYTHON_PREFIX, Function, Module, is_python_interpreter
+from hrrd.records import (
+    KERNEL_MODULE,
+    PYTHON_GAP,
+    PYTHON_MODULE,
+    PYTHON_PREFIX,
+    Function,
+    Module,
+    Stack,
+    is_python_interpreter,
+)
 
 MAX_FUNCTIONS = 200_000
 _MAX_UNNAMED_MODULES = 1000
@@ -153,7 +162,7 @@ def _role(symbol: str | None, module: str, *, is_embedder: bool) -> Role:
     if is_python_interpreter(module) or (is_embedder and symbol and any(p.match(symbol) for p in _OF_CPYTHON)):
         # In a stripped interpreter, the plumbing is most of what has no name.
         return Role.PLUMBING if not symbol or _PLUMBING.match(symbol) else Role.INTERPRETER
-    if module == "[kernel]":
+    if module == KERNEL_MODULE:
         return Role.KERNEL
     return Role.SYSTEM if _SYSTEM.match(module) else Role.PLAIN
 
@@ -182,17 +191,24 @@ class Names:
         functions = definitions.frame_function[frames]
         alike = frames if self._by_address or self.resolver else np.where(functions > 0, -functions, frames)
         _, first, positions = np.unique(alike, return_index=True, return_inverse=True)
-        places = self.places(definitions, frames[first])
-        for place, _ in places:
-            if place.function and place.function.name and place.function.name.startswith(_EVALUATOR):
-                self._embedders.add(place.module.path)
-        return np.array([self._number(*found) for found in places], np.int64)[positions]
+        return np.array(self._numbers_of(self.places(definitions, frames[first])), np.int64)[positions]
+
+    def of_stack(self, stack: Stack) -> list[int]:
+        places = [FrameLocation(frame.module, frame.offset, frame.function) for frame in stack.frames]
+        return self._numbers_of(self._resolved(places))
 
     def places(self, definitions: Definitions, frames: Ints) -> list[tuple[FrameLocation, SourceLine | None]]:
         """Each frame, with what the resolver adds to it."""
-        found: list[tuple[FrameLocation, SourceLine | None]] = [
-            (definitions.place(frame), None) for frame in frames.tolist()
-        ]
+        return self._resolved([definitions.place(frame) for frame in frames.tolist()])
+
+    def _numbers_of(self, places: list[tuple[FrameLocation, SourceLine | None]]) -> list[int]:
+        for place, _ in places:
+            if place.function and place.function.name and place.function.name.startswith(_EVALUATOR):
+                self._embedders.add(place.module.path)
+        return [self._number(*found) for found in places]
+
+    def _resolved(self, places: list[FrameLocation]) -> list[tuple[FrameLocation, SourceLine | None]]:
+        found: list[tuple[FrameLocation, SourceLine | None]] = [(place, None) for place in places]
         if self.resolver:
             by_module: dict[Module, list[int]] = {}
             for at, (place, _) in enumerate(found):

@@ -6,19 +6,32 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from hrrd.analysis.curves import Steps
+from hrrd.analysis.dump.sightings import snapshots_of
 from hrrd.analysis.hip import summarise_calls
 from hrrd.analysis.history import History, last_minutes
 from hrrd.analysis.profile import Profile
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, unknown_weight
 from hrrd.analysis.readings import ReadingTable
-from hrrd.analysis.results import ROLLUP_PID, CaptureResult, End, GapResult, Identity, ProcessReport, SourceResult
+from hrrd.analysis.results import (
+    ROLLUP_PID,
+    CaptureResult,
+    CrashResult,
+    End,
+    GapResult,
+    Identity,
+    ProcessReport,
+    SourceResult,
+)
+from hrrd.analysis.stack_frames import StackFrames
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.arrays import join_readings
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
-from hrrd.records import ROLLUP_TID, SHORT_THREADS, CaptureInfo, Note, SourceStatus
+from hrrd.records import ROLLUP_TID, SHORT_THREADS, CaptureInfo, Note, RunState, SourceStatus
 
 MAX_GAPS = 1000
 MAX_ROLLUPS = 500
@@ -57,8 +70,10 @@ def _report_process(query: Query, reader: ProcessReader, segments: Iterable[Segm
     notes, readings, history = _HeadsAndNotes(), ReadingTable(), History(steps)
     own = Profile(query.names())
     rollups: dict[str, Profile] = defaultdict(lambda: Profile(query.names()))
+    crash = None
     for segment in segments:
         notes.add(segment)
+        crash = crash or _crash(query, segment)
         readings.add(by_series := join_readings([segment]))
         own_rows, by_rollup = _split_rollups(segment)
         own.add(own_rows)
@@ -80,6 +95,8 @@ def _report_process(query: Query, reader: ProcessReader, segments: Iterable[Segm
     }
     process["absent_counters"] |= notes.absent_counters
     _add_end(process, query, reader, steps)
+    if crash:
+        process["crash"] = crash
     if steps.count > 1:
         process["timeline"] = history.timeline()
     _add_attachments(process, reader, query.window)
@@ -121,6 +138,19 @@ def _add_end(process: ProcessReport, query: Query, reader: ProcessReader, steps:
     is_of_interest = query.window.since or not _ended_well(process["end"])
     if reaches_the_end and is_of_interest and steps.count >= _FEWEST_STEPS_FOR_LAST_MINUTES:
         process["last_minutes"] = last_minutes(query, reader.entry, process["start_ns"], process["end_ns"])
+
+
+def _crash(query: Query, segment: Segment) -> CrashResult | None:
+    for crash in snapshots_of(segment, np.flatnonzero(segment.snapshots.state == RunState.CRASHED)):
+        return CrashResult(
+            time_ns=crash.time_ns,
+            signal=crash.signal,
+            tid=crash.thread.tid,
+            comm=crash.thread.name,
+            frames=StackFrames(query.resolver, all_frames=query.all_frames).of(crash.stack),
+            stack_end=crash.stack.end.name.lower(),
+        )
+    return None
 
 
 def _add_attachments(process: ProcessReport, reader: ProcessReader, window: Window) -> None:

@@ -5,7 +5,7 @@ A class whose name starts with an underscore holds the keys that are always ther
 
 from __future__ import annotations
 
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from hrrd.archive.files.iket_results import IketResult
 
@@ -15,6 +15,28 @@ ROLLUP_PID = 0
 
 End = dict[str, Any]
 """The details of an `end` note, as the archive has them."""
+
+
+class FrameResult(TypedDict):
+    """One frame of a thread's stack. A Python function's `module` and `path` are those of its file."""
+
+    function: str
+    module: str
+    path: str
+    line: int | None
+    file: str | None
+    kind: Literal["python", "native", "kernel"]
+
+
+class CrashResult(TypedDict):
+    """The thread that a fatal signal reached, and its stack then, innermost first."""
+
+    time_ns: int
+    signal: int
+    tid: int
+    comm: str
+    frames: list[FrameResult]
+    stack_end: str
 
 
 class _HotLineRequiredKeys(TypedDict):
@@ -281,6 +303,7 @@ class ProcessReport(_ProcessReportRequiredKeys, total=False):
     """All that is reported of one process or, with ROLLUP_PID, of one roll-up of its children."""
 
     end: End | None
+    crash: CrashResult
     last_seen_ns: int
     timeline: Timeline
     last_minutes: Timeline

@@ -18,14 +18,17 @@ PYTHON_MISSING = (
 )
 
 
+def signal_name(number: int) -> str:
+    return {member.value: member.name for member in signal.Signals}.get(number, f"signal {number}")
+
+
 def describe_end(end: End | None) -> str:
     if not end:
         return "end unknown"
     if end.get("oom_kill"):
         return "killed: out of memory"
     if isinstance(number := end.get("signal"), int):
-        known = {member.value: member.name for member in signal.Signals}
-        return f"killed by {known.get(number, f'signal {number}')}"
+        return f"killed by {signal_name(number)}"
     if "exit_code" in end:
         return f"exited with {end['exit_code']}"
     texts = {"exited": "ended, status unknown", "detached": "still running when the capture ended"}

@@ -19,6 +19,7 @@ COMMANDS = {
     "record": "capture a command or a running process into an archive",
     "serve": "capture chosen processes all the time, and serve Prometheus metrics",
     "report": "summarise an archive by process, thread and function",
+    "dump": "show every thread's stack, now or at a past moment",
     "export": "write an archive as a web page, or for pprof, Perfetto, flame graph tools or SQL",
     "diff": "compare two archives, time ranges or ranks",
     "top": "watch a running daemon's GPUs and processes",
@@ -56,7 +57,7 @@ def _with_times_attached(argv: Sequence[str]) -> list[str]:
     for word in argv:
         if (
             words
-            and re.fullmatch(r"--([ab]-)?(since|until)", words[-1])
+            and re.fullmatch(r"--(([ab]-)?(since|until)|at)", words[-1])
             and words[0] != "record"
             and word[1:2].isdigit()
         ):

@@ -21,11 +21,12 @@ from hrrd.text.terminal import Progress, printable
 _MAX_PROBLEMS = 10
 
 
-def add_stack_arguments(parser: argparse.ArgumentParser, weight_help: str) -> None:
+def add_stack_arguments(parser: argparse.ArgumentParser, weight_help: str | None) -> None:
     group = parser.add_argument_group("which stacks, and how they are named")
     group.add_argument("--tid", type=positive, action="append", default=[], metavar="N", help="may be repeated")
     group.add_argument("--thread", type=pattern, metavar="REGEX", help="threads by name")
-    group.add_argument("--weight", metavar="COUNTER", help=weight_help)
+    if weight_help:
+        group.add_argument("--weight", metavar="COUNTER", help=weight_help)
     group.add_argument("--all-frames", action="store_true", help="show the Python interpreter's plumbing too")
     group.add_argument(
         "--symbols", action="append", default=[], metavar="DIR", help="binaries or debug files, for names and lines"
@@ -41,7 +42,7 @@ def add_stack_arguments(parser: argparse.ArgumentParser, weight_help: str) -> No
     )
 
 
-def _resolver(args: argparse.Namespace) -> Resolver | None:
+def symbol_resolver(args: argparse.Namespace) -> Resolver | None:
     if not args.symbols and not args.debuginfod:
         return None
     from hrrd.stacks.offline.symbolize import Symbolizer
@@ -79,7 +80,7 @@ class OpenQuery:
 @contextlib.contextmanager
 def open_query(selection: Selection, args: argparse.Namespace, *, is_named: bool) -> Iterator[OpenQuery]:
     """In `record`'s own folder, unless the user has named it or given a filter, only the last run is read."""
-    resolver, progress = _resolver(args), Progress()
+    resolver, progress = symbol_resolver(args), Progress()
     damage: dict[str, None] = {}
     remarks = []
     with selection.open() as selected:

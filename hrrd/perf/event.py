@@ -85,6 +85,10 @@ class Event:
     def disable(self, *, group: bool = False) -> None:
         self._ioctl(Ioctl.DISABLE, IOC_FLAG_GROUP if group else 0)
 
+    def refresh(self, samples: int) -> None:
+        """Enable a sampling event that is not inherited, until it has taken so many more samples."""
+        self._ioctl(Ioctl.REFRESH, samples)
+
     def reset(self, *, group: bool = False) -> None:
         self._ioctl(Ioctl.RESET, IOC_FLAG_GROUP if group else 0)
 

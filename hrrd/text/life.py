@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from hrrd.analysis.names import shorten
 from hrrd.analysis.results import ProcessReport, Timeline
-from hrrd.analysis.wording import describe_end
+from hrrd.analysis.wording import describe_end, signal_name
 from hrrd.archive.format.window import to_datetime
 from hrrd.records import RESIDENT
-from hrrd.text.terminal import duration, percent, size, sparkline, table
+from hrrd.text.stack import stack_lines
+from hrrd.text.terminal import duration, percent, printable, size, sparkline, table
 
 _FEWEST_STEPS = 4
 _NO_LIMIT = 2**62
@@ -77,3 +78,9 @@ def last_minutes(process: ProcessReport) -> Iterator[str]:
     yield f"  Its last {duration(last['step_ns'] * len(rows))}:"
     yield from table(header, rows, "<" + ">" * len(shown) + "<", "  ")
     yield f"  {rows[-1][0]}  {describe_end(process['end'])}"
+
+
+def crash_stack(process: ProcessReport) -> Iterator[str]:
+    crash = process["crash"]
+    yield printable(f"  {signal_name(crash['signal'])} in thread {crash['tid']} ({crash['comm']}), at:")
+    yield from (f"    {line}" for line in stack_lines(crash["frames"], crash["stack_end"]) or ["(no stack)"])

@@ -16,7 +16,7 @@ from hrrd.archive.files.iket_results import IketResult
 from hrrd.archive.format.window import to_datetime
 from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, is_of_a_gpu_process, with_script
 from hrrd.text.functions import amount, in_own_code, in_python, off_cpu, on_cpu
-from hrrd.text.life import curves, last_minutes, resources
+from hrrd.text.life import crash_stack, curves, last_minutes, resources
 from hrrd.text.terminal import duration, more, percent, plural, printable, size, table
 
 _DETAILED = 3
@@ -33,7 +33,8 @@ _STRATEGIES = {
 class _Detail(NamedTuple):
     """One process's section. They compare by how much they deserve to be shown."""
 
-    ran_out_of_memory: bool
+    has_died: bool
+    """Of a crash, or for want of memory."""
     weight: int
     earliness: int
     lines: list[str]
@@ -51,7 +52,7 @@ def render(processes: Iterable[ProcessReport], top: int, everything: bool, weigh
         if end.get("oom_kill") or end.get("signal") not in (None, signal.SIGPIPE):
             when = _when(process, process.get("last_seen_ns", 0))
             deaths.append([when, str(process["pid"]), _name(process), describe_end(end)])
-        interest = (bool(end.get("oom_kill")), _weigh(process, weight))
+        interest = (bool(end.get("oom_kill")) or "crash" in process, _weigh(process, weight))
         if everything or len(details) < _DETAILED or interest > details[0][:2]:
             heapq.heappush(details, _Detail(*interest, -count, list(_process(process, top, weight))))
         if not everything and len(details) > _DETAILED:
@@ -62,7 +63,7 @@ def render(processes: Iterable[ProcessReport], top: int, everything: bool, weigh
             yield from ["", *table(["ended", "pid", "name", "how"], sorted(deaths)[-top:], "<><<", "  ")]
     details.sort(reverse=True)
     if not everything:
-        details = [d for d in details if d.ran_out_of_memory or d.weight * _NEGLIGIBLE_FACTOR >= details[0].weight]
+        details = [d for d in details if d.has_died or d.weight * _NEGLIGIBLE_FACTOR >= details[0].weight]
     for detail in details:
         yield from ["", *detail.lines] if count > 1 else detail.lines
     if count > len(details):
@@ -128,6 +129,7 @@ def _process(process: ProcessReport, top: int, weight: str | None) -> Iterator[s
     sections: list[Iterable[str]] = [
         curves(process["timeline"]) if "timeline" in process else (),
         last_minutes(process) if "last_minutes" in process else (),
+        crash_stack(process) if "crash" in process else (),
         _threads(process, top) if len(process["threads"]) > 1 else (),
         in_own_code(process, top),
         profiles.pop(weight, ()),

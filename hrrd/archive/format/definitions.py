@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from hrrd.archive.format.body import MAX_ID, MAX_STACK_DEPTH, MalformedError, Table, checked_rows
 from hrrd.records import (
+    KERNEL_MODULE,
     PYTHON_GAP,
     PYTHON_PREFIX,
     UNKNOWN_TID,
@@ -89,10 +90,16 @@ class Definitions:
     def innermost_python(self) -> Ints:
         """For each node, the nearest one with a Python frame, of itself and its callers. 0 if there is none."""
         python = [n for n, f in self.functions.items() if f.name and f.name.startswith((PYTHON_PREFIX, PYTHON_GAP))]
-        if not python:
-            return np.zeros_like(self.node_parent)
-        is_python = np.isin(self.frame_function, python)[self.node_frame]
-        nearest = np.where(is_python, np.arange(len(is_python)), self.node_parent)
+        return self.nearest_with(np.isin(self.frame_function, python)) if python else np.zeros_like(self.node_parent)
+
+    @functools.cached_property
+    def innermost_user(self) -> Ints:
+        """The same for a frame that is not the kernel's. A thread that is being torn down has none."""
+        kernel = [number for number, module in self.modules.items() if module.path == KERNEL_MODULE]
+        return self.nearest_with(~np.isin(self.frame_module, kernel))
+
+    def nearest_with(self, is_wanted_frame: NDArray[np.bool_]) -> Ints:
+        nearest = np.where(is_wanted_frame[self.node_frame], np.arange(len(self.node_frame)), self.node_parent)
         while ((further := nearest[nearest]) != nearest).any():  # each round doubles the reach
             nearest = further
         return nearest

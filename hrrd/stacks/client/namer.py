@@ -67,6 +67,12 @@ class Namer:
         """It also names the frames that had no name, and now have."""
         self._jobs.put(partial(self._check, check))
 
+    def wait(self, timeout_s: float) -> bool:
+        """Until all that has been submitted has its names."""
+        done = threading.Event()
+        self._jobs.put(done.set)
+        return done.wait(timeout_s)
+
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join(1)

@@ -1,0 +1,1 @@
+"""Says what every thread of a job was doing at one moment."""

@@ -1,0 +1,1 @@
+"""Takes the stacks of a running process and its descendants, with no daemon, and without stopping them."""

@@ -1,0 +1,108 @@
+"""A job's dump for a terminal: each different stack once, with the threads that have it."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from hrrd.analysis.dump.groups import DumpedMember, ThreadGroup
+from hrrd.analysis.dump.results import DumpedProcess
+from hrrd.analysis.wording import signal_name
+from hrrd.archive.format.window import to_datetime
+from hrrd.records import with_script
+from hrrd.text.stack import stack_lines
+from hrrd.text.terminal import duration, plural, printable
+
+_MAX_GROUPS = 20
+_MAX_LISTED = 8
+_NOTABLY_APART_NS = 2 * 10**9
+_STATES = {"uninterruptible": "in uninterruptible sleep (D)", "unknown": "state unknown"}
+
+
+def render_job(
+    job: list[DumpedProcess], groups: list[ThreadGroup], *, everything: bool, all_frames: bool
+) -> Iterator[str]:
+    first, threads = job[0], sum(len(process["threads"]) for process in job)
+    latest = max(job, key=lambda process: process["time_ns"])
+    title = f"{with_script(first['comm'], first['script'])}  pid {first['pid']}"
+    when = to_datetime(latest["time_ns"] + latest["wall_offset_ns"])
+    yield printable(f"{title}  {plural(len(job), 'process')}, {plural(threads, 'thread')}  at {when:%F %T}")
+    shown = groups if everything else [group for group in groups if group.kind != "idle"]
+    for group in shown[: None if everything else _MAX_GROUPS]:
+        thread = group.members[0].thread
+        heading = f"{_who(group.members)}: {_state(group.members, latest['time_ns'])}"
+        yield from ["", printable(heading + ("  <- the odd one out" if group.kind == "odd" else ""))]
+        in_kernel = thread["state"] == "uninterruptible"
+        lines = stack_lines(thread["frames"], thread["stack_end"], all_frames=all_frames, kernel=in_kernel)
+        yield from (f"    {line}" for line in lines or ["(no stack)"])
+    if remarks := [*(() if everything else _left_out(groups, len(shown) - _MAX_GROUPS)), *_problems(job)]:
+        yield from ["", *map(printable, remarks)]
+
+
+def _who(members: list[DumpedMember]) -> str:
+    processes = {member.process["pid"]: member.process for member in members}
+    ranks = {process["labels"].get("rank", "") for process in processes.values()}
+    names = _listed(dict.fromkeys(with_script(each["comm"], each["script"]) for each in processes.values()))
+    who = f"{names}, pid{'s' * (len(processes) > 1)} {_listed(map(str, processes))}"
+    if all(ranks):
+        who = f"rank{'s' * (len(ranks) > 1)} {_ranges(ranks)}, {who}"
+    if len(members) == 1:
+        thread = members[0].thread
+        return f"{who}, main thread" if members[0].is_main else f"{who}, thread {thread['tid']} ({thread['comm']})"
+    return f"{who}, main threads" if members[0].is_main else f"{who}, {len(members):,} threads ({_names(members)})"
+
+
+def _state(members: list[DumpedMember], job_time_ns: int) -> str:
+    process, thread = min(members, key=lambda member: member.thread["since_ns"] or 2**63)
+    state = _STATES.get(thread["state"], thread["state"])
+    if thread["signal"]:
+        return f"crashed with {signal_name(thread['signal'])} at {_clock(process, thread['seen_ns'])}"
+    if thread["since_ns"]:
+        about = "about " if thread["since_is_estimate"] else ""
+        lasted = duration(max(0, thread["seen_ns"] - thread["since_ns"]))
+        longest = ", the longest" if len(members) > 1 else ""
+        state += f"{longest} since {about}{_clock(process, thread['since_ns'])} ({lasted})"
+    elif thread["state"] not in ("running", "unknown", "exited"):
+        state += ", since when is unknown"
+    is_apart = abs(thread["seen_ns"] - job_time_ns) > _NOTABLY_APART_NS
+    return f"{state}, as seen at {_clock(process, thread['seen_ns'])}" if is_apart else state
+
+
+def _clock(process: DumpedProcess, time_ns: int) -> str:
+    moment, then = (to_datetime(each + process["wall_offset_ns"]) for each in (time_ns, process["time_ns"]))
+    return f"{moment:%T}" if moment.date() == then.date() else f"{moment:%F %T}"
+
+
+def _left_out(groups: list[ThreadGroup], more_stacks: int) -> Iterator[str]:
+    idle = [member for group in groups if group.kind == "idle" for member in group.members]
+    if more_stacks > 0:
+        yield f"{plural(more_stacks, 'more stack')}; add --all"
+    if known := [member for member in idle if member.thread["frames"]]:
+        yield f"{plural(len(known), 'idle helper thread')} ({_names(known)}); add --all"
+    if unknown := [member for member in idle if not member.thread["frames"]]:
+        yield f"{plural(len(unknown), 'more thread')} without a stack ({_names(unknown)})"
+
+
+def _problems(job: list[DumpedProcess]) -> Iterator[str]:
+    for problem in dict.fromkeys(problem for process in job for problem in process["problems"]):
+        yield f"pid {_listed(str(process['pid']) for process in job if problem in process['problems'])}: {problem}"
+
+
+def _names(members: list[DumpedMember]) -> str:
+    counts = Counter(re.sub(r"\d+", "N", member.thread["comm"]) for member in members)
+    return _listed(f"{count:,} {name}" if len(counts) > 1 else name for name, count in counts.most_common())
+
+
+def _ranges(ranks: set[str]) -> str:
+    if not all(rank.isdecimal() for rank in ranks):
+        return _listed(sorted(ranks))
+    runs = itertools.groupby(enumerate(sorted(map(int, ranks))), lambda pair: pair[1] - pair[0])
+    spans = ([rank for _, rank in run] for _, run in runs)
+    return _listed(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def _listed(items: Iterable[str]) -> str:
+    first = list(itertools.islice(items, _MAX_LISTED + 1))
+    return ", ".join(first if len(first) <= _MAX_LISTED else [*first[:-1], "..."])
