@@ -97,10 +97,13 @@ def hrrd(*args, check=True, prefix=(), **options):
     return done
 
 
-def report(*args, **options):
+def _json_of(command, *args, **options):
     """In this process unless there are options, since that saves importing numpy each time."""
     if options:
-        return json.loads(hrrd("report", *args, "--json", **options).stdout)
+        return json.loads(hrrd(command, *args, "--json", **options).stdout)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        assert main(["report", *map(str, args), "--json"]) == 0
+        assert main([command, *map(str, args), "--json"]) == 0
     return json.loads(printed.getvalue())
+
+
+report, dump = functools.partial(_json_of, "report"), functools.partial(_json_of, "dump")

@@ -9,8 +9,9 @@ from hrrd.analysis.diff import Side, compare, find_regressions, measure
 from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import positive, typed
-from hrrd.cli.reading import add_stack_arguments, open_query, warn
+from hrrd.cli.reading import open_query, warn
 from hrrd.cli.selection import add_filter_arguments, selection_from
+from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import UsageError
 from hrrd.text.diff import render_diff
 from hrrd.text.terminal import print_lines

@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from hrrd.analysis.dump.groups import group_threads
-from hrrd.analysis.dump.moments import RECENT_NS, dump_jobs, recent_jobs
-from hrrd.analysis.dump.results import GroupResult, process_result
-from hrrd.analysis.jobs import find_jobs
-from hrrd.analysis.results import SCHEMA_VERSION
-from hrrd.analysis.stack_frames import StackFrames
 from hrrd.cli.arguments import positive, typed
-from hrrd.cli.reading import add_stack_arguments, open_query, symbol_resolver
 from hrrd.cli.selection import add_filter_arguments, parse_moment, selection_from
+from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import ArchiveError, UsageError
-from hrrd.records import ProcessDump
-from hrrd.text.dump import render_job
-from hrrd.text.terminal import plural, print_lines, printable
+from hrrd.records import ProcessDump, Thread
+from hrrd.text.terminal import plural
 
 _ARCHIVE_OPTIONS = ("archives", "at", "pid", "comm", "label", "since", "until", "last")
 
@@ -34,53 +27,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    dumps, remarks = (_from_process(args), []) if args.live else _from_archive(args)
-    frames = StackFrames(symbol_resolver(args), all_frames=args.all_frames)
-    jobs = [[process_result(dump, frames) for dump in job] for job in dumps]
-    groups = [group_threads(job) for job in jobs]
-    if args.json:
-        listed = [
-            GroupResult(job=job[0]["pid"], kind=group.kind, tids=[member.thread["tid"] for member in group.members])
-            for job, of_job in zip(jobs, groups, strict=True)
-            for group in of_job
-        ]
-        processes = [process for job in jobs for process in job]
-        print(
-            json.dumps(
-                {"schema_version": SCHEMA_VERSION, "processes": processes, "groups": listed, "problems": remarks}
-            )
-        )
-    else:
-        for number, (job, of_job) in enumerate(zip(jobs, groups, strict=True)):
-            print_lines(["", ""] if number else [])
-            print_lines(render_job(job, of_job, everything=args.all, all_frames=args.all_frames))
-        print_lines(["", *map(printable, remarks)] if remarks else [])
-    has_stacks = any(thread["frames"] for job in jobs for process in job for thread in process["threads"])
-    return 0 if has_stacks or not args.live else 1
+    return _dump_process(args) if args.live else _dump_archive(args)
 
 
-def _from_process(args: argparse.Namespace) -> list[list[ProcessDump]]:
+def _dump_process(args: argparse.Namespace) -> int:
     from hrrd.live_dump.reader import dump_family
+
+    def is_chosen(thread: Thread) -> bool:
+        return (not args.tid or thread.tid in args.tid) and (not args.thread or bool(args.thread.search(thread.name)))
 
     if any(getattr(args, option) for option in _ARCHIVE_OPTIONS):
         raise UsageError("-p reads a running process, so it takes no archive, --at or filter; for those use --pid")
-    job = [
-        dump._replace(
-            threads=[
-                snapshot
-                for snapshot in dump.threads
-                if (not args.tid or snapshot.thread.tid in args.tid)
-                and (not args.thread or args.thread.search(snapshot.thread.name))
-            ]
-        )
-        for dump in dump_family(args.live)
-    ]
-    if not (job := [dump for dump in job if dump.threads]):
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(dump_family, args.live)
+        from hrrd.cli.dump_output import print_dump  # it needs numpy, which takes as long to import
+
+    job: list[ProcessDump] = []
+    for dump in reading.result():
+        if threads := [snapshot for snapshot in dump.threads if is_chosen(snapshot.thread)]:
+            job.append(dump._replace(threads=threads))
+    if not job:
         raise UsageError(f"pid {args.live} has ended, or has no such thread")
-    return [job]
+    print_dump([job], [], args)
+    return 0 if any(snapshot.stack.frames for dump in job for snapshot in dump.threads) else 1
 
 
-def _from_archive(args: argparse.Namespace) -> tuple[list[list[ProcessDump]], list[str]]:
+def _dump_archive(args: argparse.Namespace) -> int:
+    from hrrd.analysis.dump.moments import RECENT_NS, dump_jobs, recent_jobs
+    from hrrd.analysis.jobs import find_jobs
+    from hrrd.cli.dump_output import print_dump
+    from hrrd.cli.reading import open_query
+
     selection = selection_from(args, args.archives[0] if args.archives else None)
     selection = replace(selection, paths=args.archives or selection.paths)
     at = args.at or selection.until
@@ -98,4 +75,5 @@ def _from_archive(args: argparse.Namespace) -> tuple[list[list[ProcessDump]], li
         remarks.append(
             f"Left out: {plural(older, 'job')} that had ended {minutes} minutes earlier. Use a filter or --at."
         )
-    return dumps, remarks
+    print_dump(dumps, remarks, args)
+    return 0

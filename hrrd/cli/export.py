@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from typing import IO
 
 from hrrd.analysis.query import Query
-from hrrd.cli.reading import add_stack_arguments, open_query, warn
+from hrrd.cli.reading import open_query, warn
 from hrrd.cli.selection import add_selection_arguments, selection_from
+from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import HrrdError, UsageError
 from hrrd.export import FORMATS
 

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from hrrd.analysis.report import checked_report, report
 from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.cli.arguments import positive
-from hrrd.cli.reading import OpenQuery, add_stack_arguments, open_query
+from hrrd.cli.reading import OpenQuery, open_query
 from hrrd.cli.selection import add_selection_arguments, selection_from
+from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import UsageError
 from hrrd.text.report import render
 from hrrd.text.terminal import print_lines, printable

@@ -91,7 +91,7 @@ def _problems(job: list[DumpedProcess]) -> Iterator[str]:
 
 
 def _names(members: list[DumpedMember]) -> str:
-    counts = Counter(re.sub(r"\d+", "N", member.thread["comm"]) for member in members)
+    counts = Counter(re.sub(r"\b\d+|(?<=_)\d+", "N", member.thread["comm"]) for member in members)
     return _listed(f"{count:,} {name}" if len(counts) > 1 else name for name, count in counts.most_common())
 
 

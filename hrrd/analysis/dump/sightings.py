@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ from hrrd.records import (
 )
 
 _REACH_NS = SNAPSHOT_EVERY_NS + 5 * SECOND_NS
+_WRITTEN_WITHIN_NS = 2 * SECOND_NS
 _CAPTURE_START_NS = 200_000_000
 _STACK_SOURCES = (SLEEPING_THREADS, PYTHON_FRAMES, CRASH_STACKS, "waits")
 
@@ -32,8 +34,8 @@ def snapshots_of(segment: Segment, rows: Ints) -> list[ThreadSnapshot]:
     definitions = segment.definitions
     columns = (column[rows].tolist() for column in segment.snapshots)
     return [
-        ThreadSnapshot(time, span, definitions.thread(thread), definitions.stack(node, end), RunState(state), *rest)
-        for time, span, thread, node, state, *rest, end in zip(*columns, strict=True)
+        ThreadSnapshot(end_ns, span, definitions.thread(thread), definitions.stack(node, end), RunState(state), *rest)
+        for end_ns, span, thread, node, state, *rest, end in zip(*columns, strict=True)
     ]
 
 
@@ -43,6 +45,7 @@ class _Sightings:
 
     thread: Thread | None = None
     first_ns: int = FOREVER
+    last_counted_ns: int = 0
     snapshots: list[ThreadSnapshot] = field(default_factory=list)
     waits: list[ThreadSnapshot] = field(default_factory=list)
     samples: list[ThreadSnapshot] = field(default_factory=list)
@@ -54,6 +57,12 @@ class _Sightings:
             self.waits[-1] = wait._replace(span_ns=last.span_ns + wait.span_ns, stack=stack)
         else:
             self.waits.append(wait)
+
+    def prolong_sleep(self, until_ns: int) -> None:
+        """A sleep is confirmed only now and then, but its end would have been written at once, with the counts."""
+        last = max(self.snapshots, key=lambda row: row.time_ns, default=None)
+        if last and last.span_ns and self.last_counted_ns <= last.time_ns < until_ns:
+            self.snapshots.append(last._replace(time_ns=until_ns, span_ns=until_ns - _start(last)))
 
 
 def dump_process(query: Query, entry: Entry, moment_ns: int | None) -> ProcessDump | None:
@@ -71,6 +80,10 @@ def dump_process(query: Query, entry: Entry, moment_ns: int | None) -> ProcessDu
                 problems[note.details["source"]] = note.details["reason"]
             elif note.kind == "gap" and moment_ns and note.details["start_ns"] <= moment_ns <= note.time_ns:
                 problems["gap"] = note.details["reason"]
+    written_ns = time.time_ns() - summary.wall_offset_ns - _WRITTEN_WITHIN_NS
+    if entry.is_being_written and written_ns < window.bounds(0)[1]:
+        for each in threads.values():
+            each.prolong_sleep(written_ns)
     rows = (row for each in threads.values() for row in (*each.snapshots, *each.waits, *each.samples))
     time_ns = moment_ns or max((row.time_ns for row in rows), default=summary.last_ns)
     known_from_ns = max(known_from_ns, summary.first_ns + _CAPTURE_START_NS)
@@ -94,8 +107,10 @@ def _add_rows(threads: dict[int, _Sightings], segment: Segment, moment_ns: int) 
         found.thread, found.first_ns = thread, min(found.first_ns, first_ns)
         return found
 
+    has_counted = np.vstack(counts.deltas).sum(axis=0) > 0
     for number, rows in grouped(counts.thread):
-        of(number, int((counts.time_ns - counts.span_ns)[rows].min()))
+        counted = of(number, int((counts.time_ns - counts.span_ns)[rows].min()))
+        counted.last_counted_ns = int(counts.time_ns[rows[has_counted[rows]]].max(initial=counted.last_counted_ns))
     for number, rows in grouped(segment.snapshots.thread):
         snapshots = snapshots_of(segment, rows)
         of(number, min(map(_start, snapshots))).snapshots += snapshots
