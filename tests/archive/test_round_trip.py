@@ -21,11 +21,13 @@ from hrrd.records import (
     Module,
     Note,
     Reading,
+    RunState,
     Series,
     Stack,
     StackEnd,
     StackSample,
     Thread,
+    ThreadSnapshot,
     Wait,
 )
 from tests.archive import synthetic
@@ -58,6 +60,9 @@ def batch_lists(draw):
         "counts": st.builds(Counts, times, spans, threads, values, values, deltas),
         "readings": st.builds(Reading, times, spans, series, values),
         "waits": st.builds(Wait, times, spans, threads, stacks, values, st.booleans()),
+        "snapshots": st.builds(
+            ThreadSnapshot, times, spans, threads, stacks, st.sampled_from(RunState), values, st.booleans(), values
+        ),
         "notes": st.builds(Note, times, st.just("other"), st.dictionaries(names, names | values, max_size=2)),
     }
     capture = st.none() | st.sampled_from([7, 19]).map(lambda hz: replace(CAPTURE, frequency_hz=hz))
@@ -80,7 +85,7 @@ def rows_of(batches):
     rows, capture = Counter(), CAPTURE
     for batch in batches:
         capture = batch.capture or capture
-        for table in ("samples", "python_samples", "counts", "readings", "waits", "notes"):
+        for table in ("samples", "python_samples", "counts", "readings", "waits", "snapshots", "notes"):
             rows.update((table, capture.frequency_hz, *map(plain, row)) for row in getattr(batch, table))
     return rows
 
@@ -110,6 +115,7 @@ def batches_in(path):
             [note for note in segment.notes if note.kind != "end"],
             [(t, s, known.thread(h), stack(n, e), w, p) for t, s, h, n, w, p, e in each(*segment.waits)],
             python_samples,
+            [(t, s, known.thread(h), stack(n, e), *rest) for t, s, h, n, *rest, e in each(*segment.snapshots)],
             segment.head.capture,
         )
     assert source.complete

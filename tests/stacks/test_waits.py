@@ -2,25 +2,20 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
 from tests.running import attach, overflows, record
-from tests.support import NOBODY, as_user, hrrd, report, require
+from tests.support import NOBODY, OTHER_USER, as_user, hrrd, report, require
 
 pytestmark = pytest.mark.usefixtures("privileged")
 
 
-def assert_slept(process, name, printed, stolen_ns, rel=0.04, *, is_rationed=False):
-    """Compares the time asleep in a function with the workload's own figure, which holds on a busy host too.
-
-    Where stacks are rationed, a busy host's preemptions use them up, and the first sleeps may have none.
-    """
+def assert_slept(process, name, printed, stolen_ns, rel=0.04):
+    """Compares the time asleep in a function with the workload's own figure, which holds on a busy host too."""
     slept = {row["name"]: row["total_slept_ns"] for row in process["off_cpu"]["functions"]}
-    true_ns, without_stack = int(printed), slept.get("[unknown]", 0) if is_rationed else 0
-    tolerance = rel * true_ns + stolen_ns
-    assert true_ns - without_stack - tolerance <= slept[name] <= true_ns + tolerance
-    assert slept[name] > without_stack
+    assert slept[name] == pytest.approx(int(printed), abs=rel * int(printed) + stolen_ns)
 
 
 @pytest.mark.parametrize(
@@ -28,15 +23,51 @@ def assert_slept(process, name, printed, stolen_ns, rel=0.04, *, is_rationed=Fal
 )
 def test_sleeping_seventy_percent(tmp_path, shapes, options, stolen_ns):
     [process], printed = record(tmp_path, "--off-cpu", *options, "--", shapes, "asleep", 100, 1500, 0)
-    assert_slept(process, "dozing", printed, stolen_ns(), is_rationed="sampled" in options)
+    assert_slept(process, "dozing", printed, stolen_ns())
     assert "dozing" in hrrd("report", tmp_path / "out").stdout
 
 
 @pytest.mark.slow
 def test_many_short_waits_are_not_blamed_for_a_long_one(tmp_path, shapes, stolen_ns):
     [process], printed = record(tmp_path, "--off-cpu", "--waits", "sampled", "--", shapes, "asleep", 20, 3000, 10)
-    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07, is_rationed=True)
-    assert "similar wait" in str(process["sources"])
+    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07)
+
+
+POLLER = """\
+import select, threading, time
+def poll():
+    while True:
+        select.select([], [], [], 0.01)
+def start_up():
+    select.select([], [], [], 0.2)
+def nap():
+    start_ns = time.monotonic_ns()
+    for _ in range(7):
+        time.sleep(0.2)
+    print(time.monotonic_ns() - start_ns)
+for _ in range(3):
+    threading.Thread(target=poll, daemon=True).start()
+time.sleep(1)
+start_up()
+nap()
+time.sleep(1)
+"""
+
+
+def test_a_long_wait_has_its_own_stack_beside_threads_that_poll(tmp_path, stolen_ns):
+    flags = ("--off-cpu", "--waits", "sampled", "-F", 19)
+    [process], printed = record(tmp_path, *flags, "--", sys.executable, "-c", POLLER)
+    assert_slept(process, "nap", printed, stolen_ns())
+
+
+@pytest.mark.slow
+def test_waits_are_fair_with_cap_perfmon_alone(serve, spawn, shapes, stolen_ns):
+    target = spawn(*as_user(OTHER_USER), "sh", "-c", f"read go; exec {shapes} asleep 200 3000 10")
+    daemon = serve("--pid", target.pid, "--off-cpu", prefix=as_user(NOBODY, "perfmon"))
+    daemon.wait_for_capture(target.pid)
+    printed, _ = target.communicate("\n")
+    [process] = daemon.finish()
+    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07)
 
 
 def test_preemption_is_told_from_sleep(tmp_path, shapes, spawn):
@@ -47,11 +78,12 @@ def test_preemption_is_told_from_sleep(tmp_path, shapes, spawn):
     assert process["off_cpu"]["functions"][0]["name"] == "leaf"
 
 
-def test_a_thread_that_sleeps_all_along_is_shown_without_a_stack(tmp_path, workload, spawn):
+def test_a_thread_that_sleeps_all_along_gets_a_stack_by_a_direct_read(tmp_path, workload, spawn):
     target = spawn(workload, "obey", ready=True)
-    assert attach(spawn, tmp_path / "out", target.pid, "--off-cpu", "-d", 1).wait() == 0
+    assert attach(spawn, tmp_path / "out", target.pid, "--off-cpu", "-d", 2).wait() == 0
     [process] = report(tmp_path / "out")["processes"]
     assert process["off_cpu"]["slept_ns"] == pytest.approx(process["end_ns"] - process["start_ns"], rel=0.05)
+    assert_slept(process, "main", process["off_cpu"]["slept_ns"], 0)
 
 
 def test_a_storm_of_switches_is_limited_and_costs_no_samples(tmp_path, shapes):
@@ -78,4 +110,4 @@ def test_cgroup_events_follow_waits_too(serve, cgroup, shapes, spawn, stolen_ns)
     printed, _ = target.communicate()
     [process] = [p for p in daemon.finish() if p["pid"] == target.pid]
     assert process["capture"]["strategy"] == "cgroup"
-    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07, is_rationed=True)
+    assert_slept(process, "dozing", printed, stolen_ns(), rel=0.07)
