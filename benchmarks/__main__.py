@@ -7,11 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import daemon, python, reading, recording
+from benchmarks import daemon, python, reading, recording, stuck
 from benchmarks.bench import Bench
 from tests.support import ROOT
 
-BENCHMARKS = {function.__name__: function for module in (recording, daemon, python, reading) for function in module.ALL}
+BENCHMARKS = {
+    function.__name__: function for module in (recording, daemon, python, stuck, reading) for function in module.ALL
+}
 
 
 def main():

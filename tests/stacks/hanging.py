@@ -4,7 +4,6 @@ import os
 import subprocess
 
 from tests.programs import SOURCE
-from tests.stacks.python.interpreters import with_torch
 
 HANG = SOURCE.with_name("hang.py")
 
@@ -14,11 +13,17 @@ def main_thread(found, pid):
     return next((thread for thread in threads if thread["tid"] == pid), {"frames": []})
 
 
-def start_hanging(spawn, script, ranks):
+def start_hanging(spawn, script, ranks, interpreter):
     """Gives torchrun, and each rank's pid and the time at which it began to hang."""
     launch = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--standalone", "--local-addr", "127.0.0.1"]
     launcher = spawn(
-        with_torch(), *launch, script, 200, stderr=subprocess.DEVNULL, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        interpreter,
+        *launch,
+        script,
+        200,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
     rows = sorted(tuple(map(int, launcher.stdout.readline().split())) for _ in range(ranks))
     return launcher, [row[1:] for row in rows]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.running import unique_name
 from tests.stacks.hanging import HANG, hang_is_told, main_thread, start_hanging
-from tests.stacks.python.interpreters import each_version, python
+from tests.stacks.python.interpreters import each_version, python, with_torch
 from tests.support import NOBODY, as_user, dump, hrrd, wait_for
 
 pytestmark = pytest.mark.usefixtures("may_count_kernel")
@@ -133,7 +133,7 @@ def test_a_thread_that_fell_asleep_before_the_capture_is_in_the_archive(serve, s
 def test_a_hang_under_torchrun_is_told_during_it_and_after_sigkill(serve, spawn, tmp_path):
     (script := tmp_path / f"{unique_name()}-hang.py").write_text(HANG.read_text())
     daemon = serve("--cmdline", script.name)
-    launcher, ranks = start_hanging(spawn, script, 2)
+    launcher, ranks = start_hanging(spawn, script, 2, with_torch())
     try:
         wait_for(lambda: hang_is_told(dump("-p", launcher.pid), ranks), "the live dump")
         wait_for(lambda: hang_is_told(dump(daemon.out), ranks), "the archive's dump")

@@ -5,6 +5,7 @@ import shutil
 import struct
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -12,7 +13,8 @@ from hypothesis import strategies as st
 
 from hrrd.host.procfs import Mapping, parse_stat
 from hrrd.stacks.client.maps import AddressSpace, MappedFiles
-from hrrd.stacks.protocol import FileIdentity, MappedFileRef, NamesRequest
+from hrrd.stacks.protocol import FileIdentity, MappedFileRef, NamesRequest, PerfMapOwner
+from hrrd.stacks.worker import perfmap
 from hrrd.stacks.worker.binaries import Binaries
 from hrrd.stacks.worker.main import Naming
 from hrrd.stacks.worker.open_files import OpenFileCache
@@ -115,3 +117,14 @@ def test_a_later_mapping_replaces_only_what_it_covers():
 def test_a_name_cannot_shift_the_fields_of_stat(name):
     stat = parse_stat(b"41 (" + name + b") S 7" + b" 0" * 15 + b" 3 0 999 0 0")
     assert (stat.parent_pid, stat.thread_count, stat.start_ticks) == (7, 3, 999)
+
+
+@pytest.mark.parametrize("limit", ["_MAX_INDEX_BYTES", "_MAX_UNREAD_BYTES"])
+def test_a_perf_map_that_is_too_long_loses_its_oldest_lines(monkeypatch, spawn, limit):
+    monkeypatch.setattr(perfmap, limit, 10_000)
+    owner = PerfMapOwner(spawn("cat").pid, time.time_ns())
+    lines = ["1000 10 freed", "2000 10 old", *(f"{0x10000 + 16 * n:x} 10 other" for n in range(3000)), "1000 10 new"]
+    (path := Path(f"/tmp/perf-{owner.pid}.map")).write_text("\n".join([*lines, ""]))
+    names, problem = perfmap.PerfMaps(OpenFileCache(0)).names((owner,), [0x1008, 0x2008])
+    path.unlink()
+    assert names == ["new", None] and "newest lines" in problem

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import io
 import os
@@ -16,9 +17,9 @@ from hrrd.stacks.protocol import PERF_MAP_PAGE_BITS, PerfMapChange, PerfMapCurso
 from hrrd.stacks.worker.binaries import Opened, is_at
 from hrrd.stacks.worker.open_files import OpenFileCache
 
-_CACHE_BYTES = 16 << 20
-_MAX_ROWS = 1_000_000
-_MAX_FILE_BYTES = 256 << 20
+_CACHE_BYTES = 48 << 20
+_MAX_INDEX_BYTES = 12 << 20  # half a million lines
+_MAX_UNREAD_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 20
 _MAX_NAME_BYTES = 4096
 _COMPARED_BYTES = 256
@@ -26,6 +27,7 @@ _MAX_OWNERS = 4096
 _MAX_PAGES = 1024
 _PAGE_BYTES = 200
 _CLOCK_SLACK_NS = 2 * 10**9
+_OLDEST_DROPPED = "its perf map is so long that only the newest lines are used"
 
 
 class _Index:
@@ -39,7 +41,7 @@ class _Index:
         self._start_anew()
 
     def _start_anew(self) -> None:
-        self.size_bytes = self._read_up_to = 0
+        self.size_bytes = self._read_up_to = self.kept_from = 0
         self._pages: dict[int, array[int]] = {}
         self._started_ns, self._last_bytes = time.monotonic_ns(), b""
 
@@ -66,15 +68,25 @@ class _Index:
         return os.pread(fd, length, self._read_up_to - length)
 
     def _read_on(self, fd: int) -> None:
-        while self._read_up_to < _MAX_FILE_BYTES and self.size_bytes < 24 * _MAX_ROWS:
+        if (start := self._size - _MAX_UNREAD_BYTES) > self._read_up_to:
+            self._read_up_to = start + os.pread(fd, _CHUNK_BYTES, start).find(b"\n") + 1
+            self._drop_lines_before(self._read_up_to)
+        while self._read_up_to < self._size:
             chunk = os.pread(fd, _CHUNK_BYTES, self._read_up_to)
             *lines, _ = chunk.split(b"\n")  # what follows the last newline is still being written
             for line in lines:
-                if self.size_bytes < 24 * _MAX_ROWS:
-                    self._add(line)
+                self._add(line)
                 self._read_up_to += len(line) + 1
+                if self.size_bytes > _MAX_INDEX_BYTES:
+                    self._drop_lines_before((self.kept_from + self._read_up_to + 1) // 2)
             if not lines:
                 return
+
+    def _drop_lines_before(self, place: int) -> None:
+        """Without its oldest lines a map lacks names. Without its newest it would give wrong ones."""
+        kept = ((page, rows[3 * bisect.bisect_left(rows[2::3], place) :]) for page, rows in self._pages.items())
+        self._pages, self.kept_from = {page: rows for page, rows in kept if rows}, place
+        self.size_bytes = sum(_PAGE_BYTES + 8 * (len(rows) - 3) for rows in self._pages.values())
 
     def _add(self, line: bytes) -> None:
         try:
@@ -118,6 +130,7 @@ class PerfMaps:
             if file:
                 fd, index = file.fileno(), self._index(owner, file)
                 names = [name or index.find(fd, address) for name, address in zip(names, addresses, strict=True)]
+                problem = _OLDEST_DROPPED if index.kept_from else problem
             if all(names):
                 break
         self._indexes.trim()
