@@ -163,9 +163,7 @@ class StackEnd(IntEnum):
 
     NOT_UNWOUND = 0  # frame pointers, or no stack at all
     COMPLETE = 1
-    GUESSED = (
-        2  # it reached the outermost frame, but across code without rules, or with a crash's Python frames guessed
-    )
+    GUESSED = 2  # it reached the outermost frame, but across code without rules or by guessing Python callers
     CUT_SHORT = 3
     UNREADABLE = 4  # a binary on the way could not be read
 

@@ -99,6 +99,8 @@ spec:
             - {name: configuration, mountPath: /etc/hrrd, readOnly: true}
             # The names of these folders give each pod's name and namespace.
             - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+            # It has the id of the tracepoint that gives a crash's stack.
+            - {name: tracefs, mountPath: /sys/kernel/tracing, readOnly: true}
       volumes:
         # Not /var/lib/hrrd, which the systemd service would own.
         - name: archive
@@ -107,3 +109,5 @@ spec:
           configMap: {name: hrrd}
         - name: pod-logs
           hostPath: {path: /var/log/pods, type: Directory}
+        - name: tracefs
+          hostPath: {path: /sys/kernel/tracing, type: Directory}

@@ -66,7 +66,7 @@ def read_segment(data, found):
 
     names = [counter["name"] for counter in found["head"]["counters"]]
     for _, first, last, _, tables in (record for record in everything if record[0] == 0xE002):
-        for number in tables.keys() & {1, 2, 3, 6, 7}:
+        for number in tables.keys() & {1, 2, 3, 6, 7, 8}:
             time = first
             for at, (step, *row) in enumerate(tables[number]):
                 time += step
@@ -81,12 +81,14 @@ def read_segment(data, found):
                     found["counts"].append([time, row[0], tid(row[1]), counters])
                 elif number == 3:
                     found["readings"].append([known["series"][row[1]], time, row[0], row[2]])
-                else:
+                elif number == 6:
                     found["waits"].append([time, row[0], tid(row[1]), row[3], bool(row[4]), stack(row[2])])
+                else:
+                    found["snapshots"].append([time, row[0], tid(row[1]), *row[3:], stack(row[2])])
 
 
 def read_process(folder):
-    found = {key: [] for key in ("samples", "python_samples", "counts", "readings", "waits", "notes")}
+    found = {key: [] for key in ("samples", "python_samples", "counts", "readings", "waits", "snapshots", "notes")}
     sealed = sorted(folder.glob("segments/*.bin"), key=lambda path: int(path.name.split("_")[0]))
     for path in [*sealed, folder / "events.bin"]:
         read_segment(path.read_bytes(), found)

@@ -6,6 +6,7 @@ Never make them again: a new format version gets files of its own.
 
 import json
 import os
+import time
 import zipfile
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def through_the_api(path):
 
 
 def plainly(folder):
-    return {key: rows for key, rows in plain_reader.read_process(folder).items() if key != "head"}
+    return {key: rows for key, rows in plain_reader.read_process(folder).items() if key not in ("head", "snapshots")}
 
 
 @pytest.fixture
@@ -88,6 +89,16 @@ def test_it_reads_a_real_capture_and_the_page_names_all_its_keys(base, workload)
     manifest = json.loads((folder / "manifest.json").read_text())
     keys = {*head, *manifest, *manifest["hrrd"], *(note[1] for note in found["notes"])}
     assert [key for key in keys if f"`{key}`" not in (ROOT / "docs/format.md").read_text()] == []
+
+
+def test_it_reads_the_snapshots_of_a_sleeping_thread(base, may_count_kernel):
+    before_ns = time.monotonic_ns()
+    hrrd("record", "-o", base, "--off-cpu", "--", "sleep", 3)
+    (folder,) = base.glob("pid-*")
+    time_ns, span_ns, tid, state, since_ns, _, signal, stack = plain_reader.read_process(folder)["snapshots"][0]
+    assert (f"pid-{tid}", state, signal) == (folder.name, 2, 0)
+    assert before_ns < since_ns == time_ns - span_ns < time_ns
+    assert any("nanosleep" in (name or "") for name, _, _ in stack)
 
 
 @pytest.mark.parametrize(("flags", "host"), [((), os.uname().nodename), (("--host-name", " node 7 "), "node 7")])
