@@ -15,7 +15,7 @@ from hrrd.discovery.script import script_of
 from hrrd.discovery.targets import find_process
 from hrrd.host.cgroups import main_path
 from hrrd.host.memory import ProcessMemory
-from hrrd.host.off_cpu_threads import TaskFiles
+from hrrd.host.off_cpu_threads import SchedulerClocks, TaskFiles
 from hrrd.host.privileges import Privileges
 from hrrd.host.procfs import Mapping, Procfs, Stat
 from hrrd.host.threads import start_thread
@@ -54,7 +54,10 @@ def dump_family(pid: int) -> list[ProcessDump]:
         for process in processes:
             process.reads = _reads_of(procfs, files, process)
         copies = _read_threads(unwinder, sampler, [read for each in processes if each.mappings for read in each.reads])
-        stacks = {tid: copy.stack() for tid, copy in copies.items()}
+        copies |= _read_without_memory(
+            [read for each in processes for read in each.reads if not _is_read(read, copies)]
+        )
+        stacks = {tid: _stack_of(copy) for tid, copy in copies.items()}
         namer.submit(files.take_unnamed())
         dumps = [_dump(procfs, process, copies, stacks, sampler.problem) for process in processes]
         namer.wait(_WORKER_PATIENCE_S)
@@ -100,7 +103,6 @@ def _reads_of(procfs: Procfs, files: MappedFiles, process: _Process) -> list[Dir
 
 
 def _read_threads(unwinder: Unwinder[None], sampler: ThreadSampler, reads: list[DirectRead]) -> dict[int, ThreadCopy]:
-    """A thread that runs may fall asleep before its sample, or move on before its Python frames are read."""
     copies: dict[int, ThreadCopy] = {}
     for _ in range(_TRIES):
         if reads:
@@ -108,26 +110,46 @@ def _read_threads(unwinder: Unwinder[None], sampler: ThreadSampler, reads: list[
             for copy in unwinder.take_copies(_WORKER_PATIENCE_S) or ():
                 if not copy.no_stack or (before := copies.get(copy.read.tid)) is None or before.no_stack:
                     copies[copy.read.tid] = copy
-            reads = [
-                copy.read
-                for copy in copies.values()
-                if not sampler.problem and (copy.no_stack is NoStack.RUNNING or copy.agreeing_groups < len(copy.groups))
-            ]
+            reads = [copy.read for copy in copies.values() if _has_moved(copy) and not sampler.problem]
     return copies
+
+
+def _has_moved(copy: ThreadCopy) -> bool:
+    """A thread that runs may fall asleep before its sample, or move on before its Python frames are read."""
+    return copy.no_stack is NoStack.RUNNING or copy.agreeing_groups < len(copy.groups)
+
+
+def _is_read(read: DirectRead, copies: dict[int, ThreadCopy]) -> bool:
+    return read.tid in copies and copies[read.tid].no_stack is not NoStack.BLOCKED
+
+
+def _read_without_memory(reads: list[DirectRead]) -> dict[int, ThreadCopy]:
+    """What the files that do not take the mmap lock tell."""
+    clocks, copies = SchedulerClocks(), {}
+    for read in reads:
+        files = TaskFiles(read.target.memory.pid, read.tid)
+        state, cpu = files.state_and_cpu()
+        copy = copies[read.tid] = ThreadCopy(read, time.monotonic_ns(), state)
+        if state is not RunState.RUNNING:
+            copy.last_ran_ns = clocks.last_ran_ns(files, cpu, may_visit=True)
+            copy.kernel_functions = files.kernel_functions()
+    return copies
+
+
+def _stack_of(copy: ThreadCopy) -> Stack:
+    return copy.kernel_stack() if copy.no_stack is NoStack.BLOCKED else copy.stack()
 
 
 def _dump(
     procfs: Procfs, process: _Process, copies: dict[int, ThreadCopy], stacks: dict[int, Stack], no_samples: str | None
 ) -> ProcessDump:
-    stat, threads, problems = process.stat, [], [process.problem]
+    stat, threads, problems = process.stat, [], []
     for read in process.reads:
-        if (copy := copies.get(read.tid)) is None:
-            files = TaskFiles(stat.pid, read.tid)
-            copy = ThreadCopy(read, time.monotonic_ns(), files.state_and_cpu()[0], no_stack=None)
         if task := procfs.stat(stat.pid, read.tid):
-            thread, stack = Thread(read.tid, copy.python_name or task.comm), stacks.get(read.tid) or copy.stack()
+            copy, stack = copies[read.tid], stacks[read.tid]
+            thread = Thread(read.tid, copy.python_name or task.comm)
             threads.append(ThreadSnapshot(copy.time_ns, 0, thread, stack, copy.state, copy.last_ran_ns or 0, True))
-            problems.append(_problem_of(copy, no_samples))
+            problems.append(process.problem or _problem_of(copy, no_samples))
     time_ns = max((thread.time_ns for thread in threads), default=0)
     identity = (stat.pid, stat.parent_pid, stat.comm, process.script, process.labels)
     return ProcessDump(*identity, time_ns, wall_offset_ns(), threads, [*dict.fromkeys(filter(None, problems))])

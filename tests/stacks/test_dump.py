@@ -1,13 +1,16 @@
 """`hrrd dump` on real processes: live, and from a daemon's archive."""
 
+import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
 from tests.running import unique_name
 from tests.stacks.hanging import HANG, hang_is_told, main_thread, start_hanging
+from tests.stacks.python.blocking import start_blocker
 from tests.stacks.python.interpreters import each_version, python, with_torch
 from tests.support import NOBODY, as_user, dump, hrrd, wait_for
 
@@ -91,6 +94,24 @@ def test_an_ordinary_user_reads_their_own_job_and_is_told_why_not_anothers(spawn
         dump_when_stuck(own.pid, "-p", own.pid, prefix=as_user(NOBODY))
     refused = hrrd("dump", "-p", other.pid, prefix=as_user(NOBODY), check=False)
     assert refused.returncode == 1 and "may not read" in refused.stdout and "(no stack)" in refused.stdout
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+def test_where_a_read_blocks_the_kernels_frames_remain_and_other_processes_are_whole(serve, spawn, is_live):
+    target = start_blocker(spawn, asleep=True)
+    target.stdin.write("\n")
+    wait_for(lambda: "nanosleep" in Path(f"/proc/{target.pid}/wchan").read_text(), "its sleep")
+    words = ("-p", target.pid) if is_live else (serve("--pid", target.pid).out,)
+
+    def both():
+        found = json.loads(hrrd("dump", "--json", *words, check=False).stdout or "{}").get("processes", [])
+        return len(found) == 2 and all(process["threads"][0]["frames"] for process in found) and found
+
+    blocked, healthy = sorted(wait_for(both, "a stack of each"), key=lambda process: process["pid"] != target.pid)
+    [thread] = blocked["threads"]
+    assert any("nanosleep" in frame["function"] for frame in thread["frames"]) and thread["stack_end"] == "cut_short"
+    assert thread["state"] == "sleeping" and any("blocked" in problem for problem in blocked["problems"])
+    assert python_lines(healthy["threads"][0])[0][0] == "healthy" and not healthy["problems"]
 
 
 def test_a_stopped_process_stays_stopped(spawn, workload):

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.running import attach, function, record
-from tests.support import NOBODY, as_user, dump, report, require, require_program, wait_for
+from tests.stacks.python.interpreters import with_torch
+from tests.support import NOBODY, as_user, dump, hrrd, report, require, require_program, wait_for
 
 pytestmark = [
     pytest.mark.usefixtures("may_count_kernel"),
@@ -15,6 +16,17 @@ pytestmark = [
 ]
 
 LIBRARY = "void exported(long count) { for (volatile long left = count; left; left--); }"
+COMPILED = """\
+import torch
+@torch.compile
+def fused(x):
+    return (x * x + 1).sum()
+x = torch.rand(2_000_000)
+fused(x)
+print("ready", flush=True)
+while True:
+    fused(x)
+"""
 GO = """\
 package main
 import "time"
@@ -125,3 +137,15 @@ def test_a_sleeper_with_frame_pointers_is_unwound_though_its_registers_are_unkno
         return thread["state"] == "sleeping" and [f["function"] for f in thread["frames"] if f["module"] == "sleeper"]
 
     assert wait_for(callers, "its sleep")[:3] == ["inner", "outer", "main"]
+
+
+@pytest.mark.slow
+def test_a_kernel_of_torch_compile_is_named_and_charged_to_the_users_function(spawn, tmp_path):
+    require_program("g++")
+    (script := tmp_path / "compiled.py").write_text(COMPILED)
+    settings = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    target = spawn(with_torch(), script, ready=True, env=os.environ | settings | {"OMP_NUM_THREADS": "1"})
+    hrrd("record", "-o", tmp_path / "out", "-p", target.pid, "-d", 3)
+    [process] = report(tmp_path / "out", "--pid", target.pid)["processes"]
+    assert process["functions"][0]["name"].startswith("kernel")
+    assert (process["own_lines"][0]["function"], process["own_lines"][0]["file"]) == ("fused", str(script))

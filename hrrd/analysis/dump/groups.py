@@ -53,7 +53,8 @@ def group_threads(job: list[DumpedProcess]) -> list[ThreadGroup]:
         program = _program(process)
         for thread in process["threads"]:
             member = DumpedMember(process, thread)
-            places = tuple((f["function"], f["path"], f["line"]) for f in thread["frames"] if f["kind"] != "kernel")
+            frames = [frame for frame in thread["frames"] if frame["kind"] != "kernel"] or thread["frames"]
+            places = tuple((frame["function"], frame["path"], frame["line"]) for frame in frames)
             key = thread["state"], thread["signal"], member.is_main, places
             alike[_is_idle_helper(member, program), key].append(member)
     groups = [ThreadGroup(members, "idle" if is_idle else "ordinary") for (is_idle, _), members in alike.items()]

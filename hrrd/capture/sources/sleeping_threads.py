@@ -26,7 +26,9 @@ _MOSTLY_IDLE_SHARE = 0.1
 _FIRST_GLIMPSE_NS = 10**9
 _READS_PER_SECOND, _MOST_READS, _READS_FOR_MAIN_THREADS = 20, 1024, 256
 _CLOSE_PATIENCE_S = 5
-_BLOCKED = SourceStatus(SLEEPING_THREADS, "failed", "a read of its memory blocked, so some have no stack")
+_BLOCKED = SourceStatus(
+    SLEEPING_THREADS, "failed", "a read of its memory blocked, so some have at most the kernel's frames"
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -176,10 +178,11 @@ class SleepingThreadSource(Source):
             if wait.stack.stack is None:  # its sample is still being unwound
                 return NO_STACK
             stack = wait.stack.stack
-        if not stack.frames and copy.no_stack in (NoStack.REFUSED, NoStack.BLOCKED):
-            self._table.set_status(
-                process, copy.time_ns, self._refused if copy.no_stack is NoStack.REFUSED else _BLOCKED
-            )
+        if not stack.frames and copy.no_stack is NoStack.REFUSED:
+            self._table.set_status(process, copy.time_ns, self._refused)
+        elif not stack.frames and copy.no_stack is NoStack.BLOCKED:
+            self._table.set_status(process, copy.time_ns, _BLOCKED)
+            stack = copy.kernel_stack()
         was_still = sleep.confirmed_ns > sleep.start_ns and (copy.last_ran_ns or 0) <= sleep.confirmed_ns
         since_ns = sleep.out_ns or copy.last_ran_ns or (sleep.start_ns if was_still and sleep.follows_a_run else 0)
         start_ns = max(since_ns or (sleep.start_ns if was_still else copy.time_ns), process.start_ns)

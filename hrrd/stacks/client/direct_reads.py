@@ -102,6 +102,11 @@ class ThreadCopy:
             native = self._with_python(native)
         return Stack((*kernel, *native.frames), native.end) if kernel and native.frames else native
 
+    def kernel_stack(self) -> Stack:
+        """All that can be had while a read of the process's memory blocks."""
+        frames = self.read.table.named_kernel_frames(self.kernel_functions)
+        return Stack(tuple(frames), StackEnd.CUT_SHORT) if frames else NO_STACK
+
     def _outer_count(self) -> int:
         """The groups that lie beyond the end of the native stack."""
         is_whole = self.unwound.endswith(tuple(END_MARKERS[end] for end in _WHOLE))

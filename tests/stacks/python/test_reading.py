@@ -1,6 +1,5 @@
 """Reading an interpreter's memory while it runs, whatever that holds."""
 
-import ctypes
 import random
 import signal
 import statistics
@@ -9,36 +8,12 @@ import sys
 import pytest
 
 from hrrd.host.memory import ProcessMemory
-from hrrd.stacks.python.layout import DEBUG_OFFSETS_BYTES, layout_of
 from tests.programs import SOURCE
 from tests.running import attach, function
 from tests.stacks.python import oracle
+from tests.stacks.python.blocking import start_blocker
 from tests.stacks.python.interpreters import each_version, python, with_torch
-from tests.support import report, require, wait_for
-
-# Gives the code of a running function a file name on a page that userfaultfd never fills.
-BLOCKER = """
-import ctypes, fcntl, mmap, os, struct, sys
-libc = ctypes.CDLL(None)
-fd = libc.syscall({"x86_64": 323, "aarch64": 282}[os.uname().machine], 0)
-print("ready" if fd >= 0 else "refused", flush=True)
-page = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)
-address = ctypes.addressof(ctypes.c_char.from_buffer(page))
-fcntl.ioctl(fd, 0xC018AA3F, bytearray(struct.pack("3Q", 0xAA, 0, 0)))  # UFFDIO_API
-fcntl.ioctl(fd, 0xC020AA00, bytearray(struct.pack("4Q", address, 4096, 1, 0)))  # UFFDIO_REGISTER
-def trap():
-    while True:
-        pass
-def healthy():
-    while True:
-        pass
-input()
-if not os.fork():
-    libc.prctl(1, 9)  # PR_SET_PDEATHSIG
-    healthy()
-ctypes.c_uint64.from_address(id(trap.__code__) + int(sys.argv[1])).value = address
-trap()
-"""
+from tests.support import report, wait_for
 
 
 def judged(spawn, interpreter, program):
@@ -92,9 +67,7 @@ def test_corrupt_memory_causes_no_fault(spawn, monkeypatch, caplog, share):
 
 
 def test_a_read_that_blocks_costs_only_that_process_its_python_frames(spawn, tmp_path, may_count_kernel):
-    runtime = bytes((ctypes.c_char * DEBUG_OFFSETS_BYTES).in_dll(ctypes.pythonapi, "_PyRuntime"))
-    target = spawn(sys.executable, "-c", BLOCKER, layout_of(sys.hexversion, runtime).code_filename)
-    require(target.stdout.readline() == "ready\n", "needs userfaultfd, which takes root")
+    target = start_blocker(spawn)
     recorder = attach(spawn, tmp_path, target.pid)
     target.stdin.write("\n")
 
