@@ -317,6 +317,7 @@ class Recorder:
         for source in self._sources.all:
             source.flush(self._clock.now_ns())
         self._run_round(self._clock.now_ns(), last=True)
+        self._sources.stacks.name_new_frames()
         self._host_mappings.close()
         self._router.close()
         for source in self._sources.all:

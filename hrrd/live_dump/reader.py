@@ -35,7 +35,7 @@ _BLOCKED = "a read of its memory blocked: a thread holds its mmap lock, perhaps 
 
 
 @dataclass
-class _Process:
+class _FoundProcess:
     """What is read of a process before its threads. Without `mappings`, `problem` says why."""
 
     stat: Stat
@@ -64,13 +64,13 @@ def dump_family(pid: int) -> list[ProcessDump]:
     return [dump for dump in dumps if dump.threads]
 
 
-def _describe_all(procfs: Procfs, family: list[Stat]) -> list[_Process]:
+def _describe_all(procfs: Procfs, family: list[Stat]) -> list[_FoundProcess]:
     """Each in a thread that can be left behind, as these files take the process's mmap lock."""
     found = {
-        stat.pid: _Process(stat, cgroup_labels(main_path(procfs.cgroups(stat.pid))), problem=_BLOCKED)
+        stat.pid: _FoundProcess(stat, cgroup_labels(main_path(procfs.cgroups(stat.pid))), problem=_BLOCKED)
         for stat in family
     }
-    described: queue.SimpleQueue[_Process] = queue.SimpleQueue()
+    described: queue.SimpleQueue[_FoundProcess] = queue.SimpleQueue()
     for process in found.values():
         start_thread("describe", functools.partial(_describe, procfs, process.stat, process.labels, described))
     with contextlib.suppress(queue.Empty):
@@ -80,9 +80,9 @@ def _describe_all(procfs: Procfs, family: list[Stat]) -> list[_Process]:
     return list(found.values())
 
 
-def _describe(procfs: Procfs, stat: Stat, labels: dict[str, str], described: queue.SimpleQueue[_Process]) -> None:
+def _describe(procfs: Procfs, stat: Stat, labels: dict[str, str], described: queue.SimpleQueue[_FoundProcess]) -> None:
     labels = labels | environment_labels(procfs.environment(stat.pid))
-    process = _Process(stat, labels, script_of(procfs.command_line(stat.pid)))
+    process = _FoundProcess(stat, labels, script_of(procfs.command_line(stat.pid)))
     try:
         process.mappings = procfs.executable_mappings(stat.pid)
     except OSError:
@@ -95,7 +95,7 @@ def _refusal() -> str:
     return f"stacks need its memory, which hrrd may not read: {Privileges.read().why_memory_is_refused()}; try sudo"
 
 
-def _reads_of(procfs: Procfs, files: MappedFiles, process: _Process) -> list[DirectRead]:
+def _reads_of(procfs: Procfs, files: MappedFiles, process: _FoundProcess) -> list[DirectRead]:
     pid = process.stat.pid
     space, target = AddressSpace(files, pid), PythonTarget(ProcessMemory(pid), 0, None)
     space.add_all(process.mappings or [])
@@ -141,7 +141,11 @@ def _stack_of(copy: ThreadCopy) -> Stack:
 
 
 def _dump(
-    procfs: Procfs, process: _Process, copies: dict[int, ThreadCopy], stacks: dict[int, Stack], no_samples: str | None
+    procfs: Procfs,
+    process: _FoundProcess,
+    copies: dict[int, ThreadCopy],
+    stacks: dict[int, Stack],
+    no_samples: str | None,
 ) -> ProcessDump:
     stat, threads, problems = process.stat, [], []
     for read in process.reads:

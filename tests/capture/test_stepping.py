@@ -4,9 +4,11 @@ import contextlib
 import mmap
 import os
 import resource
+from pathlib import Path
 
 import pytest
 
+from hrrd.archive import open_archive
 from hrrd.archive.write.store import Store
 from hrrd.capture import attacher, planner, recorder
 from hrrd.capture.events import registry
@@ -188,3 +190,19 @@ def test_the_stacks_of_an_old_process_wait_for_one_step_at_most(
             stacks.send(process.start_ns + age_s * 10**9, is_round=is_round)
             assert bool(flushes) == is_sent
     capturing.close()
+
+
+@pytest.mark.parametrize("stacks", ["full", "fp"])
+def test_a_wait_that_began_just_before_the_detach_has_its_named_stack(
+    tmp_path, workload, spawn, attached, privileged, stacks
+):
+    target = spawn(workload, "obey", ready=True)
+    capturing = attached(target, events=("task-clock",), period=10**7, stacks=stacks, off_cpu=True, waits="exact")
+    ask(target, 1)
+    wait_for(lambda: "pipe" in Path(f"/proc/{target.pid}/wchan").read_text(), "its next read")
+    capturing.close()
+    with open_archive(tmp_path) as archive:
+        [process] = archive.processes()
+        waits = process.waits()
+        last = waits.stacks[waits.stack[waits.time_ns.argmax()]]
+    assert any("read" in (name or "") for name, path, _ in last if "libc" in path)

@@ -145,7 +145,7 @@ def test_a_thread_that_fell_asleep_before_the_capture_is_in_the_archive(serve, s
     target.kill()
     daemon.stop()
     for words in ([], ["--at", f"@{alive_s}"]):
-        after = main_thread(dump(daemon.out, *words), target.pid)
+        after = main_thread(dump(daemon.out, "--pid", target.pid, *words), target.pid)
         assert (python_lines(after), after["since_ns"]) == (python_lines(during), during["since_ns"])
     assert asleep_ns - 10**8 <= during["since_ns"] <= during["seen_ns"]
 

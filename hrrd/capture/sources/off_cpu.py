@@ -158,6 +158,12 @@ class OffCpuSource(Source):
     def stop(self, process: CapturedProcess) -> None:
         self._waits.pop(process, None)
 
+    def flush(self, now_ns: int) -> None:
+        """The waits that go on have their stacks unwound only once they get rows."""
+        for waits in self._waits.values():
+            waits.write_long_waits(now_ns, last=True)
+        self._stacks.flush(now_ns)
+
     def on_records_lost(self, process: CapturedProcess) -> None:
         if waits := self._waits.get(process):
             waits.forget_who_waits(self._clock.now_ns())

@@ -129,6 +129,10 @@ class StackSource(Source):
             process.batch.samples.append(_new(StackSample, (time_ns, thread, stack, weight, deltas)))
         fullness = self.unwinder.fullness
         self.keep_every = next(every for level, every in _THINNING if fullness >= level)
+        self.name_new_frames()
+
+    def name_new_frames(self) -> None:
+        """The archive's writer waits for the name of every frame that it is given."""
         if unnamed := self._files.take_unnamed():
             self.namer.submit(unnamed)
 
