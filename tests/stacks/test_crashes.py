@@ -122,6 +122,14 @@ def test_a_missing_stack_is_reported_with_its_cause(shared_path, crasher, capabi
     assert "crash" not in process and cause in reasons["crash stacks"]
 
 
+def test_the_drop_ins_rights_are_enough_where_tracefs_is_mounted(shared_path, crasher):
+    mount = 'test -e $0/events || mount -t tracefs tracefs $0 && exec "$@"'
+    with_tracefs = ["unshare", "--mount", "sh", "-c", mount, "/sys/kernel/tracing"]
+    prefix = [*with_tracefs, *as_user(NOBODY, "perfmon", "sys_ptrace", "dac_read_search")]
+    process = crashed(shared_path, crasher, "write_to_null", prefix=prefix)
+    assert functions_of(process["crash"])[0] == "write_to_null"
+
+
 def crash_under_python(serve, spawn, folder, library, version, *words, flags=()):
     (folder / "helper.py").write_text(HELPER)
     (script := folder / f"{unique_name()}.py").write_text(JOB)

@@ -8,7 +8,7 @@ from tests.support import require
 
 # Gives the code of a function a file name on a page that userfaultfd never fills.
 BLOCKER = """
-import ctypes, fcntl, mmap, os, struct, sys, time
+import ctypes, fcntl, mmap, os, struct, sys
 libc = ctypes.CDLL(None)
 fd = libc.syscall({"x86_64": 323, "aarch64": 282}[os.uname().machine], 0)
 print("ready" if fd >= 0 else "refused", flush=True)
@@ -18,10 +18,10 @@ fcntl.ioctl(fd, 0xC018AA3F, bytearray(struct.pack("3Q", 0xAA, 0, 0)))  # UFFDIO_
 fcntl.ioctl(fd, 0xC020AA00, bytearray(struct.pack("4Q", address, 4096, 1, 0)))  # UFFDIO_REGISTER
 def trap():
     while True:
-        sys.argv[2:] and time.sleep(600)
+        sys.argv[2:] and libc.sleep(600)
 def healthy():
     while True:
-        sys.argv[2:] and time.sleep(600)
+        sys.argv[2:] and libc.sleep(600)
 input()
 if not os.fork():
     libc.prctl(1, 9)  # PR_SET_PDEATHSIG
