@@ -6,10 +6,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from hrrd.analysis.curves import Steps
-from hrrd.analysis.dump.sightings import snapshots_of
 from hrrd.analysis.hip import summarise_calls
 from hrrd.analysis.history import History, last_minutes
 from hrrd.analysis.profile import Profile
@@ -31,7 +28,7 @@ from hrrd.archive.format.window import Window
 from hrrd.archive.read.arrays import join_readings
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
-from hrrd.records import ROLLUP_TID, SHORT_THREADS, CaptureInfo, Note, RunState, SourceStatus
+from hrrd.records import ROLLUP_TID, SHORT_THREADS, CaptureInfo, Note, SourceStatus, ThreadSnapshot
 
 MAX_GAPS = 1000
 MAX_ROLLUPS = 500
@@ -73,7 +70,7 @@ def _report_process(query: Query, reader: ProcessReader, segments: Iterable[Segm
     crash = None
     for segment in segments:
         notes.add(segment)
-        crash = crash or _crash(query, segment)
+        crash = crash or segment.crash()
         readings.add(by_series := join_readings([segment]))
         own_rows, by_rollup = _split_rollups(segment)
         own.add(own_rows)
@@ -96,7 +93,7 @@ def _report_process(query: Query, reader: ProcessReader, segments: Iterable[Segm
     process["absent_counters"] |= notes.absent_counters
     _add_end(process, query, reader, steps)
     if crash:
-        process["crash"] = crash
+        process["crash"] = _crash_result(query, crash)
     if steps.count > 1:
         process["timeline"] = history.timeline()
     _add_attachments(process, reader, query.window)
@@ -140,17 +137,15 @@ def _add_end(process: ProcessReport, query: Query, reader: ProcessReader, steps:
         process["last_minutes"] = last_minutes(query, reader.entry, process["start_ns"], process["end_ns"])
 
 
-def _crash(query: Query, segment: Segment) -> CrashResult | None:
-    for crash in snapshots_of(segment, np.flatnonzero(segment.snapshots.state == RunState.CRASHED)):
-        return CrashResult(
-            time_ns=crash.time_ns,
-            signal=crash.signal,
-            tid=crash.thread.tid,
-            comm=crash.thread.name,
-            frames=StackFrames(query.resolver, all_frames=query.all_frames).of(crash.stack),
-            stack_end=crash.stack.end.name.lower(),
-        )
-    return None
+def _crash_result(query: Query, crash: ThreadSnapshot) -> CrashResult:
+    return CrashResult(
+        time_ns=crash.time_ns,
+        signal=crash.signal,
+        tid=crash.thread.tid,
+        comm=crash.thread.name,
+        frames=StackFrames(query.resolver, all_frames=query.all_frames).of(crash.stack),
+        stack_end=crash.stack.end.name.lower(),
+    )
 
 
 def _add_attachments(process: ProcessReport, reader: ProcessReader, window: Window) -> None:

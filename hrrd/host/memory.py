@@ -77,7 +77,7 @@ class ProcessMemory:
             self.is_blocked = since_s is not None and time.monotonic() - since_s >= patience_s
             return self.is_blocked
 
-    def watched(self, read: Callable[..., T], *arguments: object) -> T:
+    def call_abandonable(self, read: Callable[..., T], *arguments: object) -> T:
         """Make a call that the process can block, so that it can be given up like a read of its memory."""
         self._reading_since_s = time.monotonic()
         try:
@@ -95,10 +95,10 @@ class ProcessMemory:
         local = vectors.buffer_info()[0]
         self.reads += 1
         arguments = (local, 1, local + 16, len(remote_vectors) // 2, 0)
-        count = self.watched(_process_vm_readv, self.pid, *arguments)
+        count = self.call_abandonable(_process_vm_readv, self.pid, *arguments)
         if count < 0 and ctypes.get_errno() == errno.ESRCH:  # a main thread that has left has no memory
             for tid in Procfs().tids(self.pid)[1:2]:
-                count = self.watched(_process_vm_readv, tid, *arguments)
+                count = self.call_abandonable(_process_vm_readv, tid, *arguments)
         if count >= 0:
             return buffer.tobytes()[:count]
         if (code := ctypes.get_errno()) in (errno.EFAULT, errno.ENOMEM):

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from hrrd.host.files import PROC_ROOT, read_bytes, read_text, to_text
 
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
+DELETED = b" (deleted)"
+"""What procfs adds to the path of a file that has no name any more."""
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x00200000
 _MAX_THREADS_TRIED = 8

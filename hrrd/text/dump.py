@@ -36,7 +36,7 @@ def render_job(
         yield from ["", printable(heading + ("  <- the odd one out" if group.kind == "odd" else ""))]
         in_kernel = thread["state"] == "uninterruptible"
         lines = stack_lines(thread["frames"], thread["stack_end"], all_frames=all_frames, kernel=in_kernel)
-        yield from (f"    {line}" for line in lines or ["(no stack)"])
+        yield from (f"    {line}" for line in lines)
     if remarks := [*(() if everything else _left_out(groups, len(shown) - _MAX_GROUPS)), *_problems(job)]:
         yield from ["", *map(printable, remarks)]
 

@@ -83,4 +83,4 @@ def last_minutes(process: ProcessReport) -> Iterator[str]:
 def crash_stack(process: ProcessReport) -> Iterator[str]:
     crash = process["crash"]
     yield printable(f"  {signal_name(crash['signal'])} in thread {crash['tid']} ({crash['comm']}), at:")
-    yield from (f"    {line}" for line in stack_lines(crash["frames"], crash["stack_end"]) or ["(no stack)"])
+    yield from (f"    {line}" for line in stack_lines(crash["frames"], crash["stack_end"]))

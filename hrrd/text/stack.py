@@ -23,6 +23,8 @@ _ENDS = {
 
 def stack_lines(frames: list[FrameResult], end: str, *, all_frames: bool = False, kernel: bool = False) -> list[str]:
     """Without `all_frames`, long runs of native frames under Python are folded, and so is the program's start."""
+    if not frames:
+        return ["(no stack)"]
     if not all_frames:
         frames = [frame for frame in frames if kernel or frame["kind"] != "kernel"] or frames
     has_python = any(frame["kind"] == "python" for frame in frames)
@@ -33,7 +35,7 @@ def stack_lines(frames: list[FrameResult], end: str, *, all_frames: bool = False
     ]
     if len(lines) > _MAX_LINES and not all_frames:
         lines[_MAX_LINES - 10 : -9] = [f"... {len(lines) - _MAX_LINES + 1:,} more; add --all-frames"]
-    return [*map(printable, lines), *([_ENDS[end]] if frames and end in _ENDS else [])]
+    return [*map(printable, lines), *([_ENDS[end]] if end in _ENDS else [])]
 
 
 def _folded(frames: list[FrameResult]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hrrd.errors import HrrdError
 from hrrd.host.files import to_text
-from hrrd.host.procfs import Mapping, Procfs
+from hrrd.host.procfs import DELETED, Mapping, Procfs
 from hrrd.stacks.elf.debugfiles import SymbolFinder
 from hrrd.stacks.elf.file import PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, Elf, ElfError
 from hrrd.stacks.elf.locate import NotFoundError, open_mapped
@@ -100,11 +100,11 @@ class LoadedFiles:
             mappings.sort(key=lambda mapping: mapping.path != program)
         loaded = (binary for mapping in mappings if (binary := self._open(pid, mapping)))
         self.all = list({(binary.path, binary.bias): binary for binary in loaded}.values())
-        self.program_path = mappings[0].path.removesuffix(b" (deleted)") if mappings else b""
+        self.program_path = mappings[0].path.removesuffix(DELETED) if mappings else b""
         self.program = next((binary for binary in self.all if binary.path == self.program_path), None)
 
     def _open(self, pid: int, mapping: Mapping) -> LoadedFile | None:
-        path = mapping.path.removesuffix(b" (deleted)")
+        path = mapping.path.removesuffix(DELETED)
         identity = FileIdentity(path, mapping.device, mapping.inode, time.time_ns())
         try:
             elf = Elf.of_file(open_mapped(MappedFileRef(identity, (pid,), mapping.start, mapping.end)))

@@ -9,13 +9,13 @@ from datetime import datetime
 import numpy as np
 from numpy.typing import NDArray
 
-from hrrd.analysis.dump.sightings import dump_process
+from hrrd.analysis.dump.nearest_rows import dump_process
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.query import SECOND_NS, Query
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import Window, to_wall_ns
-from hrrd.records import PYTHON_PREFIX, ProcessDump, RunState, is_own_code
+from hrrd.records import PYTHON_PREFIX, ProcessDump, is_own_code
 
 RECENT_NS = 300 * SECOND_NS
 _RANKS_END_WITHIN_NS, _SHUTDOWN_NS = 60 * SECOND_NS, 5 * SECOND_NS
@@ -98,8 +98,8 @@ def _last_activity(query: Query, member: Member) -> tuple[int, bool]:
     summary = _summary(member)
     in_own_code = outside_kernel = 0
     for segment in query.narrowed([member.entry], Window(summary.last_ns - _SHUTDOWN_NS)).segments():
-        if (is_crash := segment.snapshots.state == RunState.CRASHED).any():
-            return int(segment.snapshots.time_ns[is_crash][0]), True
+        if crash := segment.crash():
+            return crash.time_ns, True
         runs_own_code, has_user_frames = _runs_own_code(segment), segment.definitions.innermost_user > 0
         for rows in (segment.samples, segment.waits, segment.snapshots):
             in_own_code = int(rows.time_ns[runs_own_code[rows.stack]].max(initial=in_own_code))

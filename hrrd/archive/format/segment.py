@@ -33,7 +33,7 @@ from hrrd.archive.format.framing import Kind, Packet, Scan
 from hrrd.archive.format.head import Head
 from hrrd.archive.format.notes import notes_from_json, start_of
 from hrrd.archive.format.window import ALL_TIME, Window
-from hrrd.records import Note, RunState, StackEnd
+from hrrd.records import Note, RunState, StackEnd, ThreadSnapshot
 
 __all__ = [
     "UNKNOWN_MODULE",
@@ -136,6 +136,17 @@ class Segment:
     python_samples: SampleRows
     snapshots: SnapshotRows
     python_is_derived: bool = False
+
+    def thread_snapshots(self, rows: Ints | slice) -> list[ThreadSnapshot]:
+        """Some rows of `snapshots`, as the recorder had them."""
+        known, columns = self.definitions, (column[rows].tolist() for column in self.snapshots)
+        return [
+            ThreadSnapshot(time_ns, span_ns, known.thread(thread), known.stack(node, end), RunState(state), *rest)
+            for time_ns, span_ns, thread, node, state, *rest, end in zip(*columns, strict=True)
+        ]
+
+    def crash(self) -> ThreadSnapshot | None:
+        return next(iter(self.thread_snapshots(np.flatnonzero(self.snapshots.state == RunState.CRASHED))), None)
 
 
 def read_segment(scan: Scan, window: Window, *, notes_only: bool = False) -> Segment | None:

@@ -28,7 +28,7 @@ from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import FOREVER, Window
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
-from hrrd.records import Batch, Counts, Reading, RunState, StackSample, ThreadSnapshot, Wait, gap
+from hrrd.records import Batch, Counts, Reading, StackSample, Wait, gap
 
 _SLICE_ROWS = 8192
 
@@ -177,9 +177,6 @@ def _batches(segment: Segment) -> Iterator[Batch]:
                 for time_ns, span_ns, thread, node, weight_ns, preempted, end in rows(start, *segment.waits)
             ],
             python_samples=samples(start, segment.python_samples),
-            snapshots=[
-                ThreadSnapshot(time_ns, span_ns, known.thread(thread), stack_of(node, end), RunState(state), *rest)
-                for time_ns, span_ns, thread, node, state, *rest, end in rows(start, *segment.snapshots)
-            ],
+            snapshots=segment.thread_snapshots(slice(start, start + _SLICE_ROWS)),
         )
     yield Batch(notes=segment.notes)

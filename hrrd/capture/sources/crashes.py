@@ -27,7 +27,7 @@ _PAUSED = f"it handles more than {_SIGNALS_PER_SECOND} such signals a second, so
 _UNSEEN = "the kernel told of no signal: its record was lost, or the thread was one without events"
 
 
-class _Handled(NamedTuple):
+class _HandledSignal(NamedTuple):
     """A signal that went to a handler, which may yet end the process."""
 
     process: CapturedProcess
@@ -52,7 +52,7 @@ class _FamilySignals:
     count: int = 0
     since_ns: int = 0
     pause_ns: int = 0
-    handled: deque[_Handled] = field(default_factory=lambda: deque(maxlen=_HANDLED_KEPT))
+    handled: deque[_HandledSignal] = field(default_factory=lambda: deque(maxlen=_HANDLED_KEPT))
 
 
 class CrashSource(Source):
@@ -79,7 +79,7 @@ class CrashSource(Source):
             return
         fatal = decode_delivery(strategy.plan.signal_tracepoint, data)
         if fatal.is_handled:
-            family.handled.append(_Handled(process, tid, time_ns, fatal))
+            family.handled.append(_HandledSignal(process, tid, time_ns, fatal))
             return
         earlier = (each for each in family.handled if each[:2] == (process, tid))
         causes = (each[2:] for each in earlier if process.plan.unwinds and _interrupts(fatal, each.delivery))

@@ -16,7 +16,7 @@ _END_PATIENCE_S = 5
 
 
 @dataclass(slots=True)
-class _Followed:
+class _FollowedPerfMap:
     """One program's perf map, as of `checked_ns`. It has no cursor while there is no map."""
 
     maps: AddressSpace
@@ -29,9 +29,9 @@ class PerfMapSource(Source):
 
     def __init__(self, table: ProcessTable, namer: Namer) -> None:
         self._table, self._namer = table, namer
-        self._followed: dict[CapturedProcess, _Followed] = {}
+        self._followed: dict[CapturedProcess, _FollowedPerfMap] = {}
         self._check: PerfMapCheck | None = None
-        self._being_checked: list[_Followed] = []
+        self._being_checked: list[_FollowedPerfMap] = []
         self._now_ns = self._asked_ns = 0
 
     def step(self, now_ns: int) -> None:
@@ -42,7 +42,7 @@ class PerfMapSource(Source):
     def collect(self, process: CapturedProcess, now_ns: int) -> None:
         followed = self._followed.get(process)
         if process.maps.mappings.generated.frames and not (followed and followed.maps is process.maps):
-            self._followed[process] = _Followed(process.maps)
+            self._followed[process] = _FollowedPerfMap(process.maps)
 
     def is_pending(self, process: CapturedProcess) -> bool:
         followed, exit_ns = self._followed.get(process), process.last_exit_ns
@@ -58,7 +58,7 @@ class PerfMapSource(Source):
         self._ask(list(self._followed.values()))
         self._receive(_END_PATIENCE_S)
 
-    def _is_due(self, process: CapturedProcess, followed: _Followed) -> bool:
+    def _is_due(self, process: CapturedProcess, followed: _FollowedPerfMap) -> bool:
         if process.all_threads_exited:
             exits = (thread.exit_ns or 0 for thread in process.threads.values())
             return followed.checked_ns <= max(exits, default=process.last_exit_ns)
@@ -66,7 +66,7 @@ class PerfMapSource(Source):
         is_time = self._now_ns // _LOOK_FOR_MAP_EVERY_NS > followed.checked_ns // _LOOK_FOR_MAP_EVERY_NS
         return process.clock.has_run and (followed.cursor is not None or is_time)
 
-    def _ask(self, due: list[_Followed]) -> None:
+    def _ask(self, due: list[_FollowedPerfMap]) -> None:
         if due:
             self._check = PerfMapCheck({followed.maps.mappings.generated: followed.cursor for followed in due})
             self._being_checked, self._asked_ns = due, self._now_ns

@@ -23,7 +23,7 @@ _READ_AFTER_NS = 850_000_000  # a whole round
 _READ_STACKLESS_WAIT_AFTER_NS = 400_000_000  # so that its first row has a stack, and is written within 2 s
 _LONG_SLEEP_NS = 10 * 10**9
 _MOSTLY_IDLE_SHARE = 0.1
-_FIRST_GLIMPSE_NS = 10**9
+_FIRST_READ_INTERVAL_NS = 10**9
 _READS_PER_SECOND, _MOST_READS, _READS_FOR_MAIN_THREADS = 20, 1024, 256
 _CLOSE_PATIENCE_S = 5
 _BLOCKED = SourceStatus(
@@ -48,14 +48,14 @@ class _Sleep:
 
 
 @dataclass(slots=True)
-class _Glimpses:
+class _ReadSchedule:
     """When to read a thread that wakes too often to have a long sleep, and runs too little to be sampled."""
 
     due_ns: int = 0
-    interval_ns: int = _FIRST_GLIMPSE_NS
+    interval_ns: int = _FIRST_READ_INTERVAL_NS
 
 
-class _Asked(NamedTuple):
+class _PendingRead(NamedTuple):
     """A read that is under way. `awaited` is the stack that a wait's rows are waiting for."""
 
     read: DirectRead
@@ -74,9 +74,9 @@ class SleepingThreadSource(Source):
 
     def __init__(self, table: ProcessTable, stacks: StackSource, off_cpu: OffCpuSource, python: PythonSource) -> None:
         self._table, self._unwinder, self._off_cpu, self._python = table, stacks.unwinder, off_cpu, python
-        self._threads: dict[CapturedProcess, dict[ThreadState, tuple[_Sleep, _Glimpses]]] = {}
-        self._wanted: list[_Asked] = []
-        self._under_way: list[_Asked] = []
+        self._threads: dict[CapturedProcess, dict[ThreadState, tuple[_Sleep, _ReadSchedule]]] = {}
+        self._wanted: list[_PendingRead] = []
+        self._under_way: list[_PendingRead] = []
         self._copies: list[ThreadCopy] | None = None
         self._reads_left, self._looked_ns = float(_MOST_READS), 0
 
@@ -125,16 +125,16 @@ class SleepingThreadSource(Source):
             if thread.exit_ns:
                 continue
             wait = self._off_cpu.present_wait(process, thread)
-            before, glimpses = threads.get(thread) or (None, _Glimpses())
+            before, schedule = threads.get(thread) or (None, _ReadSchedule())
             sleep = _present_sleep(thread, wait, before, now_ns)
             if sleep is not before:
-                threads[thread] = sleep, glimpses
+                threads[thread] = sleep, schedule
                 if before:
                     self._write(process, before)
             if sleep.snapshot:
                 if wait and wait.is_asleep and not wait.stack and sleep.confirmed_ns >= wait.out_ns:
                     self._off_cpu.set_stack(process, thread, PendingStack(sleep.snapshot.stack))
-            elif not sleep.is_being_read and _is_due(thread, wait, sleep, glimpses, now_ns):
+            elif not sleep.is_being_read and _is_due(thread, wait, sleep, schedule, now_ns):
                 self._ask(process, thread, wait, sleep)
 
     def _ask(self, process: CapturedProcess, thread: ThreadState, wait: ThreadWaits | None, sleep: _Sleep) -> None:
@@ -149,7 +149,7 @@ class SleepingThreadSource(Source):
             self._off_cpu.set_stack(process, thread, awaited := PendingStack())
         target, wants_python = self._python.target_for_memory(process), process.plan.options.python is not False
         read = DirectRead(tid, target, process.maps.mappings, wants_python, not sleep.out_ns, sampled)
-        self._wanted.append(_Asked(read, process, thread, sleep, awaited))
+        self._wanted.append(_PendingRead(read, process, thread, sleep, awaited))
 
     def _receive(self, drained_ns: int) -> None:
         """A copy is kept until the records up to its time are in, which say whether the thread had woken by then."""
@@ -162,7 +162,7 @@ class SleepingThreadSource(Source):
                     asked.awaited.stack = stack
             self._under_way, self._copies = [], None
 
-    def _keep(self, asked: _Asked, copy: ThreadCopy) -> Stack:
+    def _keep(self, asked: _PendingRead, copy: ThreadCopy) -> Stack:
         """Gives the stack if it is that of the wait for which it was read."""
         _, process, thread, sleep, _ = asked
         if copy.state in (RunState.RUNNING, RunState.EXITED, RunState.UNKNOWN) or thread.is_closed:
@@ -221,16 +221,16 @@ def _present_sleep(thread: ThreadState, wait: ThreadWaits | None, before: _Sleep
     return _Sleep(0, thread.cpu_ns, counted_ns if has_run else thread.start_ns, counted_ns, follows_a_run=has_run)
 
 
-def _is_due(thread: ThreadState, wait: ThreadWaits | None, sleep: _Sleep, glimpses: _Glimpses, now_ns: int) -> bool:
+def _is_due(thread: ThreadState, wait: ThreadWaits | None, sleep: _Sleep, schedule: _ReadSchedule, now_ns: int) -> bool:
     if wait:
         after_ns = _READ_AFTER_NS if wait.stack else _READ_STACKLESS_WAIT_AFTER_NS
         return wait.is_asleep and not wait.sample and now_ns - wait.out_ns >= after_ns
     if sleep.confirmed_ns - sleep.start_ns >= _READ_AFTER_NS:
         return True
     if thread.recent_ns > _MOSTLY_IDLE_SHARE * _READ_AFTER_NS:
-        glimpses.due_ns, glimpses.interval_ns = 0, _FIRST_GLIMPSE_NS
-    elif now_ns >= glimpses.due_ns:
-        glimpses.due_ns = now_ns + glimpses.interval_ns
-        glimpses.interval_ns = min(2 * glimpses.interval_ns, SNAPSHOT_EVERY_NS)
+        schedule.due_ns, schedule.interval_ns = 0, _FIRST_READ_INTERVAL_NS
+    elif now_ns >= schedule.due_ns:
+        schedule.due_ns = now_ns + schedule.interval_ns
+        schedule.interval_ns = min(2 * schedule.interval_ns, SNAPSHOT_EVERY_NS)
         return True
     return False

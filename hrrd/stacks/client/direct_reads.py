@@ -218,12 +218,12 @@ class _Copier:
                 copy.state, cpu = files.state_and_cpu()
                 copy.kernel_functions = files.kernel_functions()
                 break
-            copy.state, cpu = target.memory.watched(files.state_and_cpu)
+            copy.state, cpu = target.memory.call_abandonable(files.state_and_cpu)
             try:
-                position = target.memory.watched(files.position)
+                position = target.memory.call_abandonable(files.position)
                 if position and copy.state is not RunState.RUNNING:
                     self._copy_at(copy, files, position)
-                    if target.memory.watched(files.position) == position:
+                    if target.memory.call_abandonable(files.position) == position:
                         copy.no_stack = None if position.stack_pointer else NoStack.GONE
                         break
             except OSError as error:
@@ -242,7 +242,7 @@ class _Copier:
         else:
             registers = array("Q", bytes(REGISTER_BYTES))
             registers[sp_place], registers[pc_place] = position[:2]
-            copy.kernel_functions = memory.watched(files.kernel_functions)
+            copy.kernel_functions = memory.call_abandonable(files.kernel_functions)
         stack = memory.read(position.stack_pointer, self._length)
         copy.words = registers.tobytes() + bytes(8) + stack[: len(stack) & ~7]
         self._add_python(copy, position.stack_pointer, len(stack))

@@ -11,12 +11,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hrrd.host.files import to_text
-from hrrd.host.procfs import Mapping
+from hrrd.host.procfs import DELETED, Mapping
 from hrrd.records import GENERATED_MODULE, Frame, Function, Module, Stack, StackEnd
 from hrrd.stacks.protocol import KERNEL, MARKERS, USER, VDSO, FileIdentity, MappedFileRef, PerfMapOwner, Region
 from hrrd.stacks.python.interpreter import GAP, Insertion
 
-_DELETED = b" (deleted)"
 _ANONYMOUS = (b"/dev/zero", b"/anon_hugepage")
 _HUGE_PAGE_BYTES = 2 << 20
 _KERNEL_HALF = 2**63
@@ -55,9 +54,9 @@ class UnnamedFrame(NamedTuple):
 
 def _is_anonymous(mapping: Mapping) -> bool:
     """A JIT that writes its code through a second mapping shares a memfd or a deleted file. A loader shares nothing."""
-    if mapping.path.endswith(_DELETED) and mapping.is_shared:
+    if mapping.path.endswith(DELETED) and mapping.is_shared:
         return True
-    return mapping.path.removesuffix(_DELETED) in _ANONYMOUS or not (mapping.inode or mapping.path == VDSO)
+    return mapping.path.removesuffix(DELETED) in _ANONYMOUS or not (mapping.inode or mapping.path == VDSO)
 
 
 def _may_be_moved_text(mapping: Mapping) -> bool:
@@ -84,7 +83,7 @@ class MappedFiles:
         """None for anonymous memory."""
         if _is_anonymous(mapping):
             return None
-        path = mapping.path.removesuffix(_DELETED)
+        path = mapping.path.removesuffix(DELETED)
         # A file that is overwritten in place keeps its inode, so sharing must not last.
         if (now_ns := time.time_ns()) - self._recent_since_ns > _SHARE_NS:
             self._recent, self._recent_since_ns = {}, now_ns

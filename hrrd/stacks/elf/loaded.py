@@ -11,7 +11,7 @@ from array import array
 
 from hrrd.host.files import read_bytes
 from hrrd.host.memory import MAX_READ_BYTES, ProcessMemory
-from hrrd.host.procfs import Mapping, parse_mappings
+from hrrd.host.procfs import DELETED, Mapping, parse_mappings
 from hrrd.stacks.elf.file import PT_LOAD, SHT_DYNSYM, Elf, ElfError, Section
 from hrrd.stacks.protocol import MappedFileRef
 
@@ -59,7 +59,7 @@ class LoadedElf(Elf):
         identity, pid = where.identity, where.pids[0]
         readable = parse_mappings(read_bytes(f"/proc/{pid}/maps"), b"r")
         own = [mapping for mapping in readable if (mapping.device, mapping.inode) == (identity.device, identity.inode)]
-        if not (own and own[0].path.endswith(b" (deleted)")):
+        if not (own and own[0].path.endswith(DELETED)):
             raise ElfError("it is not mapped any more, or has not been deleted")
         super().__init__(_Image(pid, own).read_at, (identity, pid))
         self._base = own[0].start

@@ -14,7 +14,7 @@ import stat
 import struct
 
 from hrrd.host.files import read_bytes
-from hrrd.host.procfs import parse_mappings
+from hrrd.host.procfs import DELETED, parse_mappings
 from hrrd.stacks.elf.file import Elf, ElfError
 from hrrd.stacks.protocol import FileIdentity, MappedFileRef
 
@@ -82,7 +82,7 @@ def open_mapped(where: MappedFileRef) -> io.FileIO:
 
 def _open_by_descriptor(where: MappedFileRef) -> io.FileIO | None:
     """A library that was loaded from a memfd is usually still open. Unlike map_files, that takes no capability."""
-    folder, link = b"/proc/%d/fd" % where.pids[0], where.identity.path + b" (deleted)"
+    folder, link = b"/proc/%d/fd" % where.pids[0], where.identity.path + DELETED
     with contextlib.suppress(OSError), os.scandir(folder) as descriptors:
         for descriptor in itertools.islice(descriptors, _MAX_DESCRIPTORS):
             with contextlib.suppress(OSError):

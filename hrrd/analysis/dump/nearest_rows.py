@@ -30,17 +30,8 @@ _CAPTURE_START_NS = 200_000_000
 _STACK_SOURCES = (SLEEPING_THREADS, PYTHON_FRAMES, CRASH_STACKS, "waits")
 
 
-def snapshots_of(segment: Segment, rows: Ints) -> list[ThreadSnapshot]:
-    definitions = segment.definitions
-    columns = (column[rows].tolist() for column in segment.snapshots)
-    return [
-        ThreadSnapshot(end_ns, span, definitions.thread(thread), definitions.stack(node, end), RunState(state), *rest)
-        for end_ns, span, thread, node, state, *rest, end in zip(*columns, strict=True)
-    ]
-
-
 @dataclass
-class _Sightings:
+class _ThreadRows:
     """The rows of one thread that may come nearest to the moment. A wait's rows are joined, and a sample is a row."""
 
     thread: Thread | None = None
@@ -71,7 +62,7 @@ def dump_process(query: Query, entry: Entry, moment_ns: int | None) -> ProcessDu
         return None
     known_from_ns = max(0, (moment_ns or summary.last_ns) - _REACH_NS)
     window = Window(known_from_ns, moment_ns and moment_ns + _REACH_NS)
-    threads: dict[int, _Sightings] = defaultdict(_Sightings)
+    threads: dict[int, _ThreadRows] = defaultdict(_ThreadRows)
     problems = {status.source: status.reason for status in summary.process.sources}
     for segment in query.narrowed([entry], window).segments():
         _add_rows(threads, segment, moment_ns or FOREVER)
@@ -98,10 +89,10 @@ def dump_process(query: Query, entry: Entry, moment_ns: int | None) -> ProcessDu
     )
 
 
-def _add_rows(threads: dict[int, _Sightings], segment: Segment, moment_ns: int) -> None:
+def _add_rows(threads: dict[int, _ThreadRows], segment: Segment, moment_ns: int) -> None:
     definitions, counts, waits, samples = segment.definitions, segment.counts, segment.waits, segment.samples
 
-    def of(number: int, first_ns: int) -> _Sightings:
+    def of(number: int, first_ns: int) -> _ThreadRows:
         thread = definitions.thread(number)
         found = threads[thread.tid]
         found.thread, found.first_ns = thread, min(found.first_ns, first_ns)
@@ -112,7 +103,7 @@ def _add_rows(threads: dict[int, _Sightings], segment: Segment, moment_ns: int) 
         counted = of(number, int((counts.time_ns - counts.span_ns)[rows].min()))
         counted.last_counted_ns = int(counts.time_ns[rows[has_counted[rows]]].max(initial=counted.last_counted_ns))
     for number, rows in grouped(segment.snapshots.thread):
-        snapshots = snapshots_of(segment, rows)
+        snapshots = segment.thread_snapshots(rows)
         of(number, min(map(_start, snapshots))).snapshots += snapshots
     for number, rows in grouped(np.where(definitions.innermost_user[samples.stack], samples.thread, -1)):
         rows = rows[np.argsort(samples.time_ns[rows])]
@@ -146,7 +137,7 @@ def _start(row: ThreadSnapshot) -> int:
     return row.time_ns - row.span_ns
 
 
-def _nearest(seen: _Sightings, moment_ns: int, known_from_ns: int) -> ThreadSnapshot | None:
+def _nearest(seen: _ThreadRows, moment_ns: int, known_from_ns: int) -> ThreadSnapshot | None:
     """None if the thread did not exist then."""
     past = [row for row in seen.snapshots if row.time_ns <= moment_ns]
     if crash := next((row for row in past if row.state is RunState.CRASHED), None):
