@@ -1,6 +1,5 @@
 """Running hrrd beside a workload."""
 
-import contextlib
 import os
 import re
 import signal
@@ -10,7 +9,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from hrrd.archive import open_archive
-from tests.support import HRRD, hrrd, report, wait_for
+from tests.support import HRRD, descriptors, hrrd, report, wait_for
 
 
 def record(folder, *args, **options):
@@ -108,11 +107,7 @@ class Daemon:
         wait_for(lambda: self.log.count(answer) > before, answer)
 
     def descriptors(self):
-        links = []
-        for path in Path(f"/proc/{self.process.pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                links.append(os.readlink(path))
-        return links
+        return descriptors(self.process.pid)
 
     def finish(self):
         """Stop, and give the report's processes."""

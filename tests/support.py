@@ -47,6 +47,15 @@ def wait_for(condition, what, timeout=60):
     return result
 
 
+def descriptors(pid="self"):
+    """What a process's descriptors lead to. One that another thread closes meanwhile is left out."""
+    links = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(path))
+    return links
+
+
 @functools.cache
 def _is_open_to_all():
     return all(

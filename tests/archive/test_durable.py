@@ -1,5 +1,6 @@
 """Kills, restarts, reused pids, torn files and damage."""
 
+import contextlib
 import itertools
 import mmap
 import os
@@ -72,7 +73,11 @@ def test_kills_at_random_moments_lose_nothing_that_was_flushed(tmp_path, kills):
 
 def run_delay_ns(pid):
     """How long a process's threads have waited for a CPU. No recorder can make up for that."""
-    return sum(int(path.read_text().split()[1]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    delay_ns = 0
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended since it was listed
+            delay_ns += int((task / "schedstat").read_text().split()[1])
+    return delay_ns
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """A recorder on the real kernel that is stepped by hand, so that things happen at chosen moments of a step."""
 
 import contextlib
+import gc
 import mmap
 import os
 import resource
@@ -24,7 +25,7 @@ from hrrd.host.system import System
 from hrrd.sinks.archive import ArchiveSink
 from hrrd.stacks.client.unwinder import Unwinder
 from tests.running import ask
-from tests.support import report, wait_for
+from tests.support import descriptors, report, wait_for
 
 
 @pytest.fixture
@@ -100,9 +101,9 @@ def test_a_ring_that_fills_during_a_drain_is_known_to_have_overflowed(workload, 
 
 def test_every_descriptor_of_an_event_or_a_ring_is_in_the_budget(workload, spawn, attached):
     def held():
-        with os.scandir("/proc/self/fd") as entries:
-            return sum("[perf_event]" in link or "[pidfd]" in link for link in map(os.readlink, entries))
+        return sum("[perf_event]" in link or "[pidfd]" in link for link in descriptors())
 
+    gc.collect()  # so that what earlier tests left open is not closed between the two counts
     target, before = spawn(workload, "late", ready=True), held()
     capturing = attached(target)
     assert capturing.counts().descriptors == held() - before + FDS_FOR_A_FOLDER

@@ -1,8 +1,8 @@
 """Devices that come, go and block."""
 
-import os
 import sys
 import threading
+from collections import Counter
 
 import pytest
 
@@ -10,7 +10,7 @@ import hrrd.gpu
 from hrrd.errors import UsageError
 from hrrd.gpu import GpuMonitor, GpuUpdate, device_state, hotplug
 from tests.gpu.trees import Hang, status, write
-from tests.support import wait_for
+from tests.support import descriptors, wait_for
 
 A, B = "0000:03:00.0", "0000:04:00.0"
 BUSY = {"device/gpu_busy_percent": 50}
@@ -52,11 +52,11 @@ def test_a_host_without_a_gpu_says_so_and_runs_only_discovery(start_monitor):
 
 def test_closing_ends_the_threads_and_their_descriptors(host, start_monitor):
     wait_for(lambda: not gpu_threads(), "earlier tests' threads")
-    descriptors = set(os.listdir("/proc/self/fd"))
+    before = Counter(descriptors())
     host.add_card(A, "amdgpu", BUSY)
     start_monitor(5).close()
     wait_for(lambda: not gpu_threads(), "the threads to end")
-    assert set(os.listdir("/proc/self/fd")) <= descriptors
+    wait_for(lambda: Counter(descriptors()) <= before, "the descriptors to be closed")
 
 
 @pytest.mark.parametrize("has_pyudev", [True, False])
