@@ -213,15 +213,18 @@ def test_py_spy_is_stopped_when_the_capture_ends(tmp_path, spawn):
     target = spawn(sys.executable, "-c", "print('ready', flush=True)\nwhile True: pass", ready=True)
     recorder = attach(spawn, tmp_path / "out", target.pid, "--python", "--stacks", "fp")
 
-    def py_spy():
-        return next(
-            (child for child in descendants(Procfs(), Procfs().stat(recorder.pid)) if child.comm == "py-spy"), None
-        )
+    def py_spy_that_takes_sigint():
+        """It blocks every signal for a moment whenever it starts a thread, so one look is not enough."""
+        for child in descendants(procfs, procfs.stat(recorder.pid)):
+            blocked = procfs.status(child.pid).get("SigBlk")
+            if child.comm == "py-spy" and blocked and not int(blocked, 16) & 1 << signal.SIGINT - 1:
+                return child
+        return None
 
-    status = wait_for(lambda: (child := py_spy()) and Procfs().status(child.pid), "py-spy")
-    assert not int(status["SigBlk"], 16) & 1 << signal.SIGINT - 1
+    procfs = Procfs()
+    py_spy = wait_for(py_spy_that_takes_sigint, "a py-spy that does not block SIGINT")
     recorder.terminate()
-    assert recorder.wait(60) == 0
+    assert recorder.wait(60) == 0 and procfs.stat(py_spy.pid) is None
 
 
 @pytest.mark.slow
