@@ -17,7 +17,7 @@ _FIELD = re.compile(rb" (\w+);\soffset:(\d+);\ssize:(\d+);")
 
 
 class Tracepoint(NamedTuple):
-    """`fields` gives the place of each in a sample's raw data."""
+    """What it takes to open a tracepoint and decode it. `fields` gives the place of each in a sample's raw data."""
 
     id: int
     fields: dict[str, slice]

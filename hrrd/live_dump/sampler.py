@@ -24,7 +24,7 @@ _HEADER_BYTES = 8
 
 
 class ThreadSampler:
-    """`problem` says why the kernel refused, if it did."""
+    """Samples running threads once each. `problem` says why the kernel refused, if it did."""
 
     def __init__(self) -> None:
         self.problem: str | None = None

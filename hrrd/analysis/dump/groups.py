@@ -81,14 +81,15 @@ def _leading_pids(job: list[DumpedProcess]) -> set[int]:
 
 def _mark_odd(main_threads: list[ThreadGroup]) -> None:
     """Only siblings are peers. Ranks that run are all in different places, so the others must agree."""
-    for first in main_threads[:1]:
-        parent = first.members[0].process["parent_pid"]
-        others = [group for group in main_threads[1:] if group.members[0].process["parent_pid"] == parent]
-        if not others or not first.members[0].thread["frames"]:
-            return
-        is_outvoted = len(others) == 1 and len(others[0].members) > len(first.members)
-        if is_outvoted or (not first.waits_for_others and all(group.waits_for_others for group in others)):
-            first.kind = "odd"
+    if not main_threads or not main_threads[0].members[0].thread["frames"]:
+        return
+    first, *rest = main_threads
+    parent = first.members[0].process["parent_pid"]
+    others = [group for group in rest if group.members[0].process["parent_pid"] == parent]
+    is_outvoted = len(others) == 1 and len(others[0].members) > len(first.members)
+    is_waited_for = bool(others) and not first.waits_for_others and all(group.waits_for_others for group in others)
+    if is_outvoted or is_waited_for:
+        first.kind = "odd"
 
 
 def _program(process: DumpedProcess) -> str | None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hrrd.analysis.query import SECOND_NS, Query, grouped
 from hrrd.archive.format.segment import Ints, Segment
@@ -105,19 +107,17 @@ def _add_rows(threads: dict[int, _ThreadRows], segment: Segment, moment_ns: int)
     for number, rows in grouped(segment.snapshots.thread):
         snapshots = segment.thread_snapshots(rows)
         of(number, min(map(_start, snapshots))).snapshots += snapshots
-    for number, rows in grouped(np.where(definitions.innermost_user[samples.stack], samples.thread, -1)):
-        rows = rows[np.argsort(samples.time_ns[rows])]
-        for row in rows[_around(samples.time_ns[rows], moment_ns)] if number >= 0 else ():
+    for number, rows in _by_thread(samples.thread, samples.time_ns, definitions.innermost_user[samples.stack] > 0):
+        for row in rows[_around(samples.time_ns[rows], moment_ns)]:
             stack = definitions.stack(int(samples.stack[row]), int(samples.end[row]))
             sample = ThreadSnapshot(int(samples.time_ns[row]), 0, definitions.thread(number), stack, RunState.RUNNING)
             of(number, int(samples.time_ns[rows[0]])).samples.append(sample)
     is_of_use = (waits.stack == 0) | (definitions.innermost_user[waits.stack] > 0)
-    for number, rows in grouped(np.where(is_of_use, waits.thread, -1)):
-        rows = rows[np.argsort(waits.time_ns[rows])]
+    for number, rows in _by_thread(waits.thread, waits.time_ns, is_of_use):
         ends, starts = waits.time_ns[rows], (waits.time_ns - waits.span_ns)[rows]
         firsts = np.flatnonzero(np.append(True, starts[1:] != ends[:-1]))
         lasts = np.append(firsts[1:], len(rows)) - 1
-        for at in sorted({0, *_around(ends[lasts], moment_ns), len(lasts) - 1}) if number >= 0 else ():
+        for at in sorted({0, *_around(ends[lasts], moment_ns), len(lasts) - 1}):
             parts = rows[firsts[at] : lasts[at] + 1]
             row = parts[np.flatnonzero(waits.stack[parts])[-1] if waits.stack[parts].any() else 0]
             stack = definitions.stack(int(waits.stack[row]), int(waits.end[row]))
@@ -125,6 +125,14 @@ def _add_rows(threads: dict[int, _ThreadRows], segment: Segment, moment_ns: int)
             end_ns, start_ns = int(ends[lasts[at]]), int(starts[firsts[at]])
             wait = ThreadSnapshot(end_ns, end_ns - start_ns, definitions.thread(number), stack, state)
             of(number, start_ns).add_wait(wait)
+
+
+def _by_thread(threads: Ints, times: Ints, is_wanted: NDArray[np.bool_]) -> Iterator[tuple[int, Ints]]:
+    """Each thread's number, and its wanted rows in order of time."""
+    wanted = np.flatnonzero(is_wanted)
+    for number, places in grouped(threads[wanted]):
+        rows = wanted[places]
+        yield number, rows[np.argsort(times[rows])]
 
 
 def _around(times: Ints, moment_ns: int) -> list[int]:

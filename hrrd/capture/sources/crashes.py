@@ -81,9 +81,9 @@ class CrashSource(Source):
         if fatal.is_handled:
             family.handled.append(_HandledSignal(process, tid, time_ns, fatal))
             return
-        earlier = (each for each in family.handled if each[:2] == (process, tid))
-        causes = (each[2:] for each in earlier if process.plan.unwinds and _interrupts(fatal, each.delivery))
-        time_ns, fault = next(causes, (time_ns, fatal))
+        earlier = (each for each in family.handled if each.process is process and each.tid == tid)
+        cause = next((each for each in earlier if process.plan.unwinds and _interrupts(fatal, each.delivery)), None)
+        time_ns, fault = (cause.time_ns, cause.delivery) if cause else (time_ns, fatal)
         thread = process.threads.get(tid) or self._table.add_found_thread(process, tid, time_ns, None)
         pending = self._stacks.stack_at_crash(process, thread, fault.sample)
         self._unwinding[process] = _Crash(time_ns, thread.thread, fault.number, pending)
