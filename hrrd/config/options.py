@@ -176,6 +176,13 @@ BUDGETS = (
     Option("max_locked_memory", "amount", parse_size, "SIZE", "for the rings (what the limits allow)"),
     Option("max_series", "number", _between(positive, "20", "10000000"), "N", "of processes and workloads (5000)"),
     Option("max_cpu", "amount", _cores, "SHARE", "of one CPU, for hrrd and its workers (20%)"),
+    Option(
+        "max_memory",
+        "amount",
+        _between(parse_size, "128M", "1T"),
+        "SIZE",
+        "resident, for hrrd and its workers (1.5GiB, or three quarters of its cgroup's limit)",
+    ),
 )
 SERVICE = (
     Option("output", "text", _path, "DIR", "the archive (/var/lib/hrrd)", "-o"),

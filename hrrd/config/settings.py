@@ -49,6 +49,7 @@ class Settings:
     max_locked_memory: int | None = None
     max_series: int = 5000
     max_cpu: float = 0.2
+    max_memory: int | None = None
 
     @property
     def has_rules(self) -> bool:

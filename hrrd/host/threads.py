@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import signal
 import threading
+import time
 from collections.abc import Callable
+
+from hrrd.host.faults import contain_faults
+
+_RESTART_AFTER_S = 1.0
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
@@ -16,3 +21,16 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return thread
+
+
+def start_supervised(name: str, loop: Callable[[], object]) -> threading.Thread:
+    """A thread that must last: if `loop` raises, that is reported, and it is called again. It ends by returning."""
+
+    def run() -> None:
+        while True:
+            with contain_faults(f"the thread {name}"):
+                loop()
+                return
+            time.sleep(_RESTART_AFTER_S)
+
+    return start_thread(name, run)
