@@ -10,6 +10,7 @@ from hrrd.capture.recorder import Recorder
 from hrrd.host.signals import Signal, Signals
 
 _YOUNG_OBJECTS = 20_000
+_SHORTEST_STEP_S = 0.1
 
 
 class MainLoop:
@@ -23,7 +24,10 @@ class MainLoop:
         gc.set_threshold(_YOUNG_OBJECTS, 3, 3)
 
     def turn(self, step_s: float, longest_s: float | None = None) -> list[Signal]:
-        """Drain until `step_s` after the last step, or for `longest_s`, and then step. A signal ends it at once."""
+        """Drain until `step_s` after the last step, or for `longest_s`, and then step. A signal ends it at once.
+
+        An overflow brings the step forward, so that a policy can stop the cause.
+        """
         poller = select.poll()
         poller.register(self._signals, select.POLLIN)
         rings = {ring.fileno(): ring for ring in self._recorder.rings_to_poll()}
@@ -36,7 +40,8 @@ class MainLoop:
             if ready := poller.poll(left_s * 1000):
                 if any(fd == self._signals.fileno() for fd, _ in ready):
                     return self._signals.take()
-                self._recorder.on_wake_up(rings[fd] for fd, _ in ready)
+                if self._recorder.on_wake_up(rings[fd] for fd, _ in ready):
+                    until_s = min(until_s, self._stepped_s + _SHORTEST_STEP_S)
         self._stepped_s = time.monotonic()
         self._recorder.step()
         return self._signals.take()

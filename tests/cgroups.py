@@ -39,7 +39,7 @@ def own_cgroup(name=None, memory_limit=None):
     """A new cgroup in the hierarchy that perf uses and, for a limit, in the memory controller's."""
     assert not memory_limit or IN_GUEST, "a memory limit can wake the out-of-memory killer; mark the test guest_only"
     name = name or f"hrrd-test-{os.urandom(5).hex()}"
-    mounts, ours = Cgroups(), Procfs().cgroups(os.getpid())
+    mounts, ours = Cgroups(Procfs()), Procfs().cgroups(os.getpid())
     controllers = [
         "perf_event" if "perf_event" in ours else UNIFIED,
         *["memory"] * bool(memory_limit and "memory" in ours),

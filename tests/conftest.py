@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hrrd.errors import PerfError
+from hrrd.host import faults
 from tests import programs
 from tests.cgroups import own_cgroup
 from tests.running import Daemon, unique_name
@@ -38,6 +39,22 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not (os.environ.get("CI") or os.environ.get("HRRD_SLOW")):
         pytest.skip("slow; set HRRD_SLOW=1 to run it")
+
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_fault(request, monkeypatch):
+    """hrrd contains its faults, which would hide them from a test that runs it in this process."""
+    monkeypatch.setattr(faults, "_latest", {})
+    monkeypatch.setattr(faults, "_quiet_until_s", {})
+    is_expected = "expect_fault" in request.fixturenames
+    yield
+    assert is_expected or faults.fault_status().reason == ""
+
+
+@pytest.fixture
+def expect_fault():
+    """Gives a function that says which faults have been reported."""
+    return lambda: faults.fault_status().reason
 
 
 def _folder_for_everyone():

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from hrrd.capture.rings.ring_set import Drained
 from hrrd.capture.sources.registry import Sources
 from hrrd.capture.strategies.base import StrategyContext
 from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tracker import Tracker
-from hrrd.records import Note, gap
+from hrrd.host.faults import report_fault
+from hrrd.records import Note, SourceStatus, gap
+
+_READ_LOST_EVERY_NS = 5 * 10**9
+_READ_LOST_COST_FACTOR = 2000  # it takes a read of every group
+_LOSS_REPORTED_FOR_NS = 30 * 10**9
 
 
 class Drainer:
@@ -15,17 +21,26 @@ class Drainer:
     def __init__(self, context: StrategyContext, strategies: StrategyTable, sources: Sources, tracker: Tracker) -> None:
         self.horizon_ns = context.system.clock.now_ns()
         """Every record from before this time has been dispatched."""
-        self.lost = 0
+        self.lost = self.overflows = 0
         self._table, self._system, self._rings = context.table, context.system, context.registry.rings
         self._strategies, self._sources, self._tracker = strategies, sources, tracker
         self._has_lost_records = False
+        self._read_lost_ns = self.horizon_ns + _READ_LOST_EVERY_NS
+        self._last_loss: tuple[int, str] | None = None
+
+    @property
+    def status(self) -> SourceStatus:
+        """It is `failed` for half a minute after any loss."""
+        if self._last_loss and self.horizon_ns - self._last_loss[0] < _LOSS_REPORTED_FOR_NS:
+            return SourceStatus("samples", "failed", f"some have been lost: {self._last_loss[1]}")
+        return SourceStatus("samples", "working")
 
     def drain(self) -> None:
-        lost_records = self._tracker.lost_records
-        drained = self._rings.drain(self._tracker.dispatch, self._tracker.dispatch_run)
+        lost_records, drained = self._tracker.lost_records, self._dispatch_all()
         horizon_ns = drained.horizon_ns
         if drained.overflowed or self._tracker.lost_records > lost_records:
             self._has_lost_records = True
+            self.overflows += 1
             self._charge_losses(horizon_ns, "a ring overflowed")
         if drained.was_corrupt:
             self._tell_all_that_ran(gap(horizon_ns, horizon_ns, "the kernel wrote two records to one place in a ring"))
@@ -40,6 +55,11 @@ class Drainer:
             why = "a ring that the kernel had stalled was being replaced"
             self._tell_all_that_ran(gap(self.horizon_ns, self._system.clock.now_ns(), why))
         self._rings.renew()
+        if self.horizon_ns >= self._read_lost_ns:
+            start_ns = self._system.clock.thread_cpu_ns()
+            self.charge_silent_losses()
+            cost_ns = self._system.clock.thread_cpu_ns() - start_ns
+            self._read_lost_ns = self.horizon_ns + max(_READ_LOST_EVERY_NS, cost_ns * _READ_LOST_COST_FACTOR)
 
     def drain_to_the_end(self) -> None:
         """For when all events have been stopped."""
@@ -57,9 +77,22 @@ class Drainer:
         has_lost, self._has_lost_records = self._has_lost_records, False
         return has_lost
 
+    def _dispatch_all(self) -> Drained:
+        clock = self._system.clock
+        start_ns = clock.thread_cpu_ns()
+        try:
+            return self._rings.drain(self._tracker.dispatch, self._tracker.dispatch_run)
+        except Exception as error:  # the rings have given the records' room back
+            report_fault("the drain", error)
+            self._sources.off_cpu.copy_samples()
+            self._tell_all_that_ran(gap(self.horizon_ns, clock.now_ns(), "an internal error in hrrd"))
+            return Drained(clock.now_ns())
+        finally:
+            self._tracker.charge_drain(clock.thread_cpu_ns() - start_ns)
+
     def _tell_all_that_ran(self, loss: Note) -> None:
         """For records of which it is not known whose they were."""
-        self._has_lost_records = True
+        self._has_lost_records, self._last_loss = True, (loss.time_ns, loss.details["reason"])
         for process in self._table.by_pid.values():
             if process.clock.has_run or self._system.procfs.cpu_ns(process.pid) != process.clock.cpu_ns:
                 process.batch.notes.append(loss)
@@ -69,7 +102,7 @@ class Drainer:
         for strategy in self._strategies.all:
             if lost := strategy.take_lost():
                 self.lost += lost
-                self._has_lost_records = True
+                self._has_lost_records, self._last_loss = True, (until_ns, why)
                 wanted = (process for process in strategy.members if not process.is_ignored)
                 busiest = max(wanted, key=lambda process: len(process.batch.samples), default=strategy.pseudo_process)
                 if busiest:

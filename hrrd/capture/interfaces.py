@@ -33,6 +33,10 @@ class Sink:
     def end(self, process: CapturedProcess, end: Note) -> None:
         """The process has ended, or is no longer wanted. If it is wanted again, `describe` starts it anew."""
 
+    def take_cpu_ns(self, process: CapturedProcess) -> int:
+        """What it has spent on a process on other threads, since the last call."""
+        return 0
+
     def flush(self) -> None:
         """All processes have had their turn."""
 
@@ -50,13 +54,27 @@ class Policy:
         """Asked about a process that is new or has changed, and about each every half minute."""
         return True
 
+    def must_judge_often(self) -> bool:
+        """Whether `wants` must be asked in every round in which a process has run."""
+        return False
+
+    def unverified_since_ns(self, process: CapturedProcess) -> int | None:
+        """If a process is wanted, but may have been one that is excluded: the time from which no stack may be kept."""
+        return None
+
 
 @dataclass(frozen=True)
 class RecorderSettings:
-    """The settings of a recorder that can change while it runs. `labels` go on every process."""
+    """The settings of a recorder that can change while it runs. `labels` go on every process.
+
+    A stack waits for the worker for `stack_patience_s`. The last two are the worker's budgets.
+    """
 
     labels: Mapping[str, str] = field(default_factory=dict)
     host_name: str | None = None
     pods: Pods = field(default_factory=Pods)
     max_descriptors: int | None = None
     max_folders: int | None = None
+    stack_patience_s: float = 10
+    max_naming_cpu: float | None = None
+    max_worker_bytes: int = 1 << 30

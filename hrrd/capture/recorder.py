@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hrrd.capture.attacher import Attacher, FindDescendants
@@ -27,7 +27,10 @@ from hrrd.discovery.family import descendants
 from hrrd.discovery.netlink import Netlink
 from hrrd.errors import PerfError
 from hrrd.gpu.monitor import GpuMonitor
+from hrrd.host.allowance import Allowance
 from hrrd.host.cgroups import UNIFIED, Cgroup
+from hrrd.host.costs import Cause, CostLedger
+from hrrd.host.faults import contain_faults
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
 from hrrd.perf import Ring
@@ -41,7 +44,9 @@ log = logging.getLogger(__name__)
 ROUND_NS = 900_000_000  # with a late step and the write itself, data is in the file within 2 s
 _CHORES_EVERY_NS = 2 * 10**9
 _NOTICEABLE_GAP_NS = 100_000_000
-_MOVE_PATIENCE_S = 0.2
+_MOVE_PATIENCE_S = 0.2  # in any one second
+_LATE_SAMPLE_NS = 1_350_000_000  # one that is so old cannot wait for another step
+_THREAD_BYTES, _PROCESS_BYTES = 2 << 10, 8 << 10
 
 
 class RecorderCounts(NamedTuple):
@@ -50,6 +55,7 @@ class RecorderCounts(NamedTuple):
     records: int
     samples: int
     lost: int
+    overflows: int
     cpu_ns: int
     skipped_threads: int
     failures: int
@@ -79,10 +85,11 @@ class Recorder:
         self.cpus = system.cpus()
         self._system, self._clock, self._rings = system, system.clock, rings
         self._registry: EventRegistry[Strategy] = EventRegistry(rings, system.clock)
-        self._host_mappings = HostMappingCache(system.procfs, self._registry.fds)
+        self._host_mappings = HostMappingCache(system.procfs, self._registry.fds, system.clock.now_s)
         files = MappedFiles(kernel_names=kernel_names_visible())
         self._table = ProcessTable(system, files, self._host_mappings)
-        context = StrategyContext(self._table, self._registry, system)
+        self._costs = CostLedger()
+        context = StrategyContext(self._table, self._registry, system, self._costs)
         self._strategies = strategies = StrategyTable(context)
         self._sources = sources = Sources(context, strategies, files, gpu, netlink)
         self._tracker = Tracker(context, strategies, sources, self._host_mappings)
@@ -90,9 +97,10 @@ class Recorder:
         self._attacher = Attacher(context, strategies, self._drainer)
         self._describer = Describer(self._table, system)
         self._router = BatchRouter(
-            self._table, strategies, self._describer, self._registry.fds, sinks, rolls_up=policy.rolls_up
+            self._table, strategies, self._describer, self._registry.fds, self._costs, sinks, rolls_up=policy.rolls_up
         )
         self._rounds = Rounds(context, strategies, sources, self._attacher, self._router, policy)
+        self._move_patience = Allowance(_MOVE_PATIENCE_S, _MOVE_PATIENCE_S)
         self._status_log = StatusLog(failure_level=logging.INFO)
         self._round_ns = self._cpus_checked_ns = self._mounts_checked_ns = system.clock.now_ns()
         self._router.set_host_statuses(self._host_statuses(), self._round_ns)
@@ -102,6 +110,9 @@ class Recorder:
         self._describer.configure(settings)
         self._registry.fds.set_limit(settings.max_descriptors)
         self._router.limit_folders(settings.max_folders)
+        self._sources.stacks.set_patience(settings.stack_patience_s)
+        self._sources.stacks.namer.limit_cpu(settings.max_naming_cpu)
+        self._sources.stacks.unwinder.worker.limit_memory(settings.max_worker_bytes)
         for process in self._table.by_pid.values():
             self._table.mark_changed(process)
 
@@ -125,10 +136,16 @@ class Recorder:
         """What to tell a user when there are too few."""
         return self._registry.fds.problem
 
-    @property
-    def rings_problem(self) -> str | None:
-        """Why the rings are smaller than is usual."""
-        return self._rings.shortage
+    def statuses(self) -> list[SourceStatus]:
+        """Of the way from the kernel to the sinks."""
+        problem = self._rings.shortage
+        rings = SourceStatus("rings", "failed", problem) if problem else SourceStatus("rings", "working")
+        return [rings, self._drainer.status, self._sources.stacks.status]
+
+    def memory_of(self, process: CapturedProcess) -> int:
+        """An estimate of the bytes that are held for it. It takes a look at each of its mappings."""
+        of_its_code = process.maps.size_bytes + self._sources.python.memory_of(process)
+        return _PROCESS_BYTES + _THREAD_BYTES * len(process.threads) + of_its_code
 
     def has_descriptors_for(self, events: int) -> bool:
         return self._registry.fds.has_room(events, SAMPLING_SHARE)
@@ -155,6 +172,7 @@ class Recorder:
             records=self._tracker.records,
             samples=router.samples,
             lost=self._drainer.lost,
+            overflows=self._drainer.overflows,
             cpu_ns=router.cpu_ns,
             skipped_threads=self._table.skipped_threads,
             failures=self._rounds.failures,
@@ -174,6 +192,7 @@ class Recorder:
         """
         if plan.samples:
             self._registry.open_rings(self.cpus, for_waits=plan.has_wait_stacks, for_exits=plan.has_one_exit_record)
+            plan = plan.fitted_to_rings(self._rings.smallest_bytes, self._rings.shortage)
         strategy = self._strategies.create(plan, cgroup)
         if whole and cgroup:
             description = self._describer.of_cgroup(cgroup)
@@ -194,7 +213,7 @@ class Recorder:
         self._move(old.members, new, [old])
         if pseudo_process := old.pseudo_process:
             self._rounds.route_pseudo_process(pseudo_process, self._clock.now_ns())
-            self._table.set_plan(pseudo_process, plan)
+            self._table.set_plan(pseudo_process, new.plan)
             old.set_pseudo_process(None)
             new.set_pseudo_process(pseudo_process)
         return new
@@ -267,6 +286,18 @@ class Recorder:
     def note_gpu_use(self, process: CapturedProcess) -> None:
         self._table.note_gpu_use(process)
 
+    def charge(self, pid: int, cause: Cause, cpu_ns: int) -> None:
+        """For work that the caller has done because of a captured process."""
+        self._costs.charge(pid, cause, cpu_ns)
+
+    def forget_mappings(self, process: CapturedProcess) -> None:
+        """Free most of the memory of a process that is not sampled."""
+        self._table.forget_mappings(process)
+
+    def restart_worker(self) -> None:
+        """Free the worker's memory. Its caches fill again as they are needed."""
+        self._sources.stacks.unwinder.worker.restart()
+
     def note_gap(self, since_ns: int, reason: str) -> None:
         """Record for every process that data is missing from then until now."""
         for process in self._table.by_pid.values():
@@ -285,9 +316,12 @@ class Recorder:
     def rings_to_poll(self) -> list[Ring]:
         return self._rings.to_poll()
 
-    def on_wake_up(self, woken: Iterable[Ring]) -> None:
+    def on_wake_up(self, woken: Iterable[Ring]) -> bool:
+        """Gives whether a ring has overflowed."""
+        overflows = self._drainer.overflows
         if self._rings.needs_drain(woken):
             self.drain()
+        return self._drainer.overflows > overflows
 
     def drain(self) -> None:
         self._drainer.drain()
@@ -298,8 +332,10 @@ class Recorder:
         now_ns = self._drainer.horizon_ns
         self._start_sources()
         for source in self._sources.all:
-            source.step(now_ns)
-        is_round = now_ns - self._round_ns >= ROUND_NS
+            with contain_faults(type(source).__name__):
+                source.step(now_ns)
+        has_late_sample = now_ns - (self._sources.stacks.take_oldest_ns() or now_ns) > _LATE_SAMPLE_NS
+        is_round = now_ns - self._round_ns >= (ROUND_NS // 3 if has_late_sample else ROUND_NS)
         self._sources.stacks.send(now_ns, is_round=is_round)
         if is_round:
             self._run_round(now_ns)
@@ -307,6 +343,7 @@ class Recorder:
             for strategy in self._strategies.all:
                 strategy.step(now_ns)
         self._sources.sleeping_threads.send()
+        self._strategies.assign_costs()
 
     def close(self) -> None:
         """Detach from everything, and hand the last batches to the sinks."""
@@ -327,7 +364,8 @@ class Recorder:
     def _start_sources(self) -> None:
         for process in self._table.take_born():
             for source in self._sources.all:
-                source.start(process)
+                with contain_faults(type(source).__name__):
+                    source.start(process)
 
     def _host_statuses(self) -> list[SourceStatus]:
         return [status for source in self._sources.all for status in source.host_statuses()]
@@ -352,7 +390,7 @@ class Recorder:
         for old in closing:
             old.events.stop()
         self.drain()
-        self._sources.stacks.receive(_MOVE_PATIENCE_S)
+        self._wait_for_stacks(moving)
         self._drainer.charge_silent_losses()
         moving |= dict.fromkeys(process for old in closing for process in old.members)  # born meanwhile
         family = [process for process in moving if self._table.owns_pid(process)]
@@ -365,6 +403,13 @@ class Recorder:
         for process in family:
             self._cover_again(process, start_ns)
         self._attacher.begin_settling(new)
+
+    def _wait_for_stacks(self, processes: Collection[CapturedProcess]) -> None:
+        """A sample that comes back after a change of plan may lose its counters."""
+        if self._sources.stacks.awaits_worker(processes) and (patience_s := self._move_patience.left) > 0:
+            start_s = self._clock.now_s()
+            self._sources.stacks.receive(patience_s)
+            self._move_patience.spend(self._clock.now_s() - start_s)
 
     def _cover_again(self, process: CapturedProcess, since_ns: int) -> None:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 
 from hrrd.capture.attacher import Attacher
@@ -14,9 +13,9 @@ from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tasks.process import CapturedProcess, State
 from hrrd.capture.tasks.thread import SINCE_BIRTH
 from hrrd.errors import PerfError
+from hrrd.host.costs import Cause
+from hrrd.host.faults import contain_faults, report_fault
 from hrrd.records import Note, gap
-
-log = logging.getLogger(__name__)
 
 RECHECK_EVERY_ROUNDS = 30
 
@@ -40,6 +39,7 @@ class Rounds:
         self._table, self._procfs = context.table, context.system.procfs
         self._strategies, self._attacher, self._router, self._policy = strategies, attacher, router, policy
         self._sources, self._exit_status = sources.all, sources.exit_status
+        self._costs, self._cpu_ns = context.costs, context.system.clock.thread_cpu_ns
         self._number = 0
         self._ends: dict[CapturedProcess, Note] = {}
         """The processes that end in this round."""
@@ -52,19 +52,24 @@ class Rounds:
         suspect = [p for p in parents_first if has_lost_records or (p.pid + self._number) % RECHECK_EVERY_ROUNDS == 0]
         self._for_each(suspect, now_ns, lambda process: self._recheck(process, now_ns, has_lost_records))
         # A child's end must be known before its parent's sums are read.
-        self._for_each(children_first, now_ns, lambda process: self._account(process, now_ns, last))
+        due = [p for p in children_first if last or self._number % self._strategies.of(p).count_every == 0]
+        self._for_each(due, now_ns, lambda process: self._account(process, now_ns, last))
         changed = self._table.take_changed()
+        if self._policy.must_judge_often():
+            changed.update(process for process in parents_first if process.clock.has_run)
         self._for_each([p for p in parents_first if p in changed], now_ns, lambda process: self._judge(process, now_ns))
         ending = [process for process in parents_first if last or not process.threads]
         self._for_each(ending, now_ns, lambda process: self._look_for_end(process, now_ns, last))
         self._add_exit_statuses(parents_first, now_ns)
         for strategy in self._strategies.all:
-            strategy.after_accounting(now_ns, self._ends.keys())
+            with contain_faults("a family's round"):
+                strategy.after_accounting(now_ns, self._ends.keys())
         self._for_each(children_first, now_ns, lambda process: self._route(process, now_ns))
         for process in [process for process in children_first if process in self._ends]:
             self.end(process)
         for strategy in self._strategies.all:
-            self._look_after(strategy, now_ns, last)
+            with contain_faults("a family's round"):
+                self._look_after(strategy, now_ns, last)
         self._strategies.drop_finished()
 
     def open_folder(self, process: CapturedProcess, now_ns: int) -> None:
@@ -85,6 +90,8 @@ class Rounds:
         def suspend_one(process: CapturedProcess) -> None:
             self._account(process, now_ns, last=True)
             self._strategies.of(process).retire_all(process, now_ns)
+            if not process.is_ignored and self._table.has_changed(process):
+                self._judge(process, now_ns)
             if not process.is_ignored:
                 self._finish_sources(process, now_ns)
                 self._route(process, now_ns, must=True)
@@ -108,18 +115,20 @@ class Rounds:
             self._router.close_folder(process, end)
 
     def _for_each(self, processes: list[CapturedProcess], now_ns: int, turn: Callable[[CapturedProcess], None]) -> None:
+        start_ns = self._cpu_ns()
         for process in processes:
             if process not in self._failed:
                 try:
                     turn(process)
                 except Exception as error:
                     self._abandon(process, now_ns, error)
+                self._costs.charge(process.pid, Cause.ROUNDS, (end_ns := self._cpu_ns()) - start_ns)
+                start_ns = end_ns
 
     def _abandon(self, process: CapturedProcess, now_ns: int, error: Exception) -> None:
         self.failures += 1
         self._failed.add(process)
-        log.error("The capture of process %d ends: internal error: %r", process.pid, error)
-        log.debug("It happened here", exc_info=error)
+        report_fault("a process's capture, which has ended", error)
         self._ends[process] = _detached(now_ns)
         self._router.close_folder(process, self._ends[process])
         self._stop_capturing(process)
@@ -134,7 +143,10 @@ class Rounds:
         """Compare with procfs, for what no record tells: a move to another cgroup, or an exit whose record was lost."""
         if not process.threads:
             return
-        stat = self._procfs.stat(process.pid) if self._table.is_still_there(process) else None
+        is_there = self._table.is_still_there(process)
+        stat = self._procfs.stat(process.pid) if is_there else None
+        if is_there and stat is None and self._table.is_stuck_in_exec(process):
+            return
         living = set(self._procfs.tids(process.pid)) if stat and not stat.has_ended else set()
         for tid in process.threads.keys() - living:
             process.threads[tid].note_exit(now_ns)
@@ -154,6 +166,7 @@ class Rounds:
     def _account(self, process: CapturedProcess, now_ns: int, last: bool) -> None:
         self._strategies.of(process).account(process, now_ns, last=last)
         if not process.is_ignored:
+            self._table.refresh_mappings(process, now_ns)
             for source in self._sources:
                 source.collect(process, now_ns)
 
@@ -211,6 +224,7 @@ class Rounds:
             return
         if end := self._ends.get(process):
             self._finish_sources(process, now_ns)
+        self._table.withhold_stacks(process, self._policy.unverified_since_ns(process))
         had_folder = self._router.has_folder(process)
         self._router.route(process, now_ns, end, must=must)
         if not had_folder and self._router.has_folder(process):

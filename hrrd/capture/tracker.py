@@ -14,6 +14,8 @@ from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tasks.process import CapturedProcess, Description, State
 from hrrd.capture.tasks.table import ONE_SECOND_TICKS
 from hrrd.capture.tasks.thread import SINCE_BIRTH
+from hrrd.host.costs import Cause
+from hrrd.host.faults import report_fault
 from hrrd.host.files import to_text
 from hrrd.perf import Comm, Exit, Fork, Lost, Mmap, Read, Record, RecordType, Throttle
 from hrrd.records import SourceStatus
@@ -23,6 +25,8 @@ from hrrd.records import SourceStatus
 _CLONE_MARGIN_NS = 20_000_000
 _SAME_EXEC_NS = 100_000  # a task that holds two groups reports its exec twice
 _SHORTEST_RUN = 8
+_RECORDS_TO_CHARGE = 16
+_MMAP2 = RecordType.MMAP2.value
 _SWITCHES = (RecordType.SWITCH.value, RecordType.SWITCH_CPU_WIDE.value)
 _THROTTLED = SourceStatus(
     "sampling rate", "failed", "the kernel throttled sampling, so some time went unsampled; choose a lower rate"
@@ -43,10 +47,25 @@ class Tracker:
         """How many LOST records there have been."""
         self._table, self._procfs, self._events = context.table, context.system.procfs, context.registry.by_id
         self._strategies, self._host_mappings = strategies, host_mappings
+        self._costs, self._cpu_ns = context.costs, context.system.clock.thread_cpu_ns
+        self._payers: list[tuple[int, Cause, float]] = []
+        """Some records of this drain, each with the number of records that it stands for."""
+        self._charged_ns = 0
+        self._anonymous: dict[int, set[bytes]] = {}
+        """For each pid, its MMAP2 records of anonymous memory in this drain, since its last record of another kind."""
         self._decoders, self._off_cpu, self._crashes = sources.decoders, sources.off_cpu, sources.crashes
+
+    def charge_drain(self, cpu_ns: int) -> None:
+        """Call it after each drain. What has not been timed record by record is shared out by their numbers."""
+        rest_ns, total = max(0, cpu_ns - self._charged_ns), sum(count for _, _, count in self._payers)
+        for pid, cause, count in self._payers:
+            self._costs.charge(pid, cause, int(rest_ns * count / total))
+        self._payers, self._charged_ns, self._anonymous = [], 0, {}
 
     def dispatch(self, records: list[RawRecord]) -> None:
         self.records += len(records)
+        chosen = records[:: len(records) // _RECORDS_TO_CHARGE + 1]
+        self._payers += [(*_payer_of(record), len(records) / len(chosen)) for record in chosen]
         events, processes, decoders = self._events, self._table.by_pid, self._decoders
         # A thread can switch thousands of times a second, so where its records go is looked up once.
         switch_handlers: dict[tuple[int, int, int], SwitchHandler] = {}
@@ -101,11 +120,29 @@ class Tracker:
             and self._decoders[process.plan.sample_kind].on_run(process, process.threads[tid], rest)
         ):
             self.records += len(rest)
+            self._payers.append((pid, Cause.SAMPLES, len(rest)))
         else:
             self.dispatch(rest.records())
 
     def _on_other(self, time_ns: int, cpu: int, kind: int, data: bytes) -> None:
-        event_id = _trailer(data, len(data) - _TRAILER_BYTES)[2]
+        pid, _, event_id = _trailer(data, len(data) - _TRAILER_BYTES)
+        if kind == _MMAP2 and b"//anon\0" in data:
+            # A JIT that switches its code between writable and executable reports it each time.
+            seen, fields = self._anonymous.setdefault(pid, set()), data[:-16] + data[-8:]  # all but the time
+            if fields in seen:
+                return
+            seen.add(fields)
+        else:
+            self._anonymous.pop(pid, None)
+        start_ns = self._cpu_ns()
+        try:
+            self._decode_other(time_ns, cpu, kind, event_id, data)
+        except Exception as error:
+            report_fault("the handling of a record", error)
+        self._charged_ns += (cost_ns := self._cpu_ns() - start_ns)
+        self._costs.charge(pid, _cause_of(kind), cost_ns)
+
+    def _decode_other(self, time_ns: int, cpu: int, kind: int, event_id: int, data: bytes) -> None:
         if event := self._events.get(event_id):
             if event.group_indexes:  # a wait whose stack was lost is still known
                 self._on_side_band(time_ns, cpu, event.owner, event.owner.plan.decoder.decode(data))
@@ -237,6 +274,17 @@ class Tracker:
             if process.pid in process.threads:
                 self._strategies.of(process).retire(process, process.pid, time_ns)
             self._table.make_main_thread(process, survivors[0])
+
+
+def _cause_of(kind: int) -> Cause:
+    if kind == SAMPLE or kind in _SWITCHES:
+        return Cause.SAMPLES
+    return Cause.MAPPINGS if kind == _MMAP2 else Cause.TASKS
+
+
+def _payer_of(record: RawRecord) -> tuple[int, Cause]:
+    _, _, kind, data = record
+    return _sample_head(data)[1] if kind == SAMPLE else _trailer(data, len(data) - _TRAILER_BYTES)[0], _cause_of(kind)
 
 
 def _description(strategy: Strategy) -> Description:

@@ -24,6 +24,7 @@ from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.daemon.metrics.health import HealthCollector, Snapshot
 from hrrd.daemon.metrics.process import ProcessCollector
 from hrrd.daemon.metrics.totals import MetricTotals
+from hrrd.daemon.policy.memory import memory_budget
 from hrrd.daemon.policy.rules import RulePolicy
 from hrrd.daemon.policy.runner import PolicyRunner
 from hrrd.daemon.systemd import Notifier
@@ -33,6 +34,7 @@ from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.gpu.processes.users import GpuUsers
+from hrrd.host.faults import fault_status
 from hrrd.host.limits import raise_open_file_limit
 from hrrd.host.privileges import Privileges
 from hrrd.host.procfs import Stat
@@ -47,6 +49,9 @@ log = logging.getLogger(__name__)
 
 STEP_S = ROUND_NS / 2e9 + 0.005  # a little over half a round, so that every second step runs one
 _BACKLOG_STEP_S = 0.02
+_STACK_PATIENCE_S = 1.3  # just under three steps, which leaves time to write the sample within 2 s
+_NAMING_SHARE_OF_MAX_CPU, _HTTP_SHARE_OF_MAX_CPU = 0.25, 0.2
+_WORKER_SHARE_OF_MEMORY, _ARCHIVE_SHARE_OF_MEMORY = 0.5, 0.2
 _ALWAYS = {"always": True}
 _FIXED_AT_START = ("output", "listen", "reserve", "gpu_interval", "hold_xe", "netlink", "max_locked_memory")
 
@@ -60,9 +65,17 @@ def check_settings(settings: Settings, planner: Planner | None = None) -> None:
         planner.check(settings.options_for(rule))
 
 
-def recorder_settings(settings: Settings) -> RecorderSettings:
-    pods = Pods(settings.pod_logs, os.environ)
-    return RecorderSettings(settings.labels, settings.host_name, pods, settings.max_descriptors, settings.max_captures)
+def recorder_settings(settings: Settings, system: System) -> RecorderSettings:
+    return RecorderSettings(
+        labels=settings.labels,
+        host_name=settings.host_name,
+        pods=Pods(settings.pod_logs, os.environ),
+        max_descriptors=settings.max_descriptors,
+        max_folders=settings.max_captures,
+        stack_patience_s=_STACK_PATIENCE_S,
+        max_naming_cpu=settings.max_cpu * _NAMING_SHARE_OF_MAX_CPU,
+        max_worker_bytes=int(memory_budget(settings, system) * _WORKER_SHARE_OF_MEMORY),
+    )
 
 
 def serve(load: Callable[[], Settings]) -> None:
@@ -114,7 +127,7 @@ class Daemon:
         while True:
             step_s = 2 * STEP_S if self._recorder.is_idle else STEP_S
             received = loop.turn(step_s, _BACKLOG_STEP_S if admission.has_backlog else None)
-            for number, _ in received:
+            for number in self._in_order([one.number for one in received]):
                 if number in (signal.SIGINT, signal.SIGTERM):
                     self._notifier.stopping()
                     return
@@ -131,6 +144,11 @@ class Daemon:
             cure = "systemctl set-property hrrd IPAddressAllow=ADDRESS/PREFIX"
             log.info("The shipped unit admits only localhost; for a Prometheus elsewhere, run: %s", cure)
         self._notifier.ready()
+
+    def _in_order(self, numbers: list[int]) -> list[int]:
+        """Pending signals come by number. Of a pause and a resumption, the one that changes the state came first."""
+        last = signal.SIGUSR1 if self._policies.strategies.is_paused else signal.SIGUSR2
+        return sorted(numbers, key=lambda number: number == last)
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:
@@ -166,7 +184,8 @@ class Daemon:
     def _configure(self, settings: Settings, named: list[Stat]) -> None:
         self._endpoint.set_tls(tls_context(settings.tls_certificate, settings.tls_key, settings.tls_client_ca))
         self._settings = settings
-        self._recorder.configure(recorder_settings(settings))
+        self._recorder.configure(recorder_settings(settings, self._system))
+        self._endpoint.limit_cpu(settings.max_cpu * _HTTP_SHARE_OF_MAX_CPU)
         self._archive.set_hrr_bases(settings.hrr_bases)
         self._store.set_budget(settings.budget)
         self._totals.set_limits(settings.max_series, settings.series_grace)
@@ -185,16 +204,17 @@ class Daemon:
         )
 
     def _statuses(self) -> list[SourceStatus]:
-        problem, netlink = self._recorder.rings_problem, self._netlink.statuses()
-        rings = SourceStatus("rings", "failed", problem) if problem else SourceStatus("rings", "working")
-        own = [*self._planner.statuses(), rings, self._mappings_status, *netlink, *self._gpu_users.statuses()]
-        # Netlink is opt-in, so its absence is not worth a line. The archive and the GPUs log their own.
+        netlink = self._netlink.statuses()
+        own = [*self._planner.statuses(), *self._recorder.statuses(), self._policies.memory.status]
+        own += [self._mappings_status, *netlink, *self._gpu_users.statuses()]
+        # Netlink is opt-in, so its absence is not worth a line. The others log their own.
         self._status_log.update(status for status in own if status not in netlink or status.state != "absent")
-        return [*own, self._store.status, *self._gpu.statuses()]
+        return [*own, self._store.status, *self._gpu.statuses(), fault_status()]
 
     def _publish(self) -> None:
         settings, store, counts = self._settings, self._store, self._recorder.counts()
         admission, strategies, throttle = self._policies.admission, self._policies.strategies, self._policies.throttle
+        cuts, memory = strategies.cuts(), self._policies.memory
         by_strategy = Counter(p.plan.strategy for p in self._recorder.processes.values() if not p.is_ignored)
         values: dict[str, float | None] = {
             "samples": counts.samples,
@@ -211,7 +231,9 @@ class Daemon:
             "waiting_processes": len(admission.skipped),
             "uninspected_processes": len(self._gpu_users.uninspected),
             "paused": strategies.is_paused,
-            "throttle_level": throttle.level,
+            "throttle_level": max((one.halvings for one, _ in cuts), default=0),
+            "throttled_processes": sum(count for _, count in cuts),
+            "blocked_reads": self._system.procfs.blocked_reads,
             "config_ok": self._config_ok,
             "archive_size_bytes": store.used_bytes,
         }
@@ -222,6 +244,7 @@ class Daemon:
             "locked_memory": (counts.locked_bytes, settings.max_locked_memory),
             "series": (self._totals.series, settings.max_series),
             "cpu": (throttle.share, settings.max_cpu),
+            "memory": (memory.used_bytes, memory.limit_bytes),
         }
         workers = tuple(admission.poller.workers())
         self._health.publish(Snapshot(self._statuses(), values, budgets, by_strategy, workers))

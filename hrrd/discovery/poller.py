@@ -53,7 +53,7 @@ class Poller:
         self._children: dict[int, list[int]] | None = None
         self._last_pids = (0, 0)
         self._workers: set[int] = set()
-        self._round = 0
+        self._round = self._listed_count = 0
 
     def __contains__(self, pid: int) -> bool:
         return pid in self._known
@@ -70,21 +70,25 @@ class Poller:
             clocks = zip(pids, self._procfs.cpu_ns_of_each(pids), strict=True)
             due.update([pid for pid, cpu_ns in clocks if cpu_ns != known[pid].cpu_ns])
             due.update([pid for pid in known if pid % _FULL_LOOK_EVERY == turn])
-        now_ns = self._clock.now_ns()
-        candidates = filter(None, [self._look(pid, known[pid], now_ns, pid in skip) for pid in due])
+        now_ns, wanted = self._clock.now_ns(), [pid for pid in due if pid not in skip]
+        stats = dict(zip(wanted, self._procfs.stat_of_each(wanted), strict=True)) if wanted else {}
+        candidates = filter(None, [self._look(pid, known[pid], now_ns, stats.get(pid)) for pid in due])
         return sorted(candidates, key=lambda candidate: (candidate.stat.start_ticks, candidate.stat.pid))
 
     def _find_new(self) -> None:
         """Pids are handed out in order, so it is usually cheaper to try the latest than to list them all.
 
-        Each is tried in two rounds, since a process has its pid a moment before it can be found.
+        Each is tried in two rounds, since a process has its pid a moment before it can be found. One that chose
+        its own pid (clone3's set_tid, as CRIU uses it) shows only in the number of processes.
         """
         (earlier, before), last = self._last_pids, self._procfs.last_pid()
         self._last_pids = (before, last)
-        if 0 < earlier <= before <= last < earlier + len(self._known) and self._round % _LIST_EVERY:
+        count = self._procfs.process_count() if self._round % _IDLE_LOOK_EVERY == 0 else self._listed_count
+        is_list_due = count != self._listed_count or self._round % _LIST_EVERY == 0
+        if 0 < earlier <= before <= last < earlier + len(self._known) and not is_list_due:
             pids = {pid for pid in range(earlier + 1, last + 1) if self._procfs.cpu_ns(pid) is not None}
         else:
-            pids = set(self._procfs.pids())
+            pids, self._listed_count = set(self._procfs.pids()), count
             for pid in self._known.keys() - pids:
                 self._forget(pid)
         for pid in pids.difference(self._known):
@@ -94,9 +98,9 @@ class Poller:
         del self._known[pid]
         self._active.pop(pid, None)
 
-    def _look(self, pid: int, entry: _Known, now_ns: int, skip: bool) -> Candidate | None:
+    def _look(self, pid: int, entry: _Known, now_ns: int, stat: Stat | None) -> Candidate | None:
         cpu_ns = self._procfs.cpu_ns(pid)
-        if cpu_ns is None and self._procfs.stat(pid) is None:
+        if cpu_ns is None and stat is None and self._procfs.stat(pid) is None:
             self._forget(pid)
             return None
         used_ns = (cpu_ns or 0) - (entry.cpu_ns or 0)
@@ -107,7 +111,6 @@ class Poller:
         is_busy = entry.looked_ns and used_ns >= BUSY_SHARE * min(now_ns - entry.looked_ns, BUSY_FOR_NS)
         entry.busy_since_ns = (entry.busy_since_ns or max(entry.looked_ns, now_ns - 10**9)) if is_busy else 0
         entry.cpu_ns, entry.looked_ns = cpu_ns, now_ns
-        stat = None if skip else self._procfs.stat(pid)
         if stat is None or stat.has_ended:
             return None
         entry.is_kernel_thread = stat.is_kernel_thread

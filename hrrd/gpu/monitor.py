@@ -18,7 +18,7 @@ from hrrd.gpu.routing import GpuUpdate, Router
 from hrrd.gpu.sampler import GpuSampler
 from hrrd.gpu.snapshot import Gpu
 from hrrd.host.files import PROC_ROOT, SYS_ROOT
-from hrrd.host.threads import start_thread
+from hrrd.host.threads import start_supervised
 from hrrd.records import SourceStatus
 
 __all__ = ["GpuMonitor", "GpuUpdate"]
@@ -66,7 +66,7 @@ class GpuMonitor:
     def start(self) -> None:
         """Find the GPUs, and take a first reading of those that answer promptly."""
         self._hotplug = Hotplug()
-        start_thread("hrrd-gpu-discovery", self._follow_devices)
+        start_supervised("hrrd-gpu-discovery", self._follow_devices)
         self._has_searched.wait(4 * _PATIENCE_S)
         self._read_now(time.monotonic() + _PATIENCE_S)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
+from hrrd.host.faults import contain_faults
 from hrrd.host.threads import start_thread
 
 
@@ -50,7 +51,8 @@ class PeriodicThread:
             while not self.has_stopped:
                 with self._request_lock:
                     request, self._request = self._request, None
-                self.step(request is not None)
+                with contain_faults(f"the thread {self._name}"):
+                    self.step(request is not None)
                 if request:
                     request.set()
                 now = time.monotonic()

@@ -7,10 +7,12 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from hrrd.host.files import PROC_ROOT, read_int, read_text
+from hrrd.host.procfs import Procfs
 
 UNIFIED = ""
 Memberships = Mapping[str, str]
@@ -68,9 +70,9 @@ def _mounts(mountinfo: str) -> Iterator[tuple[list[str], str, str]]:
 class Cgroups:
     """Finds the folders of cgroups, and reads their gauges."""
 
-    def __init__(self, proc_root: Path = PROC_ROOT) -> None:
-        self._proc_root = proc_root
-        self._mounts = list(_mounts(f"{proc_root}/self/mountinfo"))
+    def __init__(self, procfs: Procfs) -> None:
+        self._procfs = procfs
+        self._mounts = list(_mounts(f"{procfs.root}/self/mountinfo"))
         self._borrowed: dict[str, int] = {}
         self._perf = "perf_event" if any("perf_event" in mount[0] for mount in self._mounts) else UNIFIED
 
@@ -79,11 +81,11 @@ class Cgroups:
         path = memberships.get(UNIFIED)
         if path is None or self.folder(UNIFIED, path):
             return
-        for controllers, root, mount_point in _mounts(f"{self._proc_root}/{pid}/mountinfo"):
+        for controllers, root, mount_point in _mounts(f"{self._procfs.root}/{pid}/mountinfo"):
             if controllers == [UNIFIED] and f"{path}/".startswith(f"{root}/") and root not in self._borrowed:
                 with contextlib.suppress(OSError):
-                    place = f"{self._proc_root}/{pid}/root{mount_point}"
-                    self._borrowed[root] = os.open(place, os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC)
+                    place, flags = f"{self._procfs.root}/{pid}/root{mount_point}", os.O_PATH | os.O_DIRECTORY
+                    self._borrowed[root] = self._procfs.call_with_deadline(pid, "root", partial(os.open, place, flags))
                     self._mounts.append((controllers, root, f"/proc/self/fd/{self._borrowed[root]}"))
 
     def return_unused(self, paths: Iterable[str]) -> None:
@@ -118,6 +120,11 @@ class Cgroups:
                     yield from filter(None, [self.for_perf(path)])
                 elif path.startswith(literal) and literal != glob.rstrip("/"):
                     pending.append(path)
+
+    def own_memory_limit(self) -> int | None:
+        """The tightest that holds for hrrd itself, such as its unit's MemoryMax."""
+        gauges = self.gauges(self._procfs.cgroups(os.getpid()))
+        return min(filter(None, map(gauges.memory_limit, gauges.memory_folders())), default=None)
 
     def gauges(self, memberships: Memberships) -> Gauges:
         def of(controller: str) -> str | None:

@@ -13,12 +13,15 @@ log = logging.getLogger(__name__)
 
 _REPORTED_FOR_S = 60
 _latest: dict[str, tuple[float, str]] = {}
+_quiet_until_s: dict[str, float] = {}
 
 
 def report_fault(part: str, error: Exception) -> None:
     """For an exception that nothing expected. `part` completes "a fault in ...". Any thread may call it."""
     _latest[part] = (time.monotonic(), repr(error))
-    log.error("An internal error in %s: %r", part, error, exc_info=error)
+    if time.monotonic() >= _quiet_until_s.get(part, 0):
+        _quiet_until_s[part] = time.monotonic() + _REPORTED_FOR_S
+        log.error("An internal error in %s: %r", part, error, exc_info=error)
 
 
 @contextlib.contextmanager

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from hrrd.host.blocking_reads import BlockedError, BlockingReads
 from hrrd.host.files import PROC_ROOT, read_bytes, read_text, to_text
+
+T = TypeVar("T")
 
 TICK_NS = 1_000_000_000 // os.sysconf("SC_CLK_TCK")
 DELETED = b" (deleted)"
@@ -17,6 +20,7 @@ DELETED = b" (deleted)"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x00200000
 _MAX_THREADS_TRIED = 8
+_LINKS_WITH_ONE_THREAD = 3  # of /proc/PID/task
 
 
 class Stat(NamedTuple):
@@ -109,12 +113,27 @@ def process_cpu_ns(pid: int) -> int | None:
 
 
 class Procfs:
-    """Reads what the kernel tells of processes: their files under `root`, and their clocks."""
+    """Reads what the kernel tells of processes: their files under `root`, and their clocks.
+
+    A process can block the reading of some. With `reads`, those are given up, which raises BlockedError unless a
+    method says otherwise.
+    """
 
     cpu_ns = staticmethod(process_cpu_ns)
 
-    def __init__(self, root: Path = PROC_ROOT) -> None:
-        self.root = root
+    def __init__(self, root: Path = PROC_ROOT, reads: BlockingReads | None = None) -> None:
+        self.root, self._reads = root, reads
+
+    @property
+    def blocked_reads(self) -> int:
+        """How many were given up, and have not returned since."""
+        return self._reads.blocked_count if self._reads else 0
+
+    def call_with_deadline(self, pid: int, needs: str, read: Callable[[], T]) -> T:
+        """Make a call that a process can block. `needs` names the lock or the filesystem on which it depends."""
+        if self._reads is None or pid == os.getpid():
+            return read()
+        return self._reads.call((pid, needs), read, lambda: (self.effective_ids(pid), needs))
 
     def cpu_ns_of_each(self, pids: Collection[int]) -> list[int | None]:
         clock = time.clock_gettime_ns
@@ -139,6 +158,10 @@ class Procfs:
     def pids(self) -> list[int]:
         return [int(name) for name in os.listdir(self.root) if name.isdigit()]
 
+    def process_count(self) -> int:
+        """A number that changes with that of the host's processes (fs/proc/root.c, proc_root_getattr)."""
+        return os.stat(self.root).st_nlink
+
     def tids(self, pid: int) -> list[int]:
         try:
             return [int(name) for name in os.listdir(f"{self.root}/{pid}/task")]
@@ -146,11 +169,28 @@ class Procfs:
             return []
 
     def stat(self, pid: int, tid: int | None = None) -> Stat | None:
+        """Also None while a process is stuck in an exec; `cpu_ns` then tells that it is still there.
+
+        The file takes exec_update_lock (fs/proc/array.c, do_task_stat). An exec holds that once the other threads
+        have gone, while it waits for the old mmap lock and closes files (fs/exec.c, begin_new_exec).
+        """
         path = f"{self.root}/{pid}/stat" if tid is None else f"{self.root}/{pid}/task/{tid}/stat"
         try:
+            if self._reads and tid in (None, pid) and self._has_one_thread(pid):
+                return parse_stat(self.call_with_deadline(pid, "exec lock", lambda: read_bytes(path)))
             return parse_stat(read_bytes(path))
         except (OSError, ValueError, IndexError):
             return None
+
+    def stat_of_each(self, pids: Collection[int]) -> list[Stat | None]:
+        """Handing a read to another thread costs four times what the read does, so all go together if they can."""
+        if self._reads and not self.blocked_reads:
+            with contextlib.suppress(BlockedError):
+                return self._reads.call(None, lambda: [*map(Procfs(self.root).stat, pids)])
+        return [*map(self.stat, pids)]
+
+    def _has_one_thread(self, pid: int) -> bool:
+        return os.stat(f"{self.root}/{pid}/task").st_nlink <= _LINKS_WITH_ONE_THREAD
 
     def living_tids(self, pid: int) -> list[int]:
         """The threads that have not begun to exit."""
@@ -183,25 +223,30 @@ class Procfs:
             return None
 
     def command_line(self, pid: int) -> bytes | None:
+        """None if it is gone, or blocks the read."""
         try:
-            return self._read_shared(pid, "cmdline") or None
+            return self.read_memory_file(pid, "cmdline") or None
         except OSError:
             return None
 
     def environment(self, pid: int) -> dict[bytes, bytes]:
-        """The environment that the process was started with; empty if we may not read it."""
+        """The environment that the process was started with; empty if it cannot be read."""
         try:
-            entries = self._read_shared(pid, "environ").split(b"\0")
+            entries = self.read_memory_file(pid, "environ").split(b"\0")
         except OSError:
             return {}
         return {key: value for key, equals, value in (e.partition(b"=") for e in entries) if key and equals}
 
     def executable_mappings(self, pid: int) -> list[Mapping]:
         """Raises PermissionError where the kernel hides them, because that deserves an explanation."""
-        return parse_mappings(self._read_shared(pid, "maps"), b"x")
+        return parse_mappings(self.read_memory_file(pid, "maps"), b"x")
 
-    def _read_shared(self, pid: int, name: str) -> bytes:
-        """A file about the memory that all threads share. Once the main one has exited, only the others show it."""
+    def read_memory_file(self, pid: int, name: str) -> bytes:
+        """A file about a process's memory. Reading one takes its mmap lock, and may fault a page in."""
+        return self.call_with_deadline(pid, "mmap lock", lambda: self._read_through_any_thread(pid, name))
+
+    def _read_through_any_thread(self, pid: int, name: str) -> bytes:
+        """Once the main thread has exited, only the others show the memory."""
         with contextlib.suppress(OSError):
             if raw := read_bytes(f"{self.root}/{pid}/{name}"):
                 return raw

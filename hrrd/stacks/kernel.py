@@ -27,7 +27,8 @@ def kernel_names_visible() -> bool:
 class KernelSymbols:
     """Names kernel addresses from /proc/kallsyms.
 
-    Offsets are addresses less 2^63. The lines are kept as text, and only those that a search meets are parsed.
+    Offsets are addresses less 2^63, and none is given back. The lines are kept as text, and only those that a search
+    meets are parsed.
     """
 
     def __init__(self) -> None:
@@ -39,10 +40,10 @@ class KernelSymbols:
 
     def find(self, offset: int) -> Function:
         at = bisect.bisect_right(self._line_starts, offset, hi=len(self._line_starts) - 1, key=self._offset_at) - 1
-        if at < 0 or offset - (start := self._offset_at(self._line_starts[at])) > _MAX_FUNCTION_BYTES:
-            return Function(offset, None)
+        if at < 0 or offset - self._offset_at(self._line_starts[at]) > _MAX_FUNCTION_BYTES:
+            return Function(0, None)
         line = self._text[self._line_starts[at] : self._line_starts[at + 1]]
-        return Function(start, to_text(line[19:].split()[0]))
+        return Function(0, to_text(line[19:].split()[0]))
 
     def _offset_at(self, line_start: int) -> int:
         return int(self._text[line_start : line_start + 16], 16) - _KERNEL_HALF

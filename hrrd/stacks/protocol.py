@@ -1,4 +1,4 @@
-"""What the recorder and its worker say to each other."""
+"""What the recorder and its worker say to each other. Each reply comes with the nanoseconds of CPU that it took."""
 
 from __future__ import annotations
 
@@ -69,7 +69,8 @@ class NamesReply(NamedTuple):
 
     @classmethod
     def none(cls, request: NamesRequest, problem: str, build_id: str | None = None) -> NamesReply:
-        return cls([Function(place if request.where else 0, None) for place in request.places], build_id, problem)
+        has_offsets = request.where and request.where.identity.path != KERNEL
+        return cls([Function(place if has_offsets else 0, None) for place in request.places], build_id, problem)
 
 
 PERF_MAP_PAGE_BITS = 12
@@ -77,10 +78,11 @@ PerfMapCursor = tuple[int, int]
 """Tells one writing of a perf map from another, and says how many of its bytes have been read."""
 
 
-class PerfMapsRequest(NamedTuple):
-    """Asks the worker what perf maps have gained. The reply has a PerfMapChange for each owner that has a map."""
+class PerfMapRequest(NamedTuple):
+    """Asks the worker what a perf map has gained. The reply is a PerfMapChange, or None if there is no map."""
 
-    cursors: dict[PerfMapOwner, PerfMapCursor | None]
+    owner: PerfMapOwner
+    cursor: PerfMapCursor | None
 
 
 class PerfMapChange(NamedTuple):

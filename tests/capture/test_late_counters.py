@@ -18,6 +18,7 @@ from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tasks import thread as thread_module
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.config.capture import CaptureOptions
+from hrrd.host.costs import CostLedger
 from hrrd.host.system import System
 from hrrd.stacks.client.maps import MappedFiles
 
@@ -52,7 +53,7 @@ def test_faults_before_during_and_after_the_opening_are_counted_once(
     system, plan = System(), make_plan(CaptureOptions(strategy=name))
     registry = EventRegistry(RingSet(), system.clock)
     table = ProcessTable(system, MappedFiles(kernel_names=False), HostMappingCache(system.procfs, registry.fds))
-    strategies = StrategyTable(StrategyContext(table, registry, system))
+    strategies = StrategyTable(StrategyContext(table, registry, system, CostLedger()))
     process, strategy = table.add_running(system.procfs.stat(os.getpid()), plan, 0), strategies.create(plan, None)
     strategies.join(process, strategy)
     thread = table.add_thread(process, threading.get_native_id(), "test", 0, None)

@@ -25,7 +25,7 @@ def _make_rig(system, monkeypatch):
     kernel, rigs = FakeKernel(system.procfs), []
     monkeypatch.setattr(event_set, "Event", kernel.open_event)
     monkeypatch.setattr(thread_counters, "Group", kernel.open_thread_group)
-    monkeypatch.setattr(Namer, "check_perf_maps", lambda _, check: check.done.set())
+    monkeypatch.setattr(Namer, "check_perf_map", lambda _, check: check.done.set())
     monkeypatch.setattr(Namer, "submit", lambda *_: None)  # the made-up files have no symbols to start a worker for
 
     def make(rig_class, *args, failures=0, **options):

@@ -119,7 +119,7 @@ class FakeThreadGroup:
 class ReplayRings:
     """Takes the place of a RingSet. A drain hands out the records that a test has put into `records`."""
 
-    shortage, locked_bytes = None, 0
+    shortage, locked_bytes, smallest_bytes = None, 0, 1 << 20
 
     def __init__(self, clock):
         self.by_cpu, self.for_waits, self.for_exits = {}, {}, {}

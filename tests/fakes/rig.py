@@ -140,7 +140,7 @@ class DaemonRig(RecorderRig):
 
     def reload(self, config):
         settings = self._load(config)
-        self.recorder.configure(recorder_settings(settings))
+        self.recorder.configure(recorder_settings(settings, self.system))
         self.policies.configure(settings, filter(None, map(self.procfs.stat, settings.pids)))
         self.policies.strategies.review(now=True)
 

@@ -13,13 +13,13 @@ FIRST_PID = 100_000_001  # no real process has such a pid, so a system call that
 
 class FakeClock(Clock):
     def __init__(self):
-        self.ns = 1000 * SECOND
+        self.ns, self.cpu_ns = 1000 * SECOND, 0
 
     def now_ns(self):
         return self.ns
 
-    def thread_cpu_s(self):
-        return 0.0
+    def thread_cpu_ns(self):
+        return self.cpu_ns
 
 
 @dataclass(eq=False)
@@ -103,6 +103,9 @@ class FakeProcfs(Procfs):
 
     def pids(self):
         return list(self.processes)
+
+    def process_count(self):
+        return len(self.processes)
 
     def cpu_ns(self, pid):
         return self.processes[pid].cpu_ns if pid in self.processes else None

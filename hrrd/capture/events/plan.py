@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from hrrd.capture.events.counters import Counter
@@ -17,6 +17,7 @@ from hrrd.stacks.unwind.machines import NATIVE
 
 _READ_FORMAT = ReadFormat.GROUP | ReadFormat.ID | ReadFormat.TOTAL_TIME_ENABLED | ReadFormat.TOTAL_TIME_RUNNING
 _MAX_STACK_BYTES = 65528
+_SAMPLES_IN_A_RING = 4
 _NO_STACKS = "it was captured without stacks"
 _NO_WAIT_STACKS = "where threads wait is unknown: that needs CAP_PERFMON or kernel.perf_event_paranoid=1"
 
@@ -52,6 +53,7 @@ class Plan:
 
     `period` is None when the kernel adjusts it to keep up a frequency; each sample then states its own. `absent`
     gives the reason for each default counter that does not work, and `rate_problem` for a rate that was lowered.
+    `stack_problem` says why less of the stack is copied than was asked for.
     """
 
     sample_kind: ClassVar[str] = "periodic"
@@ -66,6 +68,7 @@ class Plan:
     support: KernelSupport = field(default_factory=KernelSupport)
     absent: dict[str, str] = field(default_factory=dict)
     rate_problem: str | None = None
+    stack_problem: str | None = None
 
     def __post_init__(self) -> None:
         options, layout = self.options, self.layout
@@ -103,6 +106,18 @@ class Plan:
             absent_counters=self.absent,
         )
         self._members: dict[tuple[int, bool], list[tuple[int, Attr]]] = {}
+        self._fitted: dict[int, Plan] = {}
+
+    def fitted_to_rings(self, ring_bytes: int, shortage: str | None) -> Plan:
+        """The kernel drops a record that is larger than its ring (kernel/events/ring_buffer.c, __perf_output_begin)."""
+        stack_bytes = ring_bytes // _SAMPLES_IN_A_RING
+        if not self.unwinds or self.options.stack_bytes <= stack_bytes:
+            return self
+        if stack_bytes not in self._fitted:
+            problem = f"only {stack_bytes >> 10} KiB of each are copied, so deep ones are cut short: {shortage}"
+            options = replace(self.options, stack_bytes=stack_bytes)
+            self._fitted[stack_bytes] = replace(self, options=options, stack_problem=problem)
+        return self._fitted[stack_bytes]
 
     def from_procfs(self, cpu_ns: int | None, faults: int, context_switches: int = 0) -> list[int]:
         """Figures from procfs, in the order of the counters.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Sequence
 
 from hrrd.capture.interfaces import RecorderSettings
@@ -23,6 +24,9 @@ class Describer:
         self._table, self._procfs, self._cgroups = table, system.procfs, system.cgroups
         self._boot_id = system.procfs.boot_id()
         self._settings = RecorderSettings()
+        self._environments: weakref.WeakKeyDictionary[CapturedProcess, tuple[object, dict[str, str]]]
+        self._environments = weakref.WeakKeyDictionary()
+        """The labels from each process's environment, and what tells the program whose they are."""
 
     def configure(self, settings: RecorderSettings) -> None:
         self._settings = settings
@@ -38,8 +42,8 @@ class Describer:
         if ids:
             uid, cgroups = ids[0], self._procfs.cgroups(process.pid) or cgroups
             self._cgroups.borrow(process.pid, cgroups)
-            labels = self._labels_of(main_path(cgroups)) | environment_labels(self._procfs.environment(process.pid))
-            script = self._script(process)
+            labels = self._labels_of(main_path(cgroups)) | self._environment_labels(process)
+            script = self._script(process, script)
         workload = workload_of(labels) or workload or _inherited_workload(process) or f"{process.comm}@{uid}"
         self._table.describe(process, Description(uid, cgroups, labels, workload, script))
         return ids is not None
@@ -58,9 +62,20 @@ class Describer:
             script=process.description.script,
         )
 
-    def _script(self, process: CapturedProcess) -> str | None:
+    def _environment_labels(self, process: CapturedProcess) -> dict[str, str]:
+        """Read once for each program, as that takes the process's mmap lock. Without its exec, its name must tell."""
+        program = process.exec_ns or process.comm
+        known, labels = self._environments.get(process, (None, {}))
+        if known != program and (environment := self._procfs.environment(process.pid)):
+            self._environments[process] = (program, labels := environment_labels(environment))
+        return labels
+
+    def _script(self, process: CapturedProcess, known: str | None) -> str | None:
         """One that is started by its `#!` line has its own name already."""
-        return script_of(self._procfs.command_line(process.pid)) if is_python_interpreter(process.comm) else None
+        if not is_python_interpreter(process.comm):
+            return None
+        command_line = self._procfs.command_line(process.pid)
+        return script_of(command_line) if command_line else known
 
     def _labels_of(self, cgroup_path: str) -> dict[str, str]:
         labels = cgroup_labels(cgroup_path)

@@ -10,8 +10,10 @@ from hrrd.capture.interfaces import Sink
 from hrrd.capture.output.metadata import Describer
 from hrrd.capture.output.rollups import Rollups
 from hrrd.capture.strategies.table import StrategyTable
+from hrrd.capture.strategies.unattributed import SHORT_LIVED
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.table import ProcessTable
+from hrrd.host.costs import Cause, CostLedger
 from hrrd.records import Note, SourceStatus
 
 # With roll-ups, a child gets a folder once it has lived this long or crashed, while the allowance lasts. That
@@ -33,13 +35,14 @@ class BatchRouter:
         strategies: StrategyTable,
         describer: Describer,
         fds: FdBudget,
+        costs: CostLedger,
         sinks: Sequence[Sink],
         *,
         rolls_up: bool,
     ) -> None:
         self.folders_opened = self.samples = self.cpu_ns = 0
         self._table, self._strategies, self._describer, self._fds = table, strategies, describer, fds
-        self._sinks, self._rolls_up = sinks, rolls_up
+        self._costs, self._sinks, self._rolls_up = costs, sinks, rolls_up
         self._max_folders: int | None = None
         self._host_statuses: list[SourceStatus] = []
         self._folders: dict[CapturedProcess, int] = {}
@@ -83,6 +86,11 @@ class BatchRouter:
         if process not in self._folders:
             may_wait = not must and end is None
             ancestor = self._ancestor_with_folder(process)
+            if process.is_unverified:
+                batch = self._table.take_batch(process)
+                if ancestor:
+                    self._rollups[ancestor].add(SHORT_LIVED, batch, ancestor.batch, has_ended=end is not None)
+                return
             if ancestor and not self._deserves_folder(process, end.time_ns if end else now_ns, now_ns, may_wait):
                 is_undecided = not self._rolls_up or now_ns - process.start_ns < SHORT_LIFE_NS
                 if not (may_wait and is_undecided):
@@ -133,6 +141,7 @@ class BatchRouter:
             self.cpu_ns += sum(counts.deltas[process.plan.cpu_time_index] for counts in batch.counts)
             for sink in self._sinks:
                 sink.write(process, batch)
+                self._costs.charge(process.pid, Cause.ARCHIVE, sink.take_cpu_ns(process))
 
     def _ancestor_with_folder(self, process: CapturedProcess) -> CapturedProcess | None:
         """The nearest that is measured in the same way, or else the pseudo-process of its cgroup."""

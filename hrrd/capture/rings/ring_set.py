@@ -95,6 +95,11 @@ class RingSet:
     def locked_bytes(self) -> int:
         return sum(ring.size + mmap.PAGESIZE for table in self._tables for ring in table.values())
 
+    @property
+    def smallest_bytes(self) -> int:
+        """Of the rings that take samples."""
+        return min((ring.size for ring in (*self.by_cpu.values(), *self.for_waits.values())), default=RING_BYTES)
+
     def to_poll(self) -> list[Ring]:
         return [ring for table in self._tables for ring in table.values()]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 
 from hrrd.capture.sources.base import Source
@@ -22,6 +23,8 @@ class _FollowedPerfMap:
     maps: AddressSpace
     cursor: PerfMapCursor | None = None
     checked_ns: int = 0
+    check: PerfMapCheck | None = None
+    asked_ns: int = 0
 
 
 class PerfMapSource(Source):
@@ -30,14 +33,13 @@ class PerfMapSource(Source):
     def __init__(self, table: ProcessTable, namer: Namer) -> None:
         self._table, self._namer = table, namer
         self._followed: dict[CapturedProcess, _FollowedPerfMap] = {}
-        self._check: PerfMapCheck | None = None
-        self._being_checked: list[_FollowedPerfMap] = []
-        self._now_ns = self._asked_ns = 0
+        self._now_ns = 0
 
     def step(self, now_ns: int) -> None:
         self._now_ns = now_ns
-        if self._receive():
-            self._ask([followed for process, followed in self._followed.items() if self._is_due(process, followed)])
+        for process, followed in self._followed.items():
+            if _receive(followed) and self._is_due(process, followed):
+                self._ask(followed)
 
     def collect(self, process: CapturedProcess, now_ns: int) -> None:
         followed = self._followed.get(process)
@@ -55,29 +57,29 @@ class PerfMapSource(Source):
     def flush(self, now_ns: int) -> None:
         for process in self._table.all():
             self.collect(process, now_ns)
-        self._ask(list(self._followed.values()))
-        self._receive(_END_PATIENCE_S)
+        for followed in self._followed.values():
+            self._ask(followed)
+        until_s = time.monotonic() + _END_PATIENCE_S
+        for followed in self._followed.values():
+            _receive(followed, until_s - time.monotonic())
 
     def _is_due(self, process: CapturedProcess, followed: _FollowedPerfMap) -> bool:
         if process.all_threads_exited:
             exits = (thread.exit_ns or 0 for thread in process.threads.values())
             return followed.checked_ns <= max(exits, default=process.last_exit_ns)
-        # All that have no map are looked at together, as one request costs much less than many.
+        # All that have no map are looked at together, so that the worker wakes once.
         is_time = self._now_ns // _LOOK_FOR_MAP_EVERY_NS > followed.checked_ns // _LOOK_FOR_MAP_EVERY_NS
-        return process.clock.has_run and (followed.cursor is not None or is_time)
+        return process.plan.samples and process.clock.has_run and (followed.cursor is not None or is_time)
 
-    def _ask(self, due: list[_FollowedPerfMap]) -> None:
-        if due:
-            self._check = PerfMapCheck({followed.maps.mappings.generated: followed.cursor for followed in due})
-            self._being_checked, self._asked_ns = due, self._now_ns
-            self._namer.check_perf_maps(self._check)
+    def _ask(self, followed: _FollowedPerfMap) -> None:
+        followed.check = PerfMapCheck(followed.maps.mappings.generated, followed.cursor)
+        followed.asked_ns = self._now_ns
+        self._namer.check_perf_map(followed.check)
 
-    def _receive(self, wait_s: float = 0) -> bool:
-        """False while a check is under way."""
-        if self._check and self._check.done.wait(wait_s):
-            for followed in self._being_checked:
-                generated = followed.maps.mappings.generated
-                followed.cursor, followed.checked_ns = self._check.cursors[generated], self._asked_ns
-                followed.maps.forget_generated(self._check.renamed.get(generated, []))
-            self._check, self._being_checked = None, []
-        return self._check is None
+
+def _receive(followed: _FollowedPerfMap, wait_s: float = 0) -> bool:
+    """False while a check is under way."""
+    if (check := followed.check) and check.done.wait(wait_s):
+        followed.cursor, followed.checked_ns, followed.check = check.cursor, followed.asked_ns, None
+        followed.maps.forget_generated(check.renamed)
+    return followed.check is None

@@ -20,14 +20,14 @@ from typing import Any
 
 from hrrd.capture.sources.base import Source
 from hrrd.capture.sources.python import PythonSource
+from hrrd.capture.strategies.base import StrategyContext
 from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tasks.process import CapturedProcess
-from hrrd.capture.tasks.table import ProcessTable
 from hrrd.capture.tasks.thread import ThreadState
 from hrrd.host.children import HelperProcess
+from hrrd.host.costs import Cause
 from hrrd.host.procfs import TICK_NS
 from hrrd.host.syscalls import memfd_create
-from hrrd.host.system import System
 from hrrd.records import (
     PYTHON_MODULE,
     Frame,
@@ -67,6 +67,7 @@ class _SpyWindow:
     rate: int
     cpu_ns: dict[ThreadState, int]
     """What each thread had run when the window began."""
+    charged_ns: int = 0
 
     def end(self) -> tuple[bytes, bytes]:
         """Gives what py-spy has written as its output, and the start of its errors."""
@@ -95,8 +96,9 @@ def find_py_spy() -> str | None:
 class PySpySource(Source):
     """Runs py-spy on each Python process whose options ask for it, and adds its samples as a second profile."""
 
-    def __init__(self, table: ProcessTable, strategies: StrategyTable, system: System, python: PythonSource) -> None:
-        self._table, self._strategies, self._procfs, self._clock = table, strategies, system.procfs, system.clock
+    def __init__(self, context: StrategyContext, strategies: StrategyTable, python: PythonSource) -> None:
+        self._table, self._procfs, self._clock = context.table, context.system.procfs, context.system.clock
+        self._strategies, self._costs = strategies, context.costs
         self._targets: dict[CapturedProcess, _Target] = {}
         self._program: str | None = None
         self._python = python
@@ -141,7 +143,8 @@ class PySpySource(Source):
         perf_map = f"{self._procfs.root}/{process.pid}/root/tmp/perf-{self._procfs.inner_pid(process.pid)}.map"
         with contextlib.suppress(OSError):
             born_s = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + process.start_ticks * TICK_NS / 1e9
-            return os.lstat(perf_map).st_mtime < born_s - 1  # one that is older was left by another process
+            found = self._procfs.call_with_deadline(process.pid, "root", lambda: os.lstat(perf_map))
+            return found.st_mtime < born_s - 1  # one that is older was left by another process
         return True
 
     def _start(self, process: CapturedProcess, target: _Target, now_ns: int) -> None:
@@ -172,6 +175,9 @@ class PySpySource(Source):
         target.window, target.next_ns = _SpyWindow(spy, files[0], files[1], now_ns, rate, cpu_ns), now_ns
 
     def _check(self, process: CapturedProcess, target: _Target, window: _SpyWindow, now_ns: int) -> None:
+        used_ns = self._procfs.cpu_ns(window.spy.pid) or window.charged_ns
+        self._costs.charge(process.pid, Cause.STACKS, used_ns - window.charged_ns)
+        window.charged_ns = used_ns
         if window.spy.has_ended() or now_ns > window.start_ns + _WINDOW_S * 10**9 + _PATIENCE_NS:
             self._finish(process, target, window, now_ns)
         elif not process.threads:

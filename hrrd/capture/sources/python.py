@@ -46,6 +46,11 @@ class PythonSource(Source):
             target = self._targets[process.maps] = PythonTarget(memory, process.start_ns, parent, sees_crashes)
         return target
 
+    def memory_of(self, process: CapturedProcess) -> int:
+        """An estimate of the bytes that are held about its interpreter."""
+        interpreter = (target := self._targets.get(process.maps)) and target.interpreter
+        return interpreter.size_bytes if interpreter else 0
+
     def is_unsupported(self, process: CapturedProcess) -> bool:
         """Whether it runs an interpreter that we may read, but cannot."""
         problem = (target := self._targets.get(process.maps)) and target.problem

@@ -36,8 +36,8 @@ class Sources:
     ) -> None:
         table, system = context.table, context.system
         memory = MemorySource(system)
-        python = PythonSource(table)
-        self.stacks = StackSource(files, python)
+        self.python = python = PythonSource(table)
+        self.stacks = StackSource(table, files, python, context.costs)
         self.off_cpu = OffCpuSource(table, strategies, system, self.stacks)
         self.sleeping_threads = SleepingThreadSource(table, self.stacks, self.off_cpu, python)
         self.exit_status = ExitStatusSource(table, strategies, system.procfs, context.registry.fds, memory, netlink)
@@ -45,7 +45,7 @@ class Sources:
         self.all: tuple[Source, ...] = (
             GpuSource(table, gpu),
             python,
-            PySpySource(table, strategies, system, python),
+            PySpySource(context, strategies, python),
             self.stacks,
             PerfMapSource(table, self.stacks.namer),
             self.sleeping_threads,

@@ -51,7 +51,7 @@ class SampleDecoder:
         if weight is None:
             weight, offset = read_word(data, offset)[0], offset + 8
         if plan.unwinds:
-            if history.skipped + 1 < self.stacks.keep_every:  # the next one's deltas will span this one too
+            if history.skipped + 1 < self.stacks.keep_every.get(process, 1):  # the next one's deltas span this one
                 history.skipped += 1
                 history.skipped_weight += weight
                 self.table.set_status(process, time_ns, _THINNED)

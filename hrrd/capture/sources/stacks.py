@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +11,10 @@ from hrrd.capture.rings.sample_runs import TIME
 from hrrd.capture.sources.base import Source
 from hrrd.capture.sources.python import PythonSource
 from hrrd.capture.tasks.process import CapturedProcess
+from hrrd.capture.tasks.table import ProcessTable
 from hrrd.capture.tasks.thread import ThreadState
-from hrrd.records import Stack, StackEnd, StackSample, Thread
+from hrrd.host.costs import CostLedger
+from hrrd.records import SourceStatus, Stack, StackEnd, StackSample, Thread
 from hrrd.stacks.client.direct_reads import SampledPlace
 from hrrd.stacks.client.maps import MappedFiles
 from hrrd.stacks.client.namer import Namer
@@ -21,9 +23,13 @@ from hrrd.stacks.client.unwinder import Unwinder, by_frame_pointers
 from hrrd.stacks.python.resolver import Origin
 
 # How full the unwinder's queue is, and of how many samples one is then kept.
-_THINNING = ((0.85, 16), (0.7, 4), (0.5, 2), (0.0, 1))
+_THINNING = ((0.85, 16), (0.7, 4), (0.5, 2))
 _CLOSE_PATIENCE_S = 20
 _YOUNG_NS = 10 * 10**9
+_STALLED_AFTER_S = 5
+_SOURCE = "unwinding"
+_LATE = SourceStatus(_SOURCE, "absent", "the worker was too slow for some stacks, so those follow frame pointers")
+_STALLED = SourceStatus(_SOURCE, "failed", "the worker does not answer, so stacks follow frame pointers and names wait")
 _new = tuple.__new__  # a third of the cost of a NamedTuple's own constructor
 
 
@@ -48,14 +54,24 @@ class _PendingWait(NamedTuple):
 class StackSource(Source):
     """Owns the queues to the worker process. A sample whose stack must be unwound joins its batch when that is done."""
 
-    def __init__(self, files: MappedFiles, python: PythonSource) -> None:
-        self.keep_every = 1
-        """While unwinding is behind, only one sample of so many should be added."""
-        self._files, self._python = files, python
-        self.unwinder: Unwinder[_PendingSample | _PendingWait] = Unwinder()
+    def __init__(self, table: ProcessTable, files: MappedFiles, python: PythonSource, costs: CostLedger) -> None:
+        self.keep_every: dict[CapturedProcess, int] = {}
+        """While unwinding is behind, those who have most waiting should add only one sample of so many."""
+        self._table, self._files, self._python = table, files, python
+        self._patience_s: float = _CLOSE_PATIENCE_S
+        self._oldest_ns: int | None = None
+        self.unwinder: Unwinder[_PendingSample | _PendingWait] = Unwinder(costs)
         self.namer = Namer(self.unwinder.worker)
         self._pending: dict[CapturedProcess, int] = {}
         self._was_round = False
+
+    @property
+    def status(self) -> SourceStatus:
+        return _STALLED if self.unwinder.behind_s > _STALLED_AFTER_S else SourceStatus(_SOURCE, "working")
+
+    def set_patience(self, patience_s: float) -> None:
+        """How long a sample or a wait may wait for the worker. A crash waits as long as it takes."""
+        self._patience_s = patience_s
 
     def add_sample(
         self,
@@ -87,7 +103,8 @@ class StackSource(Source):
         self, process: CapturedProcess, thread: ThreadState, data: bytes | memoryview
     ) -> PendingStack | None:
         """The stack with which a thread left the CPU. None if it cannot be unwound now: samples come first."""
-        return self._stack_of(process, thread, data, is_crash=False) if self.keep_every == 1 else None
+        is_behind = self.unwinder.fullness >= _THINNING[-1][0]
+        return None if is_behind else self._stack_of(process, thread, data, is_crash=False)
 
     def stack_at_crash(self, process: CapturedProcess, thread: ThreadState, data: bytes) -> PendingStack:
         if pending := self._stack_of(process, thread, data, is_crash=True):
@@ -107,7 +124,8 @@ class StackSource(Source):
             return PendingStack(by_frame_pointers(mappings, chain, StackEnd.NOT_UNWOUND))
         pending = PendingStack(sampled=SampledPlace(chain, bytes(copy[:REGISTER_BYTES])))
         origin = self._origin(process, thread.thread, read_word(data, 8 * TIME)[0], is_crash)
-        return pending if self.unwinder.submit(_PendingWait(thread, pending), mappings, chain, copy, origin) else None
+        token = _PendingWait(thread, pending)
+        return pending if self.unwinder.submit(token, mappings, chain, copy, origin, is_patient=is_crash) else None
 
     def _origin(self, process: CapturedProcess, thread: Thread, time_ns: int, is_crash: bool = False) -> Origin | None:
         target = self._python.target(process)
@@ -116,20 +134,39 @@ class StackSource(Source):
     def receive(self, wait_s: float = 0) -> None:
         """Hand over the stacks that have been unwound, and ask for the names of their new frames."""
         for token, stack, python_name in self.unwinder.take(wait_s):
-            if isinstance(token, _PendingWait):
-                token.pending.stack = stack
-                if python_name:
-                    token.thread.note_python_name(python_name)
-                continue
-            process, time_ns, thread, weight, deltas = token
-            if python_name and (state := process.threads.get(thread.tid)):
-                state.note_python_name(python_name)
-            if left := self._pending.pop(process) - 1:
-                self._pending[process] = left
-            process.batch.samples.append(_new(StackSample, (time_ns, thread, stack, weight, deltas)))
-        fullness = self.unwinder.fullness
-        self.keep_every = next(every for level, every in _THINNING if fullness >= level)
+            self._hand_over(token, stack, python_name)
+        for token, stack in self.unwinder.give_up(self._patience_s):
+            self._hand_over(token, stack, None)
+            if not isinstance(token, _PendingWait):
+                self._table.set_status(token[0], token[1], _LATE)
+        self._choose_thinning()
         self.name_new_frames()
+
+    def take_oldest_ns(self) -> int | None:
+        """The time of the first sample that has been handed over since the last call."""
+        oldest_ns, self._oldest_ns = self._oldest_ns, None
+        return oldest_ns
+
+    def _hand_over(self, token: _PendingSample | _PendingWait, stack: Stack, python_name: str | None) -> None:
+        if isinstance(token, _PendingWait):
+            token.pending.stack = stack
+            if python_name:
+                token.thread.note_python_name(python_name)
+            return
+        process, time_ns, thread, weight, deltas = token
+        if python_name and (state := process.threads.get(thread.tid)):
+            state.note_python_name(python_name)
+        if left := self._pending.pop(process) - 1:
+            self._pending[process] = left
+        self._oldest_ns = self._oldest_ns or time_ns
+        process.batch.samples.append(_new(StackSample, (time_ns, thread, stack, weight, deltas)))
+
+    def _choose_thinning(self) -> None:
+        every = next((every for level, every in _THINNING if self.unwinder.fullness >= level), None)
+        self.keep_every = {}
+        if every and self._pending:
+            half_the_mean = sum(self._pending.values()) / len(self._pending) / 2
+            self.keep_every = {process: every for process, count in self._pending.items() if count >= half_the_mean}
 
     def name_new_frames(self) -> None:
         """The archive's writer waits for the name of every frame that it is given."""
@@ -146,11 +183,20 @@ class StackSource(Source):
         if not can_wait or any(now_ns - process.start_ns < _YOUNG_NS for process in self._pending):
             self.unwinder.flush()
 
+    def collect(self, process: CapturedProcess, now_ns: int) -> None:
+        if problem := process.plan.stack_problem:
+            self._table.set_status(process, now_ns, SourceStatus("stacks", "absent", problem))
+
+    def awaits_worker(self, processes: Collection[CapturedProcess]) -> bool:
+        return not self._pending.keys().isdisjoint(processes)
+
     def is_pending(self, process: CapturedProcess) -> bool:
         return process in self._pending
 
     def flush(self, now_ns: int) -> None:
-        self.receive(_CLOSE_PATIENCE_S)
+        self.namer.limit_cpu(None)
+        self._patience_s = 0
+        self.receive(0 if self.status == _STALLED else _CLOSE_PATIENCE_S)
 
     def close(self) -> None:
         self.namer.close()

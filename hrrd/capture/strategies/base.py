@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from operator import add
@@ -16,6 +17,7 @@ from hrrd.capture.tasks.table import ProcessTable
 from hrrd.capture.tasks.thread import SINCE_BIRTH, ThreadState
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
+from hrrd.host.costs import Cause, CostLedger
 from hrrd.host.procfs import Stat, ThreadUsage
 from hrrd.host.system import System
 from hrrd.records import NO_STACK, Counts, RunState, SourceStatus, ThreadSnapshot
@@ -37,6 +39,7 @@ class StrategyContext(NamedTuple):
     table: ProcessTable
     registry: EventRegistry[Strategy]
     system: System
+    costs: CostLedger
 
 
 class StrategyKind(NamedTuple):
@@ -79,6 +82,9 @@ class Strategy:
         """Set if all of the cgroup is captured. It holds the short-lived processes that have no parent in it."""
         self.max_events = MAX_EVENTS
         self.births = 0
+        self.count_every = 1
+        """Its living members are counted only in one round of so many."""
+        self._costs_ns: Counter[Cause] = Counter()
         self.is_closed = False
         self._table, self._system, self._fds = context.table, context.system, context.registry.fds
         self._totals = [0] * len(plan.counters)
@@ -156,6 +162,17 @@ class Strategy:
 
     def limit_events(self, room: int) -> None:
         self.max_events = max(0, min(MAX_EVENTS, room))
+
+    def set_count_every(self, rounds: int) -> None:
+        self.count_every = rounds
+
+    def charge(self, cause: Cause, cpu_ns: int) -> None:
+        self._costs_ns[cause] += cpu_ns
+
+    def take_costs_ns(self) -> Counter[Cause]:
+        """The CPU time that hrrd has spent on the family since the last call."""
+        costs_ns, self._costs_ns = self._costs_ns, Counter()
+        return costs_ns
 
     def note_birth(self) -> None:
         self.births += 1
@@ -270,7 +287,8 @@ class Strategy:
         """Learn from procfs what a thread without counters has used, and then give it counters."""
         usage = self._system.procfs.thread_usage(process.pid, thread.thread.tid)
         if usage is None:
-            thread.note_exit(now_ns)
+            if thread.thread.tid != process.pid or not self._table.is_stuck_in_exec(process):
+                thread.note_exit(now_ns)
             return
         thread.note_usage(usage)
         if open_counters:

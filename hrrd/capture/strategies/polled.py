@@ -74,6 +74,8 @@ class PolledStrategy(Strategy):
         if process in self._sums and procfs.cpu_ns(process.pid) == process.clock.cpu_ns and not process.clock.has_run:
             return None
         stat = procfs.stat(process.pid)
+        if stat is None and self._table.is_stuck_in_exec(process):
+            return None
         if stat is None or stat.has_ended or stat.start_ticks != process.start_ticks:
             for thread in process.threads.values():
                 thread.note_exit(now_ns)

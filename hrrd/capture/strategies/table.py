@@ -11,6 +11,7 @@ from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.cgroups import Cgroup
 
 KINDS = {kind.layout.name: kind for kind in (GROUP_READ, FALLBACK, CGROUP, THREADS, COUNTING, PROCFS)}
+_REMEMBER_ENDED_NS = 5 * 10**9  # their frames may be named after they have gone
 
 
 class StrategyTable:
@@ -20,6 +21,8 @@ class StrategyTable:
         self.all: list[Strategy] = []
         self._context = context
         self._by_process: dict[CapturedProcess, Strategy] = {}
+        self._ended: dict[int, tuple[Strategy, int]] = {}
+        """By pid, with the time of its end."""
 
     def create(self, plan: Plan, cgroup: Cgroup | None) -> Strategy:
         """Raises PerfError."""
@@ -46,7 +49,18 @@ class StrategyTable:
         """The threads that it still has are closed unread."""
         for thread in process.threads.values():
             thread.close(self._context.registry.fds)
-        self._by_process.pop(process).remove(process)
+        (strategy := self._by_process.pop(process)).remove(process)
+        self._ended[process.pid] = (strategy, self._context.system.clock.now_ns())
+
+    def assign_costs(self) -> None:
+        """Pass what each pid has been charged on to its family."""
+        for (pid, cause), cpu_ns in self._context.costs.take().items():
+            if process := self._context.table.by_pid.get(pid):
+                self.of(process).charge(cause, cpu_ns)
+            elif pid in self._ended:
+                self._ended[pid][0].charge(cause, cpu_ns)
 
     def drop_finished(self) -> None:
         self.all = [strategy for strategy in self.all if strategy.members or not strategy.is_closed]
+        since_ns = self._context.system.clock.now_ns() - _REMEMBER_ENDED_NS
+        self._ended = {pid: ended for pid, ended in self._ended.items() if ended[1] > since_ns}

@@ -81,6 +81,8 @@ class CapturedProcess:
     """Rises whenever what the archive says about the process may be out of date."""
     uses_gpu: bool = False
     has_crashed: bool = False
+    is_unverified: bool = False
+    """Whether it may be an excluded process. It then gets no folder, and its name is not shown."""
     exec_ns: int = 0
     last_exit_ns: int = 0
     """When the last thread to exit did so."""

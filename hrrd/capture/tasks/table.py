@@ -10,12 +10,13 @@ from hrrd.capture.events.host_mappings import HostMappingCache
 from hrrd.capture.events.plan import Plan
 from hrrd.capture.tasks.process import TRANSITIONS, CapturedProcess, CpuClock, Description, State
 from hrrd.capture.tasks.thread import ThreadState
+from hrrd.host.blocking_reads import BlockedError
 from hrrd.host.cgroups import Cgroup
 from hrrd.host.procfs import TICK_NS, Mapping, Stat
 from hrrd.host.system import System
 from hrrd.perf import Mmap
 from hrrd.records import FIRST_CGROUP_PID, Batch, Note, SourceStatus, Thread
-from hrrd.stacks.client.maps import AddressSpace, MappedFiles
+from hrrd.stacks.client.maps import MAX_RANGES, AddressSpace, MappedFiles
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ _MAX_CGROUP_NAME_LENGTH = 64
 _MAPPINGS = "mappings"
 _MAPPINGS_HIDDEN = SourceStatus(
     _MAPPINGS, "failed", "code that was mapped before hrrd looked has no names; another user's need CAP_SYS_PTRACE"
+)
+_MAPPINGS_BLOCKED = SourceStatus(_MAPPINGS, "failed", "a read of its mappings blocked, so some code has no names")
+_TOO_MANY_MAPPINGS = SourceStatus(
+    _MAPPINGS, "failed", f"it has had more than {MAX_RANGES:,} executable mappings, so some code has no names"
 )
 
 
@@ -57,6 +62,9 @@ class ProcessTable:
         """The processes of which the policy may think otherwise now: the new, the renamed, and those marked."""
         changed, self._changed = self._changed, set()
         return changed
+
+    def has_changed(self, process: CapturedProcess) -> bool:
+        return process in self._changed
 
     def mark_changed(self, process: CapturedProcess) -> None:
         """Have the process judged and described again."""
@@ -204,12 +212,17 @@ class ProcessTable:
 
     def is_still_there(self, process: CapturedProcess) -> bool:
         """Whether the pid is still this process's. A start time that was worked out from a record is made exact."""
-        stat = self._procfs.stat(process.pid)
+        if (stat := self._procfs.stat(process.pid)) is None:
+            return self.is_stuck_in_exec(process)
         tolerance = 0 if process.has_exact_start else ONE_SECOND_TICKS
-        if stat is None or abs(stat.start_ticks - process.start_ticks) > tolerance:
+        if abs(stat.start_ticks - process.start_ticks) > tolerance:
             return False
         process.start_ticks, process.has_exact_start = stat.start_ticks, True
         return True
+
+    def is_stuck_in_exec(self, process: CapturedProcess) -> bool:
+        """For when its main thread's stat could not be read, which would otherwise mean that it has gone."""
+        return self._procfs.blocked_reads > 0 and self._procfs.cpu_ns(process.pid) is not None
 
     def rename(self, process: CapturedProcess, comm: str) -> None:
         process.comm = comm
@@ -262,6 +275,9 @@ class ProcessTable:
             return
         try:
             mappings = self._procfs.executable_mappings(process.pid)
+        except BlockedError:
+            self.set_status(process, now_ns, _MAPPINGS_BLOCKED)
+            return
         except PermissionError:
             records = self._host_mappings.mappings(process.pid)
             for record in records:
@@ -273,11 +289,37 @@ class ProcessTable:
             process.maps = AddressSpace(self._files, process.pid)
         process.maps.add_all(mappings)
 
+    def forget_mappings(self, process: CapturedProcess) -> None:
+        """To free the memory of a process that is not sampled, with all that was known of its code."""
+        process.maps = AddressSpace(self._files, process.pid)
+
+    def refresh_mappings(self, process: CapturedProcess, now_ns: int) -> None:
+        """Read them again if that blocked, or if many may have gone: no record tells of a munmap."""
+        maps, was_blocked = process.maps, process.statuses.get(_MAPPINGS) == _MAPPINGS_BLOCKED
+        if maps.is_full and not was_blocked:
+            self.set_status(process, now_ns, _TOO_MANY_MAPPINGS)
+        if not (process.plan.samples and process.threads and (was_blocked or maps.has_grown_much)):
+            return
+        try:
+            maps.replace_all(self._procfs.executable_mappings(process.pid))
+        except BlockedError:
+            return
+        except PermissionError:
+            maps.replace_all([])
+        if was_blocked:
+            self.set_status(process, now_ns, SourceStatus(_MAPPINGS, "working"))
+
     # The batch
 
     def take_batch(self, process: CapturedProcess) -> Batch:
         batch, process.batch = process.batch, Batch()
         return batch
+
+    def withhold_stacks(self, process: CapturedProcess, since_ns: int | None) -> None:
+        """Keep only the totals from that time on. None ends that."""
+        process.is_unverified = since_ns is not None
+        if since_ns is not None:
+            process.batch.drop_stacks_from(since_ns)
 
     def drop_stacks_since_exec(self, process: CapturedProcess) -> None:
         """For a process whose new program has turned out not to be wanted."""

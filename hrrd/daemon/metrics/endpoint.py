@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import io
 import ipaddress
 import logging
+import re
 import select
 import socket
 import socketserver
@@ -16,18 +18,29 @@ import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler
 from typing import Any
-from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
 from hrrd.errors import HrrdError, UsageError
-from hrrd.host.threads import start_thread
+from hrrd.host.allowance import Allowance
+from hrrd.host.threads import start_supervised
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 32
+MAX_REQUEST_BYTES = 8 << 10
 DEADLINE_S = 10.0
+_BURST_S = 1.0
+_ACCEPT_S = 0.0002  # what the listening thread spends on a connection
+_KEPT_ANSWERS = 7
+_LONGEST_PAUSE_S = 0.1
+_TOO_LARGE = (
+    b"HTTP/1.0 431 Request Header Fields Too Large\r\nContent-Type: text/plain\r\n\r\n"
+    b"A request's line and headers may take at most %d bytes.\n" % MAX_REQUEST_BYTES
+)
+
+Headers = list[tuple[str, str]]
 
 
 def tls_context(certificate: str | None, key: str | None, client_ca: str | None) -> ssl.SSLContext | None:
@@ -52,12 +65,23 @@ class _Handler(BaseHTTPRequestHandler):
 
     server: Endpoint
 
+    def handle(self) -> None:
+        """http.server would take 6 MB of headers, and needs quadratic time for some."""
+        head, line = b"", None
+        while line not in (b"", b"\n", b"\r\n") and len(head) <= MAX_REQUEST_BYTES:
+            head += (line := self.rfile.readline(MAX_REQUEST_BYTES + 1 - len(head)))
+        if len(head) > MAX_REQUEST_BYTES:
+            self.wfile.write(_TOO_LARGE)
+            return
+        self.rfile.close()
+        self.rfile = io.BytesIO(head)
+        self.handle_one_request()
+
     def do_GET(self) -> None:
         self.server.note_request(self.request)
-        route = urlsplit(self.path).path
+        route = re.sub(r"^https?://[^/]*|[?#].*", "", self.path)
         if route == "/metrics":
-            with self.server.rendering:  # more at once would only take the interpreter from the drain
-                status, headers, body = self._render()
+            status, (headers, body) = 200, self._render()
         elif route == "/healthz":
             status, body = self.server.check_health()
             headers = [("Content-Type", "application/json")]
@@ -69,14 +93,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def _render(self) -> tuple[int, list[tuple[str, str]], bytes]:
-        if not self.server.is_open(self.request):
-            raise ConnectionAbortedError
-        encode, content_type = choose_encoder(self.headers.get("Accept", ""))
-        headers, body = [("Content-Type", content_type)], encode(self.server.registry)
-        if gzip_accepted(self.headers.get("Accept-Encoding", "")):
-            return 200, [*headers, ("Content-Encoding", "gzip")], gzip.compress(body, 1)
-        return 200, headers, body
+    def _render(self) -> tuple[Headers, bytes]:
+        compress = gzip_accepted(self.headers.get("Accept-Encoding", ""))
+        content_type, body = self.server.render(self.request, self.headers.get("Accept", ""), compress=compress)
+        return [("Content-Type", content_type), *([("Content-Encoding", "gzip")] if compress else [])], body
 
     def log_message(self, format: str, *args: Any) -> None:
         """Requests are not worth a line each."""
@@ -94,7 +114,11 @@ class Endpoint(socketserver.ThreadingTCPServer):
     ) -> None:
         self.registry, self.check_health = registry, check_health
         self._tls: ssl.SSLContext | None = None
-        self.rendering = threading.Lock()
+        self._rendering = threading.Lock()  # more at once would only take the interpreter from the drain
+        self._rendered: dict[tuple[str, bool], bytes] = {}
+        self._for_rendering, self._for_requests = Allowance(1, _BURST_S), Allowance(1, _BURST_S)
+        self._this_request = threading.local()
+        self._threads = threading.BoundedSemaphore(2 * MAX_CONNECTIONS)  # one that was cut takes a moment to end
         self._lock = threading.Lock()
         self._connections: dict[socket.socket, tuple[bool, float]] = {}
         try:
@@ -115,6 +139,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
 
     def get_request(self) -> tuple[socket.socket, Any]:
         """The handshake is left to the connection's own thread, where the deadline applies to it too."""
+        time.sleep(min(_LONGEST_PAUSE_S, self._for_requests.debt_s))
         connection, address = super().get_request()
         if self._tls:
             connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
@@ -131,7 +156,27 @@ class Endpoint(socketserver.ThreadingTCPServer):
         self._tls = context
 
     def start(self) -> None:
-        start_thread("http", lambda: self.serve_forever(1.0))
+        start_supervised("http", lambda: self.serve_forever(1.0))
+
+    def limit_cpu(self, share: float) -> None:
+        """Past half of it a scrape gets the last answer again, and past the other half connections wait."""
+        for allowance in (self._for_rendering, self._for_requests):
+            allowance.set_rate(share / 2)
+
+    def render(self, connection: socket.socket, accept: str, *, compress: bool) -> tuple[str, bytes]:
+        """The metrics, with their content type."""
+        encode, content_type = choose_encoder(accept)
+        with self._rendering:
+            if not self.is_open(connection):
+                raise ConnectionAbortedError
+            if (key := (content_type, compress)) not in self._rendered or self._for_rendering.left > 0:
+                start_s = time.thread_time()
+                body = encode(self.registry)
+                kept = list(self._rendered.items())[-_KEPT_ANSWERS:]
+                self._rendered = dict(kept) | {key: gzip.compress(body, 1) if compress else body}
+                self._for_rendering.spend(cost_s := time.thread_time() - start_s)
+                self._this_request.rendering_s = cost_s
+            return content_type, self._rendered[key]
 
     def note_request(self, connection: socket.socket) -> None:
         with self._lock:
@@ -143,7 +188,20 @@ class Endpoint(socketserver.ThreadingTCPServer):
             if len(self._connections) >= MAX_CONNECTIONS:  # drop the oldest that has not even asked
                 self._cut(min(self._connections, key=self._connections.__getitem__))
             self._connections[request] = (False, time.monotonic())
-        super().process_request(request, client_address)
+        self._threads.acquire()
+        try:
+            super().process_request(request, client_address)
+        except RuntimeError:  # no thread could be started
+            self._threads.release()
+            self.shutdown_request(request)
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        self._this_request.rendering_s = 0
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self._threads.release()
+            self._for_requests.spend(_ACCEPT_S + time.thread_time() - self._this_request.rendering_s)
 
     def service_actions(self) -> None:
         with self._lock:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hrrd.capture.interfaces import CapturedProcess, Sink
+from hrrd.host.allowance import Allowance
 from hrrd.host.system import Clock
 from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, RESIDENT, ROLLUP_TID, Batch, Note
 
@@ -23,6 +25,8 @@ _SERIES_BESIDE_COUNTERS = 5
 _SERIES_FOR_A_GPU_USER = 8
 _SHARE_WITHOUT_A_GPU = 0.8
 _REMEMBERED_WORKLOADS = 2000
+_RENAMES_A_SECOND, _BURST_OF_RENAMES = 1 / 600, 3
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # the formats escape only a line feed
 
 Labels = tuple[str, ...]
 
@@ -52,6 +56,10 @@ class _Membership(NamedTuple):
     labels: Mapping[str, str]
     own: SeriesSet
     workload: SeriesSet
+    series_then: int
+    """How many were in use. One that had no room looks again when there are fewer."""
+    renames: Allowance
+    """Each name takes series of its own, so past this allowance they keep the one that they have."""
 
 
 class MetricTotals(Sink):
@@ -66,6 +74,8 @@ class MetricTotals(Sink):
         self._clock = clock
         self._living: dict[CapturedProcess, _Membership] = {}
         self._comms: dict[int, str] = {}
+        self._former_names: OrderedDict[tuple[int, str], None] = OrderedDict()
+        """The series that renames have left behind, which give way when there is no room."""
         self._dropped_workloads: OrderedDict[Labels, Counter[str]] = OrderedDict()
         self.set_limits(max_series, grace_s)
 
@@ -78,7 +88,7 @@ class MetricTotals(Sink):
 
     def write(self, process: CapturedProcess, batch: Batch) -> None:
         member = self._living.get(process)
-        if member is None or (member.comm, member.labels) != (process.comm, process.description.labels):
+        if member is None or self._should_join_again(process, member):
             member = self._join(process)
         own, with_children = _amounts(process, batch)
         member.own.add(own)
@@ -99,6 +109,7 @@ class MetricTotals(Sink):
 
         for key in [key for key, series in self.processes.items() if is_due(series)]:
             self.series -= self.processes.pop(key).cost
+            self._former_names.pop(key, None)
         for labels in [labels for labels, series in self.workloads.items() if is_due(series)]:
             dropped = self.workloads.pop(labels)
             self.series -= dropped.cost
@@ -106,12 +117,25 @@ class MetricTotals(Sink):
             if len(self._dropped_workloads) > _REMEMBERED_WORKLOADS:
                 self._dropped_workloads.popitem(last=False)
 
+    def _should_join_again(self, process: CapturedProcess, member: _Membership) -> bool:
+        if member.own is self.other_processes or member.workload is self.other_workloads:
+            return self.series < member.series_then or member.labels != process.description.labels
+        return member.labels != process.description.labels or (member.comm != process.comm and member.renames.left >= 1)
+
     def _join(self, process: CapturedProcess) -> _Membership:
+        before, comm = self._living.get(process), process.comm
+        renames = before.renames if before else Allowance(_RENAMES_A_SECOND, _BURST_OF_RENAMES, self._clock.now_s)
         self._leave(process)
-        own, workload = self._process_series(process), self._workload_series(process)
+        if before and before.comm != comm and before.own is not self.other_processes:
+            if renames.left < 1:
+                comm = before.comm
+            else:
+                renames.spend(1)
+                self._former_names[process.pid, before.comm] = None
+        own, workload = self._process_series(process, comm), self._workload_series(process)
         own.members += 1
         workload.members += 1
-        self._living[process] = _Membership(process.comm, process.description.labels, own, workload)
+        self._living[process] = _Membership(comm, process.description.labels, own, workload, self.series, renames)
         return self._living[process]
 
     def _leave(self, process: CapturedProcess) -> None:
@@ -122,8 +146,8 @@ class MetricTotals(Sink):
                 series.members -= 1
                 series.ended_s = self._clock.now_s()
 
-    def _process_series(self, process: CapturedProcess) -> SeriesSet:
-        key = (process.pid, process.comm)
+    def _process_series(self, process: CapturedProcess, comm: str) -> SeriesSet:
+        key = (process.pid, comm)
         if key not in self.processes:
             cost = len(process.plan.counters) + _SERIES_BESIDE_COUNTERS
             if process.uses_gpu:
@@ -131,12 +155,12 @@ class MetricTotals(Sink):
             if not self._take(cost, 1 if process.uses_gpu else _SHARE_WITHOUT_A_GPU):
                 return self.other_processes
             self.processes[key] = SeriesSet({}, cost)
-        self.processes[key].labels = {"pid": str(process.pid), "comm": process.comm, **process.description.labels}
-        self._comms[process.pid] = process.comm
+        self.processes[key].labels = _printable({"pid": str(process.pid), "comm": comm, **process.description.labels})
+        self._comms[process.pid] = self.processes[key].labels["comm"]
         return self.processes[key]
 
     def _workload_series(self, process: CapturedProcess) -> SeriesSet:
-        labels = dict(process.description.labels)
+        labels = _printable(process.description.labels)
         if labels.keys() & {"pod", "pod_uid", "slurm_job"}:
             labels.pop("container", None)
         key = tuple(labels.get(name, "") for name in WORKLOAD_LABELS)
@@ -149,11 +173,20 @@ class MetricTotals(Sink):
 
     def _take(self, cost: int, share: float) -> bool:
         """Count more series, if they fit within a share of the cap."""
+        while self.series + cost > self._max_series * share and self._former_names:
+            key = self._former_names.popitem(last=False)[0]
+            if key in self.processes and not self.processes[key].members:
+                self.series -= self.processes.pop(key).cost
         if self.series + cost > self._max_series * share:
             log.warning("max_series (%d) is reached; further processes are added up as %s", self._max_series, OTHER)
             return False
         self.series += cost
         return True
+
+
+def _printable(labels: Mapping[str, str]) -> dict[str, str]:
+    """A name must not drive the terminal of someone who looks at the metrics with curl."""
+    return {name: _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", value) for name, value in labels.items()}
 
 
 def _amounts(process: CapturedProcess, batch: Batch) -> tuple[Counter[str], Counter[str]]:

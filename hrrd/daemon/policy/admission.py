@@ -9,18 +9,22 @@ from collections.abc import Iterable
 from hrrd.capture.interfaces import CapturedProcess
 from hrrd.capture.recorder import Recorder
 from hrrd.config.settings import Settings
+from hrrd.daemon.policy.memory import MemoryGuard
 from hrrd.daemon.policy.rules import RulePolicy
 from hrrd.daemon.policy.strategy import StrategyPolicy
 from hrrd.discovery.poller import Candidate, Poller
-from hrrd.discovery.rules import Facts
 from hrrd.errors import PerfError
 from hrrd.gpu.processes.users import GpuUsers
+from hrrd.host.allowance import Allowance
+from hrrd.host.costs import Cause
+from hrrd.host.faults import report_fault
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
 
 log = logging.getLogger(__name__)
 
 _ATTACH_FOR_AT_MOST_S = 0.25  # at a stretch, so that the rest goes on
+_SHARE_OF_MAX_CPU, _BURST_S = 0.25, 5
 _WALK_COST_FACTOR = 1000  # cgroups are searched so seldom that it takes a thousandth of a CPU
 _LONGEST_BETWEEN_WALKS_S = 10
 
@@ -35,6 +39,7 @@ class Admission:
         rules: RulePolicy,
         strategies: StrategyPolicy,
         gpu_users: GpuUsers,
+        memory: MemoryGuard,
         settings: Settings,
     ) -> None:
         self.poller = Poller(system)
@@ -42,6 +47,8 @@ class Admission:
         self.skipped_total = self.failures = 0
         self._system, self._recorder, self._settings = system, recorder, settings
         self._rules, self._strategies, self._gpu_users = rules, strategies, gpu_users
+        self._memory = memory
+        self._allowance = Allowance(settings.max_cpu * _SHARE_OF_MAX_CPU, _BURST_S, system.clock.now_s)
         self._waiting: dict[int, Candidate] = {}
         self._failed: set[int] = set()
         self._look_at_all = True
@@ -49,10 +56,15 @@ class Admission:
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._waiting) and self._allowance.left > 0
+
+    @property
+    def _has_room(self) -> bool:
+        return self._recorder.has_room and not self._memory.is_full
 
     def configure(self, settings: Settings) -> None:
         self._settings, self._look_at_all, self._walk_due_s = settings, True, 0.0
+        self._allowance.set_rate(settings.max_cpu * _SHARE_OF_MAX_CPU)
 
     def poll(self) -> None:
         """Look for candidates."""
@@ -67,10 +79,11 @@ class Admission:
             for pid, process in recorder.processes.items()
             if process.clock.has_run and not process.uses_gpu and recorder.has_folder(process)
         )
+        self._waiting = {pid: candidate for pid, candidate in self._waiting.items() if pid in self.poller}
         self._waiting |= {candidate.stat.pid: candidate for candidate in candidates}
         self.skipped = {pid for pid in self.skipped if pid in self.poller and pid not in recorder.processes}
         self._failed = {pid for pid in self._failed if pid in self.poller}
-        if self.skipped and recorder.has_room:
+        if self.skipped and self._has_room:
             self._look_again(self.skipped, is_busy=True)
 
     def note_changed(self, pids: Iterable[int]) -> None:
@@ -82,30 +95,37 @@ class Admission:
                 self._look_again([pid])
 
     def admit(self) -> None:
-        """Attach to the candidates that are wanted, GPU users first."""
+        """Attach to the candidates that are wanted, GPU users first and the children of captured processes last."""
         for pid in self._gpu_users.take_news():
             if process := self._recorder.processes.get(pid):
                 self._recorder.note_gpu_use(process)
             else:
                 self._look_again([pid])
-        until_s = self._system.clock.now_s() + _ATTACH_FOR_AT_MOST_S
-        for pid in sorted(self._waiting, key=lambda pid: not self._gpu_users.has(pid)):
-            if self._system.clock.now_s() > until_s:
+        clock, captured = self._system.clock, self._recorder.processes
+        until_s = clock.now_s() + _ATTACH_FOR_AT_MOST_S
+        order = [(not self._gpu_users.has(pid), c.stat.parent_pid in captured, c) for pid, c in self._waiting.items()]
+        for may_wait, is_child, candidate in sorted(order, key=lambda entry: entry[:2]):
+            if clock.now_s() > until_s or (may_wait and self._allowance.left < 0):
                 return
-            candidate = self._waiting.pop(pid)
+            start_ns, pid = clock.thread_cpu_ns(), self._waiting.pop(candidate.stat.pid).stat.pid
             try:
-                if pid not in self._recorder.processes and pid not in self._failed:
+                if pid not in captured and pid not in self._failed:
                     self._consider(candidate)
             except Exception as error:  # a fault in one capture must not stop the others
                 self._note_failure(pid, error)
+            self._allowance.spend((cost_ns := clock.thread_cpu_ns() - start_ns) / 1e9)
+            if is_child:
+                self._recorder.charge(candidate.stat.parent_pid, Cause.TASKS, cost_ns)
 
     def _note_failure(self, pid: int, error: Exception) -> None:
         if isinstance(error, PerfError) and error.errno == errno.ESRCH:
             return
         self.failures += 1
         self._failed.add(pid)
-        log.error("Process %d is not captured: %s", pid, error if isinstance(error, PerfError) else repr(error))
-        log.debug("It happened here", exc_info=error)
+        if isinstance(error, PerfError):
+            log.error("Process %d is not captured: %s", pid, error)
+        else:
+            report_fault("the start of a capture", error)
 
     def _look_again(self, pids: Iterable[int], *, is_busy: bool = False) -> None:
         for pid in pids:
@@ -126,7 +146,7 @@ class Admission:
 
     def _consider(self, candidate: Candidate) -> None:
         stat, recorder = candidate.stat, self._recorder
-        facts = Facts(self._system.procfs, stat.pid, stat.comm, self._gpu_users.has)
+        facts = self._rules.facts(stat.pid, stat.comm, self._gpu_users.has)
         if (reason := self._rules.reason_to_attach(candidate, facts, recorder.processes.get(stat.parent_pid))) is None:
             return
         recorder.drain()  # a record may tell that it has inherited events already
@@ -134,7 +154,7 @@ class Admission:
         if stat.pid in recorder.processes or current is None or current.start_ticks != stat.start_ticks:
             return
         heads_a_family = reason.pid == stat.pid
-        if heads_a_family and not recorder.has_room and not (facts.uses_gpu and self._evict_one()):
+        if heads_a_family and not self._has_room and not (facts.uses_gpu and self._evict_one()):
             self._skip(stat)
             return
         process = self._strategies.attach(current, reason, self.poller.descendants, uses_gpu=facts.uses_gpu)
@@ -158,7 +178,9 @@ class Admission:
     def _skip(self, stat: Stat) -> None:
         if not self.skipped:
             is_capped = self._recorder.counts().open_folders >= self._settings.max_captures
-            why = f"max_captures ({self._settings.max_captures}) is reached" if is_capped else None
+            why = (
+                f"max_captures ({self._settings.max_captures}) is reached" if is_capped else self._memory.status.reason
+            )
             log.warning("Some processes are not captured: %s", why or self._recorder.descriptors_problem)
         if stat.pid not in self.skipped:
             self.skipped_total += 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hrrd.capture.interfaces import Strategy
 from hrrd.capture.planner import left_out_by
 from hrrd.config.capture import CaptureOptions
+from hrrd.daemon.policy.cuts import SELDOM_ROUNDS, FamilyCuts
 from hrrd.discovery.rules import Rule
 from hrrd.records import SourceStatus
 
@@ -20,17 +21,21 @@ class StrategyChoice:
     why: str | None
     """Why it is not the usual strategy."""
     made_s: float
+    cuts: FamilyCuts
     whole_rule: Rule | None = None
     """The rule by which all of its cgroup is captured."""
     births_at_review: int = 0
 
-    def status(self, configured: CaptureOptions) -> SourceStatus:
+    def status(self) -> SourceStatus:
         """What each archive should say that the strategy leaves out, and why."""
         plan, reasons = self.strategy.plan, []
         if left_out := left_out_by(plan):
             reasons.append(f"{left_out}, because {self.why}" if self.why else left_out)
-        if self.wanted.frequency_hz != configured.frequency_hz and plan.samples:
-            reasons.append("the rate is lowered to keep hrrd within max_cpu")
+        if self.cuts.why and plan.samples:
+            waits = "" if self.cuts.allows_waits else " and no waits are recorded"
+            reasons.append(f"the rate is lowered{waits}, because {self.cuts.why}")
+        if self.cuts.counts_seldom:
+            reasons.append(f"it is counted only in one round of {SELDOM_ROUNDS}")
         if plan.rate_problem:
             reasons.append(f"the rate is lowered, because {plan.rate_problem}")
         return SourceStatus("sampling", "absent" if reasons else "working", "; ".join(reasons))

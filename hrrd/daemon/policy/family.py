@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from hrrd.capture.interfaces import CapturedProcess
+from hrrd.daemon.policy.cuts import FamilyCuts
 from hrrd.discovery.labels import own_cgroup
 from hrrd.discovery.rules import Rule
 from hrrd.host.cgroups import Cgroup, matches_glob, perf_path
@@ -20,11 +21,12 @@ class Family(NamedTuple):
     threads: int
     rule: Rule | None
     uses_gpu: bool
+    cuts: FamilyCuts
 
     @classmethod
-    def of(cls, processes: Collection[CapturedProcess], rule: Rule | None) -> Family:
+    def of(cls, processes: Collection[CapturedProcess], rule: Rule | None, cuts: FamilyCuts) -> Family:
         threads = sum(len(process.threads) for process in processes)
-        return cls([process.pid for process in processes], threads, rule, any(p.uses_gpu for p in processes))
+        return cls([process.pid for process in processes], threads, rule, any(p.uses_gpu for p in processes), cuts)
 
     def cgroup(self, system: System) -> Cgroup | None:
         """The one cgroup that holds the whole family, if it is the workload's own or a rule names it."""

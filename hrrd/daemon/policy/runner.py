@@ -9,15 +9,19 @@ from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
 from hrrd.config.settings import Settings
 from hrrd.daemon.policy.admission import Admission
+from hrrd.daemon.policy.memory import MemoryGuard
 from hrrd.daemon.policy.rules import RulePolicy
 from hrrd.daemon.policy.strategy import StrategyPolicy
 from hrrd.daemon.policy.throttle import CpuThrottle
 from hrrd.errors import HrrdError
 from hrrd.gpu.processes.users import GpuUsers
+from hrrd.host.faults import contain_faults
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
 
 _POLL_S = 0.9
+_POLLING_SHARE_OF_MAX_CPU = 0.1  # for the main thread's part, which is about half
+_LONGEST_BETWEEN_POLLS_S = 10
 _RETRY_PERF_S = 15
 
 
@@ -33,12 +37,14 @@ class PolicyRunner:
         gpu_users: GpuUsers,
         settings: Settings,
     ) -> None:
-        self.throttle = CpuThrottle(system)
-        self.strategies = StrategyPolicy(system, recorder, rules, planner, self.throttle, settings)
-        self.admission = Admission(system, recorder, rules, self.strategies, gpu_users, settings)
+        self.throttle = CpuThrottle(system, settings.max_cpu)
+        self.strategies = StrategyPolicy(system, recorder, rules, planner, settings)
+        self.memory = MemoryGuard(system, recorder, self.strategies, settings)
+        self.admission = Admission(system, recorder, rules, self.strategies, gpu_users, self.memory, settings)
         self._clock, self._recorder, self._rules, self._planner = system.clock, recorder, rules, planner
         self._settings = settings
-        self._poll_s = 0.0
+        self._turn_s = self._poll_s = 0.0
+        self._overflows = 0
         self._retry_s = system.clock.now_s() + _RETRY_PERF_S
 
     def configure(self, settings: Settings, named: Iterable[Stat]) -> None:
@@ -47,18 +53,36 @@ class PolicyRunner:
         self._rules.configure(settings, named)
         self.strategies.configure(settings)
         self.admission.configure(settings)
+        self.throttle.set_budget(settings.max_cpu)
+        self.memory.configure(settings)
 
     def turn(self, *, now: bool = False) -> bool:
         """Call it after each step of the recorder. Gives whether it did all, as it does about once a second."""
-        if is_due := now or self._clock.now_s() >= self._poll_s:
-            self._poll_s = self._clock.now_s() + _POLL_S
-            self.admission.poll()
-        self.admission.admit()
-        if is_due:
-            self._retry_perf()
-            workers, records = self.admission.poller.workers(), self._recorder.counts().records
-            self.strategies.review(now=self.throttle.update(self._settings.max_cpu, workers, records))
+        if is_due := now or self._clock.now_s() >= self._turn_s:
+            self._turn_s = self._clock.now_s() + _POLL_S
+        with contain_faults("the choice of strategies"):
+            self._keep_budgets(is_due=is_due)
+        with contain_faults("the search for processes"):
+            if now or (is_due and self._clock.now_s() >= self._poll_s):
+                self._poll()
+            self.admission.admit()
         return is_due
+
+    def _poll(self) -> None:
+        """On a host with very many active processes, they are looked at less often."""
+        start_s, before_s = self._clock.now_s(), self._clock.thread_cpu_s()
+        self.admission.poll()
+        rest_s = (self._clock.thread_cpu_s() - before_s) / (self._settings.max_cpu * _POLLING_SHARE_OF_MAX_CPU)
+        self._poll_s = start_s + min(rest_s, _LONGEST_BETWEEN_POLLS_S)
+
+    def _keep_budgets(self, *, is_due: bool) -> None:
+        workers, overflows = self.admission.poller.workers(), self._recorder.counts().overflows
+        has_overflowed, self._overflows = overflows > self._overflows, overflows
+        has_changed = self.throttle.update(self.strategies.take_use(), workers, has_overflowed=has_overflowed)
+        if is_due or has_changed:
+            self._retry_perf()
+            self.strategies.review(now=has_changed)
+            self.memory.update(workers)
 
     def _retry_perf(self) -> None:
         """A refusal may have been lifted, as by a sysctl."""

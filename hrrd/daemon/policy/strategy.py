@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -14,9 +14,10 @@ from hrrd.capture.recorder import Recorder
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import Settings
 from hrrd.daemon.policy.choice import StrategyChoice
+from hrrd.daemon.policy.cuts import SELDOM_ROUNDS, Cut, CutKind, FamilyCuts
 from hrrd.daemon.policy.family import Family, holds_us
 from hrrd.daemon.policy.rules import RulePolicy
-from hrrd.daemon.policy.throttle import CpuThrottle
+from hrrd.daemon.policy.throttle import FamilyUse
 from hrrd.discovery.rules import CaptureReason, Rule
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup, perf_path
@@ -42,15 +43,16 @@ class StrategyPolicy:
         recorder: Recorder,
         rules: RulePolicy,
         planner: Planner,
-        throttle: CpuThrottle,
         settings: Settings,
     ) -> None:
         self.events = 0
         self._system, self._recorder, self._rules = system, recorder, rules
-        self._planner, self._throttle, self._settings = planner, throttle, settings
+        self._planner, self._settings = planner, settings
         self._paused_ns: int | None = None
         self._choices: dict[Strategy, StrategyChoice] = {}
         self._refused_cgroups: dict[Cgroup, str] = {}
+        self._cgroup_cuts: dict[Cgroup, FamilyCuts] = {}
+        """Of the cgroups that a rule takes whole. They hold while the processes in one are only counted."""
         self._reviewed_s = system.clock.now_s()
 
     @property
@@ -60,13 +62,45 @@ class StrategyPolicy:
     def configure(self, settings: Settings) -> None:
         self._settings = settings
 
+    def cuts(self) -> list[tuple[FamilyCuts, int]]:
+        """Those that are in force, each with a number of processes that it holds for."""
+        return [(choice.cuts, len(choice.strategy.members)) for choice in self._open_choices() if choice.cuts.why]
+
+    def take_use(self) -> dict[FamilyCuts, FamilyUse]:
+        """What each family has cost since the last call."""
+        uses = {cuts: FamilyUse(Counter(), uses_gpu=False) for cuts in self._cgroup_cuts.values() if cuts.why}
+        for choice in self._open_choices():
+            costs_ns, uses_gpu = choice.strategy.take_costs_ns(), any(p.uses_gpu for p in choice.strategy.members)
+            if other := uses.get(choice.cuts):
+                costs_ns, uses_gpu = costs_ns + other.costs_ns, uses_gpu or other.uses_gpu
+            uses[choice.cuts] = FamilyUse(costs_ns, uses_gpu)
+        return uses
+
+    def stop_sampling_largest(self, excess_bytes: float, least_bytes: float, why: str) -> bool:
+        """Free that much memory, if families that hold at least `least_bytes` have it. Gives whether any did."""
+        sampled = [choice for choice in self._open_choices() if choice.strategy.plan.samples]
+        sizes = [(sum(map(self._recorder.memory_of, choice.strategy.members)), choice) for choice in sampled]
+        processes: list[CapturedProcess] = []
+        for size_bytes, choice in sorted(sizes, key=lambda pair: -pair[0]):
+            if excess_bytes > 0 and size_bytes >= least_bytes:
+                choice.cuts.add(Cut(CutKind.NO_SAMPLES, why), self._system.clock.now_s())
+                processes += choice.strategy.members
+                excess_bytes -= size_bytes
+        if processes:
+            self.review(now=True)
+        for process in processes:
+            if not process.plan.samples:
+                self._recorder.forget_mappings(process)
+        return bool(processes)
+
     def attach(
         self, stat: Stat, reason: CaptureReason, descendants: Callable[[Stat], list[Stat]], *, uses_gpu: bool
     ) -> CapturedProcess:
         """Capture a process and its descendants in the best way that fits. Raises PerfError if it is gone."""
         recorder = self._recorder
         stats = [stat, *(child for child in descendants(stat) if child.pid not in recorder.processes)]
-        family = Family([s.pid for s in stats], sum(s.thread_count for s in stats), reason.rule, uses_gpu)
+        cuts = self._cuts_of_cgroup_holding(stat.pid) or FamilyCuts()
+        family = Family([s.pid for s in stats], sum(s.thread_count for s in stats), reason.rule, uses_gpu, cuts)
         choice = self._joinable(stat, reason) or self._choose(family)
         events_before = choice.strategy.event_count()
         try:
@@ -75,7 +109,7 @@ class StrategyPolicy:
         except PerfError as error:
             if error.errno == errno.ESRCH or not choice.strategy.inherits:
                 raise
-            choice = self._make(choice.wanted, "procfs", error.reason)
+            choice = self._make(choice.wanted, "procfs", error.reason, cuts)
             process = recorder.attach(stat, choice.strategy, descendants)
         self._rules.set_reason(process, reason)
         if uses_gpu:
@@ -85,10 +119,11 @@ class StrategyPolicy:
 
     def take_cgroup(self, cgroup: Cgroup, rule: Rule) -> None:
         """Capture all that runs in a cgroup, unless that is done already or cannot be."""
-        wanted = self._wanted(rule, uses_gpu=False)
+        cuts = self._cgroup_cuts.setdefault(cgroup, FamilyCuts())
+        wanted = self._wanted(rule, cuts, uses_gpu=False)
         if wanted.strategy not in _MAY_USE_A_CGROUP or self._whole_holding(cgroup.path):
             return
-        if not holds_us(cgroup, self._system) and (choice := self._on_cgroup(wanted, cgroup, None, whole_rule=rule)):
+        if not holds_us(cgroup, self._system) and (choice := self._on_cgroup(wanted, cgroup, None, cuts, rule)):
             self._move([p for p in self._recorder.processes.values() if _is_in(p, cgroup)], choice)
 
     def pause(self, paused: bool) -> None:
@@ -117,6 +152,7 @@ class StrategyPolicy:
             except PerfError as error:
                 log.warning("The way in which process %s is captured cannot be changed: %s", family.pids[:1], error)
         self._refused_cgroups = {cgroup: why for cgroup, why in self._refused_cgroups.items() if cgroup.exists()}
+        self._cgroup_cuts = {cgroup: cuts for cgroup, cuts in self._cgroup_cuts.items() if cgroup.exists()}
 
     def _note_reopened(self, old: Strategy, new: Strategy) -> None:
         if choice := self._choices.pop(old, None):
@@ -124,13 +160,14 @@ class StrategyPolicy:
 
     def _review(self, choice: StrategyChoice, family: Family, elapsed_s: float) -> None:
         strategy, members = choice.strategy, list(choice.strategy.members)
-        wanted = self._wanted(family.rule, uses_gpu=family.uses_gpu)
+        wanted = self._wanted(family.rule, family.cuts, uses_gpu=family.uses_gpu)
+        strategy.set_count_every(SELDOM_ROUNDS if family.cuts.counts_seldom else 1)
         births, choice.births_at_review = strategy.births - choice.births_at_review, strategy.births
         strategy.limit_events(self._settings.max_events - self.events + strategy.event_count())
         if choice.whole_rule:
             if choice.whole_rule not in self._settings.include or wanted.strategy not in _MAY_USE_A_CGROUP:
                 strategy.close()
-                self._move_each(members)
+                self._move_each(members, family.cuts)
             elif wanted != choice.wanted:
                 choice.wanted = wanted
                 self._note_reopened(strategy, self._recorder.reopen(strategy, self._planner.plan(wanted, "cgroup")))
@@ -142,10 +179,10 @@ class StrategyPolicy:
         elif strategy.inherits and wanted.strategy == "auto" and births / elapsed_s >= _MANY_BIRTHS_A_SECOND:
             cgroup = family.cgroup(self._system)
             why = "it starts many threads or processes, and those are too short-lived for events of their own"
-            if better := cgroup and self._on_cgroup(wanted, cgroup, why):
+            if better := cgroup and self._on_cgroup(wanted, cgroup, why, family.cuts):
                 self._move(members, better)
         if strategy.cgroup and not strategy.is_closed:
-            self._move_each([p for p in members if p.description.cgroups and not _is_in(p, strategy.cgroup)])
+            self._move_each([p for p in members if p.description.cgroups and not _is_in(p, strategy.cgroup)], None)
         self._report(choice, [process for process in members if process in strategy.members], quietly=True)
 
     def _should_choose_again(self, choice: StrategyChoice, family: Family) -> bool:
@@ -161,39 +198,43 @@ class StrategyPolicy:
         choice.made_s = now_s
         return not strategy.plan.samples or not self._why_not_inherited(self._planner.plan(choice.wanted), family)
 
-    def _wanted(self, rule: Rule | None, *, uses_gpu: bool) -> CaptureOptions:
+    def _wanted(self, rule: Rule | None, cuts: FamilyCuts, *, uses_gpu: bool) -> CaptureOptions:
         options = self._settings.options_for(rule)
         if self.is_paused or self._planner.refusal:
             return replace(options, strategy="procfs", off_cpu=False)
         options = replace(options, off_cpu=uses_gpu if options.off_cpu is None else options.off_cpu)
-        return self._throttle.apply(options, uses_gpu=uses_gpu)
+        return cuts.apply(options)
 
     def _family_of(self, choice: StrategyChoice) -> Family:
         members = choice.strategy.members
         reasons = (self._rules.reason_of(process) for process in members if not process.is_ignored)
-        return Family.of(members, choice.whole_rule or next((reason.rule for reason in reasons if reason), None))
+        rule = choice.whole_rule or next((reason.rule for reason in reasons if reason), None)
+        return Family.of(members, rule, choice.cuts)
+
+    def _cuts_of_cgroup_holding(self, pid: int) -> FamilyCuts | None:
+        path = perf_path(self._system.procfs.cgroups(pid)) if self._cgroup_cuts else ""
+        return next((cuts for cgroup, cuts in self._cgroup_cuts.items() if cgroup.holds(path)), None)
 
     def _choose(self, family: Family, leaving: Strategy | None = None) -> StrategyChoice:
-        wanted = self._wanted(family.rule, uses_gpu=family.uses_gpu)
+        wanted, cuts = self._wanted(family.rule, family.cuts, uses_gpu=family.uses_gpu), family.cuts
         why = _PAUSED if self.is_paused else self._planner.refusal
         if wanted.strategy not in _MAY_USE_A_CGROUP:
-            is_throttled = wanted.strategy != self._settings.options_for(family.rule).strategy
-            return self._make(wanted, wanted.strategy, why or ("hrrd is above max_cpu" if is_throttled else None))
+            return self._make(wanted, wanted.strategy, why or (None if cuts.samples else cuts.why), cuts)
         if wanted.strategy == "auto":
             self.events -= leaving.event_count() if leaving else 0
             try:
                 plan = self._planner.plan(wanted)
             except PerfError as error:
-                return self._make(wanted, "counting", error.reason)
+                return self._make(wanted, "counting", error.reason, cuts)
             if family.uses_gpu:
                 self._make_room(plan, family, leaving)
             if not (why := self._why_not_inherited(plan, family)):
-                return self._make(wanted, "auto", None)
+                return self._make(wanted, "auto", None, cuts)
         cgroup = family.cgroup(self._system)
-        if choice := cgroup and self._on_cgroup(wanted, cgroup, why):
+        if choice := cgroup and self._on_cgroup(wanted, cgroup, why, cuts):
             return choice
         why = why or (cgroup and self._refused_cgroups.get(cgroup)) or "it has no cgroup of its own"
-        return self._make(wanted, "threads", why)
+        return self._make(wanted, "threads", why, cuts)
 
     def _why_not_inherited(self, plan: Plan, family: Family) -> str | None:
         each = plan.event_count(self._recorder.cpus)
@@ -220,14 +261,14 @@ class StrategyPolicy:
             choice = self._choices[strategy]
             if not choice.whole_rule and not strategy.is_closed and not self._family_of(choice).uses_gpu:
                 self.events -= strategy.event_count()
-                counting = self._make(choice.wanted, "counting", f"GPU users come first, and {why}")
+                counting = self._make(choice.wanted, "counting", f"GPU users come first, and {why}", choice.cuts)
                 self._move(list(strategy.members), counting)
 
     def _on_cgroup(
-        self, wanted: CaptureOptions, cgroup: Cgroup, why: str | None, whole_rule: Rule | None = None
+        self, wanted: CaptureOptions, cgroup: Cgroup, why: str | None, cuts: FamilyCuts, whole_rule: Rule | None = None
     ) -> StrategyChoice | None:
         for choice in self._open_choices():
-            if choice.strategy.cgroup == cgroup and choice.wanted == wanted and not whole_rule:
+            if choice.strategy.cgroup == cgroup and choice.wanted == wanted and not whole_rule and not cuts.why:
                 return choice
         if cgroup in self._refused_cgroups:
             return None
@@ -241,7 +282,7 @@ class StrategyPolicy:
             log.warning("The processes in %s are captured one by one: %s", cgroup.path, error)
             return None
         self.events += strategy.event_count()
-        return self._remember(strategy, wanted, why, whole_rule)
+        return self._remember(strategy, wanted, why, cuts, whole_rule)
 
     def _open_choices(self) -> Iterable[StrategyChoice]:
         return (choice for choice in self._choices.values() if not choice.strategy.is_closed)
@@ -262,18 +303,23 @@ class StrategyPolicy:
             choice = self._choices.get(self._recorder.strategy_of(parent))
         return choice if choice and not choice.strategy.is_closed else None
 
-    def _make(self, wanted: CaptureOptions, name: str, why: str | None) -> StrategyChoice:
+    def _make(self, wanted: CaptureOptions, name: str, why: str | None, cuts: FamilyCuts) -> StrategyChoice:
         try:
             strategy = self._recorder.new_strategy(self._planner.plan(wanted, name))
         except PerfError as error:  # as when no ring could be had
-            return self._make(wanted, "counting" if name != "counting" else "procfs", error.reason)
+            return self._make(wanted, "counting" if name != "counting" else "procfs", error.reason, cuts)
         strategy.limit_events(self._settings.max_events - self.events)
-        return self._remember(strategy, wanted, why)
+        return self._remember(strategy, wanted, why, cuts)
 
     def _remember(
-        self, strategy: Strategy, wanted: CaptureOptions, why: str | None, whole_rule: Rule | None = None
+        self,
+        strategy: Strategy,
+        wanted: CaptureOptions,
+        why: str | None,
+        cuts: FamilyCuts,
+        whole_rule: Rule | None = None,
     ) -> StrategyChoice:
-        self._choices[strategy] = StrategyChoice(strategy, wanted, why, self._system.clock.now_s(), whole_rule)
+        self._choices[strategy] = StrategyChoice(strategy, wanted, why, self._system.clock.now_s(), cuts, whole_rule)
         return self._choices[strategy]
 
     def _move(self, processes: list[CapturedProcess], choice: StrategyChoice) -> None:
@@ -283,20 +329,21 @@ class StrategyPolicy:
             self.events += choice.strategy.event_count() - events_before
             self._report(choice, processes)
 
-    def _move_each(self, processes: list[CapturedProcess]) -> None:
-        """Out of a cgroup's events, a family for each reason."""
+    def _move_each(self, processes: list[CapturedProcess], cuts: FamilyCuts | None) -> None:
+        """Out of a cgroup's events, a family for each reason. They share `cuts`, if some are in force."""
         by_reason: dict[CaptureReason | None, list[CapturedProcess]] = defaultdict(list)
         for process in processes:
             by_reason[self._rules.reason_of(process)].append(process)
         for reason, members in by_reason.items():
-            self._move(members, self._choose(Family.of(members, reason.rule if reason else None)))
+            rule = reason.rule if reason else None
+            self._move(members, self._choose(Family.of(members, rule, cuts if cuts and cuts.why else FamilyCuts())))
 
     def _report(self, choice: StrategyChoice, processes: list[CapturedProcess], *, quietly: bool = False) -> None:
         """Say, in each archive and once in the log, what the strategy leaves out and why it was chosen."""
-        status = choice.status(self._settings.options_for(self._family_of(choice).rule))
+        status = choice.status()
         told = [process for process in processes if self._recorder.set_status(process, status)]
         is_logged_elsewhere = choice.why in (_PAUSED, self._planner.refusal)
-        if told and choice.why and not quietly and not is_logged_elsewhere:
+        if told and (choice.cuts.why or (choice.why and not quietly)) and not is_logged_elsewhere:
             log.warning("Process %d (%s): %s", told[0].pid, told[0].comm, status.reason)
 
 

@@ -1,70 +1,110 @@
-"""Holds the daemon to its CPU budget, by asking for fewer samples: first of those that use no GPU."""
+"""Holds the daemon to its CPU budget, by cutting what it records of the families that cost most."""
 
 from __future__ import annotations
 
-import logging
+import heapq
 import os
-from collections.abc import Iterable
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from hrrd.config.capture import CaptureOptions
+from hrrd.daemon.policy.cuts import Cut, CutKind, FamilyCuts
+from hrrd.host.allowance import Allowance
+from hrrd.host.costs import Cause
 from hrrd.host.system import System
 
-log = logging.getLogger(__name__)
+_WINDOW_S = 1.75
+_BURST_S = 15  # so much of the budget can be saved up, as for a job's start
+_TARGET_SHARE = 0.7  # of the budget
+_FAMILIES_LEAST_SHARE = 0.3  # what cannot be blamed on a family does not take their all
+_GPU_WEIGHT = 4
+_FALLS_WITH_THE_RATE = (Cause.SAMPLES, Cause.STACKS, Cause.ARCHIVE)
+_OF_THE_DRAIN = (Cause.SAMPLES, Cause.MAPPINGS, Cause.TASKS)
 
-_WINDOW_S = 3.0
-_GPU_GRACE_LEVELS = 2
-_COUNTING_LEVEL = 5
-_MAX_LEVEL = _COUNTING_LEVEL + _GPU_GRACE_LEVELS
-_WORTH_THINNING_A_SECOND = 20
-_CALM_SHARE_OF_BUDGET = 0.4  # so that twice the rate should still fit
-_LEAST_PATIENCE_S, _MOST_PATIENCE_S = 30.0, 1800.0
+
+class FamilyUse(NamedTuple):
+    """What a family has cost since the last update."""
+
+    costs_ns: Counter[Cause]
+    uses_gpu: bool
 
 
 class CpuThrottle:
-    """Measures the daemon's own CPU time, and sets a level. Each level halves the rates, until only counting is left.
+    """Measures the CPU time of the daemon and its workers. When that is over the budget, it cuts the costliest."""
 
-    The level falls again after a calm spell, which doubles in length each time that it turns out to be too soon.
-    """
-
-    def __init__(self, system: System) -> None:
-        self.level = 0
+    def __init__(self, system: System, budget: float) -> None:
         self.cpu_seconds = self.share = 0.0
         self._clock, self._procfs = system.clock, system.procfs
-        self._window_start = (system.clock.now_s(), self._used_s(()), 0)
-        self._was_over = False
-        self._calm_since_s = self._lowered_s = 0.0
-        self._patience_s = _LEAST_PATIENCE_S
+        self._window_s = self._updated_s = system.clock.now_s()
+        self._used_before_s = self._used_s(())
+        self._window: dict[FamilyCuts, Counter[Cause]] = {}
+        self._budget = 0.0
+        self.set_budget(budget)
 
-    def apply(self, options: CaptureOptions, *, uses_gpu: bool) -> CaptureOptions:
-        level = max(0, self.level - _GPU_GRACE_LEVELS) if uses_gpu else self.level
-        if level >= _COUNTING_LEVEL and options.strategy != "procfs":
-            return replace(options, strategy="counting")
-        if not level:
-            return options
-        period = options.period << level if options.period else None
-        return replace(options, frequency_hz=max(1, options.frequency_hz >> level), period=period)
+    def set_budget(self, budget: float) -> None:
+        if budget != self._budget:
+            self._budget, self._allowance = budget, Allowance(budget, budget * _BURST_S, self._clock.now_s)
 
-    def update(self, budget: float, workers: Iterable[int], records: int) -> bool:
-        """`records` counts all that have been read. Gives whether the level has changed."""
-        now_s, (start_s, used_before_s, records_before) = self._clock.now_s(), self._window_start
-        if (window_s := now_s - start_s) < _WINDOW_S:
+    def update(self, families: Mapping[FamilyCuts, FamilyUse], workers: Iterable[int], *, has_overflowed: bool) -> bool:
+        """Call it after each step. Gives whether some family's cuts have changed."""
+        now_s = self._clock.now_s()
+        step_s, self._updated_s = now_s - self._updated_s, now_s
+        for cuts, use in families.items():
+            if use.costs_ns:
+                self._window.setdefault(cuts, Counter()).update(use.costs_ns)
+        if has_overflowed and self._stop_flood(families, step_s, now_s):
+            return True
+        if (window_s := now_s - self._window_s) < _WINDOW_S:
             return False
-        self.cpu_seconds = max(used_before_s, self._used_s(workers))
-        self._window_start = (now_s, self.cpu_seconds, records)
-        self.share = (self.cpu_seconds - used_before_s) / window_s
-        # One expensive window may be a symbol table being read. And without records, thinning them saves nothing.
-        is_over = self.share > budget and (records - records_before) / window_s >= _WORTH_THINNING_A_SECOND
-        stays_over, self._was_over = is_over and self._was_over, is_over
-        if self.share > budget * _CALM_SHARE_OF_BUDGET:
-            self._calm_since_s = now_s
-        if stays_over and self.level < _MAX_LEVEL:
-            self._raise_level(now_s)
-            return True
-        if self.level and now_s - self._calm_since_s >= self._patience_s:
-            self._lower_level(now_s)
-            return True
-        return False
+        self.cpu_seconds = max(self._used_before_s, self._used_s(workers))
+        used_s, self._used_before_s = self.cpu_seconds - self._used_before_s, self.cpu_seconds
+        window, self._window, self._window_s, self.share = self._window, {}, now_s, used_s / window_s
+        shares = {cuts: _shares(window.get(cuts, {}), window_s) for cuts in families}
+        if self._allowance.spend(used_s) >= 0:
+            return self._lift(shares, now_s)
+        return self.share > self._budget and self._cut(shares, families, now_s)
+
+    def _stop_flood(self, families: Mapping[FamilyCuts, FamilyUse], step_s: float, now_s: float) -> bool:
+        """The rings are shared, so a family that overflows them costs the others samples. That cannot wait."""
+        drained_ns = {cuts: sum(use.costs_ns[cause] for cause in _OF_THE_DRAIN) for cuts, use in families.items()}
+        worst = max(drained_ns, key=drained_ns.__getitem__, default=None)
+        if worst is None or drained_ns[worst] / 1e9 <= self._budget * step_s or not worst.samples:
+            return False
+        _cut_once(worst, _shares(families[worst].costs_ns, step_s), now_s)
+        self._window.pop(worst, None)
+        return True
+
+    def _cut(
+        self, shares: dict[FamilyCuts, dict[Cause, float]], families: Mapping[FamilyCuts, FamilyUse], now_s: float
+    ) -> bool:
+        """Cut the costliest, again and again, until what is expected to be left fits. Naming has a limit of its own."""
+        total = sum(sum(by_cause.values()) for by_cause in shares.values())
+        room = max(self._budget * _TARGET_SHARE - (self.share - total), self._budget * _FAMILIES_LEAST_SHARE)
+
+        def entry(cuts: FamilyCuts) -> tuple[float, int, FamilyCuts]:
+            return -sum(shares[cuts].values()) / (_GPU_WEIGHT if families[cuts].uses_gpu else 1), id(cuts), cuts
+
+        costliest, has_cut = sorted(map(entry, shares)), False
+        while total > room and costliest:
+            cuts = heapq.heappop(costliest)[-1]
+            before = sum(shares[cuts].values())
+            if cuts.counts_seldom:
+                total -= before  # nothing is left to cut, and the others are not to blame
+                continue
+            shares[cuts], has_cut = _cut_once(cuts, shares[cuts], now_s), True
+            total -= before - sum(shares[cuts].values())
+            heapq.heappush(costliest, entry(cuts))
+        return has_cut
+
+    def _lift(self, shares: dict[FamilyCuts, dict[Cause, float]], now_s: float) -> bool:
+        """A rate is doubled if that should fit. What other cuts save is unknown, so one at a time is tried without."""
+        room, has_lifted = self._budget * _TARGET_SHARE - self.share, False
+        for cuts in sorted((cuts for cuts in shares if cuts.may_lift(now_s)), key=lambda cuts: cuts.changed_s):
+            needed = sum(shares[cuts].values()) if cuts.samples else self._budget * _FAMILIES_LEAST_SHARE
+            if needed <= room:
+                cuts.lift(now_s)
+                room, has_lifted = room - needed, True
+        return has_lifted
 
     def _used_s(self, workers: Iterable[int]) -> float:
         """By ourselves, our living workers, and those that have ended."""
@@ -72,17 +112,20 @@ class CpuThrottle:
         living_ns = sum(self._procfs.cpu_ns(pid) or 0 for pid in (os.getpid(), *workers))
         return (living_ns + (own.reaped_cpu_ns if own else 0)) / 1e9
 
-    def _raise_level(self, now_s: float) -> None:
-        if now_s - self._lowered_s < self._patience_s:
-            self._patience_s = min(2 * self._patience_s, _MOST_PATIENCE_S)
-        self.level += 1
-        log.warning(
-            "hrrd used %.2g%% of a CPU, above max_cpu; sampling is cut to level %d", 100 * self.share, self.level
-        )
 
-    def _lower_level(self, now_s: float) -> None:
-        self.level -= 1
-        self._calm_since_s = self._lowered_s = now_s
-        if not self.level:
-            self._patience_s = max(_LEAST_PATIENCE_S, self._patience_s / 2)
-        log.info("hrrd is well within max_cpu; sampling is raised to level %d", self.level)
+def _shares(costs_ns: Mapping[Cause, int], span_s: float) -> dict[Cause, float]:
+    return {cause: cpu_ns / 1e9 / span_s for cause, cpu_ns in costs_ns.items() if cause is not Cause.NAMES}
+
+
+def _cut_once(cuts: FamilyCuts, shares: dict[Cause, float], now_s: float) -> dict[Cause, float]:
+    """Make the mildest cut that saves much, and give what the family should then cost."""
+    falling = {cause: share for cause, share in shares.items() if cause in _FALLS_WITH_THE_RATE}
+    if cuts.samples and 2 * sum(falling.values()) >= sum(shares.values()):
+        kind, left = CutKind.HALF_RATE, shares | {cause: share / 2 for cause, share in falling.items()}
+    elif cuts.samples:
+        kind, left = CutKind.NO_SAMPLES, {Cause.ROUNDS: shares.get(Cause.ROUNDS, 0)}
+    else:
+        kind, left = CutKind.COUNT_SELDOM, {}
+    cause = max(shares, key=shares.__getitem__, default=Cause.SAMPLES)
+    cuts.add(Cut(kind, f"hrrd is above max_cpu, and spends most on {cause.value}"), now_s)
+    return left

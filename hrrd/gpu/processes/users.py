@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from hrrd.gpu.processes.scanner import BROKERS, MAX_DESCRIPTORS, read_fdinfo
 from hrrd.gpu.threads import PeriodicThread
-from hrrd.host.files import read_bytes
+from hrrd.host.blocking_reads import BlockedError
 from hrrd.host.procfs import Procfs
 from hrrd.host.threads import start_thread
 from hrrd.records import SourceStatus
@@ -106,6 +106,9 @@ class GpuUsers(PeriodicThread):
                 return means(f"{self._procfs.root}/{pid}", pid)
             except PermissionError:
                 continue
+            except BlockedError:
+                self._postponed.add(pid)
+                return False
             except OSError:
                 return False
         return True if _RUNTIMES.search(self._mapped_paths(pid)) else None
@@ -131,4 +134,4 @@ class GpuUsers(PeriodicThread):
         return bool(stat and stat.comm not in BROKERS) or self._by_mappings(folder, pid)
 
     def _by_mappings(self, folder: str, pid: int) -> bool:
-        return _MAPPED.search(read_bytes(f"{folder}/maps")) is not None
+        return _MAPPED.search(self._procfs.read_memory_file(pid, "maps")) is not None

@@ -16,6 +16,11 @@ from hrrd.records import GENERATED_MODULE, Frame, Function, Module, Stack, Stack
 from hrrd.stacks.protocol import KERNEL, MARKERS, USER, VDSO, FileIdentity, MappedFileRef, PerfMapOwner, Region
 from hrrd.stacks.python.interpreter import GAP, Insertion
 
+MAX_RANGES = 16_384
+"""The executable mappings that are kept of one process. A PyTorch job has a few hundred."""
+
+_SLACK_RANGES = 512
+_RANGE_BYTES, _FRAME_BYTES = 200, 200
 _ANONYMOUS = (b"/dev/zero", b"/anon_hugepage")
 _HUGE_PAGE_BYTES = 2 << 20
 _KERNEL_HALF = 2**63
@@ -76,7 +81,7 @@ class MappedFiles:
         self.unknown = MappedFile(Module("[unknown]"), None)
         self._recent: dict[tuple[bytes, int, int, int], MappedFile] = {}
         self._recent_since_ns = 0
-        self._caching: weakref.WeakSet[MappingTable] = weakref.WeakSet()
+        self._caching: weakref.WeakKeyDictionary[MappingTable, int] = weakref.WeakKeyDictionary()
         self._cached_bytes = 0
 
     def get(self, mapping: Mapping, generation: int = 0) -> MappedFile | None:
@@ -101,14 +106,17 @@ class MappedFiles:
         return unnamed
 
     def make_room(self, mappings: MappingTable, size_bytes: int) -> None:
-        """The stacks that all processes have cached share one budget."""
+        """The stacks that all processes have cached share one budget. Those who have most lose theirs."""
+        self._caching[mappings] = self._caching.get(mappings, 0) + size_bytes
         self._cached_bytes += size_bytes
         if self._cached_bytes > _CACHE_BYTES:
-            while self._caching:
-                self._caching.pop().forget_stacks()
-            self._cached_bytes = 0
-        if not mappings.stacks:
-            self._caching.add(mappings)
+            smallest_first = sorted(self._caching.items(), key=lambda item: item[1])
+            self._cached_bytes = sum(size for _, size in smallest_first)
+            while self._cached_bytes > _CACHE_BYTES // 2:
+                table, size = smallest_first.pop()
+                table.forget_stacks()
+                self._cached_bytes -= size
+                del self._caching[table]
 
 
 class _Range(NamedTuple):
@@ -128,7 +136,7 @@ class MappingTable:
         self.stacks: dict[bytes, Stack] = {}
         self.generated, self.ranges = generated, ranges
         self.starts = [piece.start for piece in ranges]
-        self._files, self._pid = files, generated.perf_map_owners[0].pid
+        self._files, self.pid = files, generated.perf_map_owners[0].pid
         self._callers: dict[int, Frame] = {}
         self._tails: dict[bytes, Stack] = {}
         self._with_python: dict[tuple[Stack, tuple[Insertion, ...], tuple[Frame, ...]], Stack] = {}
@@ -139,7 +147,7 @@ class MappingTable:
                 start,
                 end,
                 offset,
-                MappedFileRef(file.identity, (self._pid,), start, end) if file and file.identity else None,
+                MappedFileRef(file.identity, (self.pid,), start, end) if file and file.identity else None,
             )
             for start, end, offset, file in self.ranges.copy()
         ]
@@ -230,12 +238,11 @@ class MappingTable:
         if frame is None:
             if len(file.frames) >= _MAX_FRAMES:
                 file.frames.clear()
-            # Without a file there is nothing to look up later, and an address would reveal the memory mappings.
-            frame = file.frames[place if has_names else 0] = Frame(
-                file.module, place % _KERNEL_HALF if file.identity else 0
-            )
+            # Only a file has offsets. An address would tell where code is mapped, and the kernel's would defeat KASLR.
+            offset = place if file.identity and file is not self._files.kernel else 0
+            frame = file.frames[place if has_names else 0] = Frame(file.module, offset)
             if has_names:
-                self._files.add_unnamed(UnnamedFrame(file, frame, place, self._pid, start, end))
+                self._files.add_unnamed(UnnamedFrame(file, frame, place, self.pid, start, end))
             else:
                 frame.function = Function(0, None)
         return frame
@@ -251,6 +258,23 @@ class AddressSpace:
         ]
         generated = MappedFile(Module(GENERATED_MODULE), None, perf_map_owners)
         self.mappings = MappingTable(files, generated, parent.ranges.copy() if parent else [])
+        self._ranges_when_read = len(self.mappings.ranges)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.mappings.ranges) >= MAX_RANGES
+
+    @property
+    def has_grown_much(self) -> bool:
+        """Since all were last read. Most of them have then usually been unmapped."""
+        count = len(self.mappings.ranges)
+        return count > 2 * self._ranges_when_read + _SLACK_RANGES or (self.is_full and count > self._ranges_when_read)
+
+    @property
+    def size_bytes(self) -> int:
+        """An estimate. The frames of a file count for every process that shares it."""
+        files = {self.mappings.generated, *(piece.file for piece in self.mappings.ranges if piece.file)}
+        return _RANGE_BYTES * len(self.mappings.ranges) + _FRAME_BYTES * sum(len(file.frames) for file in files)
 
     def fork(self, pid: int) -> AddressSpace:
         return AddressSpace(self._files, pid, self.mappings)
@@ -275,6 +299,17 @@ class AddressSpace:
                 if touches and file_offset >= 0 and other.inode and not _is_anonymous(other):
                     self.add(other._replace(start=mapping.start, end=mapping.end, file_offset=file_offset))
             self.add(mapping)
+        self._ranges_when_read = len(self.mappings.ranges)
+
+    def replace_all(self, mappings: list[Mapping]) -> None:
+        """Like `add_all`, but what is not among them is forgotten. With none, which means unknown, all stays."""
+        if mappings:
+            old, wanted = self.mappings, {mapping.start: mapping for mapping in mappings}
+            same = [piece for piece in old.ranges if piece.start in wanted and _is_same(piece, wanted[piece.start])]
+            self.mappings = MappingTable(self._files, old.generated, same)
+            known = set(self.mappings.starts)
+            mappings = [mapping for mapping in mappings if mapping.start not in known][:MAX_RANGES]
+        self.add_all(mappings)
 
     def add(self, mapping: Mapping, generation: int = 0) -> None:
         """A new mapping replaces whatever part of older ones it covers."""
@@ -291,13 +326,24 @@ class AddressSpace:
                 return
             if not all(_agree(old, new) for old in covered):
                 mappings = self.mappings = MappingTable(self._files, mappings.generated, mappings.ranges.copy())
-            if left.start < start:
+            if left.start < start and not self.is_full:
                 pieces.insert(0, left._replace(end=start))
-            if right.end > end:
+            if right.end > end and not self.is_full:
                 pieces.append(right._replace(start=end, file_offset=right.file_offset + end - right.start))
+        elif self.is_full:
+            return
         mappings.ranges[first:last] = pieces
         mappings.starts[first:last] = [piece.start for piece in pieces]
         mappings.version += 1
+
+
+def _is_same(known: _Range, mapping: Mapping) -> bool:
+    """It is then kept as it is, with the names that have been found in its file."""
+    identity = known.file and known.file.identity
+    if known.end != mapping.end or not identity:
+        return known.end == mapping.end and _is_anonymous(mapping)
+    is_same_file = (identity.inode, known.file_offset) == (mapping.inode, mapping.file_offset)
+    return is_same_file or _may_be_moved_text(mapping)
 
 
 def _agree(old: _Range, new: _Range) -> bool:

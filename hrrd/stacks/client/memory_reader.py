@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
+from hrrd.host.faults import report_fault
 from hrrd.host.memory import ReadAbandonedError
 from hrrd.host.threads import start_thread
 from hrrd.stacks.python.resolver import PythonResolver, PythonTarget
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -35,8 +34,8 @@ class _ReaderThread:
                 self.results.put(work(self._resolver))
             except ReadAbandonedError:
                 return
-            except Exception:
-                log.exception("Reading a process's memory failed, so some stacks lack frames")
+            except Exception as error:
+                report_fault("the reading of a process's memory", error)
                 self.results.put(None)
             del work  # or the last processes' interpreters would be kept while there is nothing to do
 
@@ -45,19 +44,28 @@ class MemoryReader:
     """For one thread, which waits for the results, but not for a process that blocks a read."""
 
     def __init__(self) -> None:
+        self.cpu_ns = 0
+        """What the work has taken so far."""
         self._resolver = PythonResolver()
         self._current: _ReaderThread | None = None
         self._blocked: list[_ReaderThread] = []
 
     def run(self, targets: Collection[PythonTarget], work: Callable[[PythonResolver], T]) -> T | None:
         """If one of `targets` blocks, the work is started again, and must then leave that one alone."""
+
+        def timed(resolver: PythonResolver) -> T:
+            start_ns = time.thread_time_ns()
+            result = work(resolver)
+            self.cpu_ns += time.thread_time_ns() - start_ns
+            return result
+
         self._blocked = [reader for reader in self._blocked if reader.thread.is_alive()]
         while True:
             if len(self._blocked) >= MAX_BLOCKED_THREADS:
                 for target in targets:
                     self._resolver.note_blocked(target)
             reader = self._current = self._current or _ReaderThread(self._resolver)
-            reader.work.put(work)
+            reader.work.put(timed)
             while self._current:
                 try:
                     return cast("T | None", reader.results.get(timeout=PATIENCE_S / 2))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from hrrd.host.threads import start_thread
+from hrrd.host.costs import Cause
+from hrrd.host.threads import start_supervised
+from hrrd.stacks.client.fair_queue import FairQueue, NamingJob
 from hrrd.stacks.client.maps import MappedFile, UnnamedFrame
 from hrrd.stacks.client.worker_process import IDLE_S, NAMES, WorkerError, WorkerProcess
 from hrrd.stacks.protocol import (
@@ -17,23 +19,26 @@ from hrrd.stacks.protocol import (
     MappedFileRef,
     NamesReply,
     NamesRequest,
+    PerfMapChange,
     PerfMapCursor,
-    PerfMapsRequest,
+    PerfMapRequest,
 )
 
 _MAX_WAITING_FRAMES = 200_000
+_FEW_FRAMES = 1000  # a process with no more waiting is served even then
 
 
 @dataclass
 class PerfMapCheck:
-    """A look at whether the perf maps of some generated code still say what they did.
+    """A look at whether the perf map of some generated code still says what it did.
 
-    The namer fills it in, and then sets `done`. Afterwards `cursors` has None for those without a map, and
-    `renamed` the addresses at which there is now other code.
+    The namer fills it in, and then sets `done`. Afterwards `cursor` is None if there is no map, and `renamed` has
+    the addresses at which there is now other code.
     """
 
-    cursors: dict[MappedFile, PerfMapCursor | None]
-    renamed: dict[MappedFile, list[int]] = field(default_factory=dict)
+    file: MappedFile
+    cursor: PerfMapCursor | None
+    renamed: list[int] = field(default_factory=list)
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -45,9 +50,11 @@ class Namer:
 
     def __init__(self, worker: WorkerProcess) -> None:
         self._worker = worker
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._submitted = self._answered = 0
-        self._thread = start_thread("names", self._run)
+        self._queue = FairQueue()
+        self._thread = start_supervised("names", self._run)
+
+    def limit_cpu(self, share: float | None) -> None:
+        self._queue.limit_cpu(share)
 
     def submit(self, unnamed: list[UnnamedFrame]) -> None:
         by_file: dict[MappedFile, list[UnnamedFrame]] = defaultdict(list)
@@ -57,53 +64,54 @@ class Namer:
             pids = tuple(dict.fromkeys(item.pid for item in reversed(items)))[:4]
             where = MappedFileRef(file.identity, pids, items[-1].start, items[-1].end) if file.identity else None
             request = NamesRequest(where, [item.place for item in items], file.perf_map_owners)
-            if self._submitted - self._answered > _MAX_WAITING_FRAMES:
+            if self._queue.frames > _MAX_WAITING_FRAMES and self._queue.frames_of(pids[0]) > _FEW_FRAMES:
                 _apply(NamesReply.none(request, "the stacks worker fell behind"), items)
             else:
-                self._submitted += len(items)
-                self._jobs.put(partial(self._name, request, items))
+                cause = Cause.NAMES if where else Cause.PERF_MAP
+                self._put(pids[0], cause, len(items), partial(self._name, request, items))
 
-    def check_perf_maps(self, check: PerfMapCheck) -> None:
+    def check_perf_map(self, check: PerfMapCheck) -> None:
         """It also names the frames that had no name, and now have."""
-        self._jobs.put(partial(self._check, check))
+        self._put(check.file.perf_map_owners[0].pid, Cause.PERF_MAP, 0, partial(self._check, check))
 
     def wait(self, timeout_s: float) -> bool:
         """Until all that has been submitted has its names."""
-        done = threading.Event()
-        self._jobs.put(done.set)
-        return done.wait(timeout_s)
+        return self._queue.wait_until_empty(timeout_s)
 
     def close(self) -> None:
-        self._jobs.put(None)
+        self._queue.close()
         self._thread.join(1)
         self._worker.close()
 
+    def _put(self, pid: int, cause: Cause, frames: int, work: Callable[[], None]) -> None:
+        def run() -> float:
+            before_ns = self._worker.cpu_ns(NAMES) + time.thread_time_ns()
+            work()
+            cost_ns = self._worker.cpu_ns(NAMES) + time.thread_time_ns() - before_ns
+            self._worker.costs.charge(pid, cause, cost_ns)
+            return cost_ns / 1e9
+
+        self._queue.put(NamingJob(pid, frames, run))
+
     def _run(self) -> None:
-        while True:
-            try:
-                job = self._jobs.get(timeout=IDLE_S / 2)
-            except queue.Empty:
+        while (has_run := self._queue.run_one(IDLE_S / 2)) or not self._queue.is_closed:
+            if not has_run:
                 self._worker.stop_if_idle()
-                continue
-            if job is None:
-                return
-            job()
 
     def _name(self, request: NamesRequest, items: list[UnnamedFrame]) -> None:
         _apply(self._ask(request), items)
-        self._answered += len(items)
 
     def _check(self, check: PerfMapCheck) -> None:
-        request = PerfMapsRequest({file.perf_map_owners[0]: cursor for file, cursor in check.cursors.items()})
+        request = PerfMapRequest(check.file.perf_map_owners[0], check.cursor)
         try:
-            changes = self._worker.ask(NAMES, lambda _: request)
+            change: PerfMapChange | None = self._worker.ask(NAMES, lambda _: request)
+            check.cursor = change.cursor if change else None
+            if change and change.pages != set():
+                check.renamed = self._name_again(check.file, change.pages)
         except WorkerError:
-            changes = {}
-        for file in check.cursors:
-            check.cursors[file], pages = changes.get(file.perf_map_owners[0], (None, set()))
-            if pages != set():
-                check.renamed[file] = self._name_again(file, pages)
-        check.done.set()
+            check.cursor = None
+        finally:
+            check.done.set()
 
     def _name_again(self, file: MappedFile, pages: set[int] | None) -> list[int]:
         frames = {

@@ -9,19 +9,21 @@ import os
 import queue
 import resource
 import time
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from hrrd.host.costs import Cause, CostLedger
 from hrrd.host.syscalls import memfd_create
-from hrrd.host.threads import start_thread
+from hrrd.host.threads import start_supervised
 from hrrd.records import Stack, StackEnd
 from hrrd.stacks.client.direct_reads import DirectRead, DirectReader, Sampler, ThreadCopy
 from hrrd.stacks.client.maps import MappingTable
 from hrrd.stacks.client.memory_reader import MemoryReader
+from hrrd.stacks.client.sent_tables import SentTables
 from hrrd.stacks.client.worker_process import UNWIND, WorkerError, WorkerProcess
-from hrrd.stacks.protocol import END_MARKERS, USER, Region, UnwindReply, UnwindRequest
+from hrrd.stacks.protocol import END_MARKERS, USER, UnwindReply, UnwindRequest
 from hrrd.stacks.python.resolver import Origin, PythonAnswer, PythonQuery
 
 T = TypeVar("T")
@@ -30,7 +32,6 @@ _BLOCK_BYTES = 1 << 20
 _BLOCKS = 16
 _WARM_BLOCKS = 3
 _SHRINK_AFTER_S = 5
-_MAX_MAPPING_TABLES = 512
 _UNREADABLE = END_MARKERS[StackEnd.UNREADABLE]
 
 
@@ -42,6 +43,7 @@ class _Item(Generic[T]):
     table: MappingTable
     chain: bytes
     origin: Origin | None
+    is_patient: bool
 
 
 @dataclass
@@ -50,6 +52,9 @@ class _Block(Generic[T]):
 
     number: int
     used: int
+    started_s: float = field(default_factory=time.monotonic)
+    is_given_up: bool = False
+    """Only its patient items are then still wanted."""
     rows: list[tuple[int, int, int]] = field(default_factory=list)
     items: list[_Item[T]] = field(default_factory=list)
     chains: list[bytes] | None = None
@@ -71,11 +76,11 @@ def by_frame_pointers(table: MappingTable, chain: bytes, end: StackEnd) -> Stack
 class Unwinder(Generic[T]):
     """Has the worker process unwind stack copies, from a thread of its own.
 
-    Each copy goes in with a token, and the tokens come out in the same order, each with its stack and,
-    now and then, the name that Python has for its thread.
+    Each copy goes in with a token, and comes out once, with its stack and, now and then, the name that Python has for
+    its thread. Unless some are given up, the order is kept.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, costs: CostLedger | None = None) -> None:
         limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]  # it holds for memory that is shared this way, too
         self._block_bytes = (
             _BLOCK_BYTES if limit < 0 else min(_BLOCK_BYTES, limit // _BLOCKS // mmap.PAGESIZE * mmap.PAGESIZE)
@@ -88,25 +93,38 @@ class Unwinder(Generic[T]):
             self._memory = mmap.mmap(self._fd, 0)
             self._memory.madvise(mmap.MADV_DONTDUMP)
             self._free = list(range(_BLOCKS))
-        self.worker = WorkerProcess(self._fd)
+        self.worker = WorkerProcess(self._fd, costs or CostLedger())
         self._filling: _Block[T] | None = None
-        self._under_way = 0
+        self._under_way: deque[_Block[T]] = deque()
         self._crowded_s: float | None = None
         self._sent: queue.SimpleQueue[_Block[T] | _DirectReads | None] = queue.SimpleQueue()
         self._copies: queue.SimpleQueue[list[ThreadCopy]] = queue.SimpleQueue()
         self._done: queue.SimpleQueue[_Block[T]] = queue.SimpleQueue()
-        self._versions: OrderedDict[int, int] = OrderedDict()
-        self._told: object = None
-        start_thread("unwind", self._run)
+        self._sent_tables = SentTables()
+        start_supervised("unwind", self._run)
 
     @property
     def fullness(self) -> float:
-        return self._under_way / _BLOCKS
+        return len(self._under_way) / _BLOCKS
+
+    @property
+    def behind_s(self) -> float:
+        """How long the oldest copy that the worker has been given has waited."""
+        return time.monotonic() - self._under_way[0].started_s if self._under_way else 0
 
     def submit(
-        self, token: T, table: MappingTable, chain: bytes, copy: bytes | memoryview, origin: Origin | None
+        self,
+        token: T,
+        table: MappingTable,
+        chain: bytes,
+        copy: bytes | memoryview,
+        origin: Origin | None,
+        is_patient: bool = False,
     ) -> bool:
-        """`chain` is the kernel's. `copy` has the registers, one word more, and the stack. False if it is full."""
+        """`chain` is the kernel's. `copy` has the registers, one word more, and the stack. False if it is full.
+
+        One that `is_patient` is never given up.
+        """
         block = self._filling
         if block is None or block.used + len(copy) > (block.number + 1) * self._block_bytes:
             self._send()
@@ -120,7 +138,7 @@ class Unwinder(Generic[T]):
         block.used = end = start + len(copy)
         self._memory[start:end] = copy
         block.rows.append((table.serial, start >> 3, end >> 3))
-        block.items.append(_Item(token, table, chain, origin))
+        block.items.append(_Item(token, table, chain, origin, is_patient))
         return True
 
     def flush(self) -> None:
@@ -134,7 +152,8 @@ class Unwinder(Generic[T]):
     def _send(self) -> None:
         if self._filling:
             self._sent.put(self._filling)
-            self._filling, self._under_way = None, self._under_way + 1
+            self._under_way.append(self._filling)
+            self._filling = None
 
     def take(self, wait_s: float = 0) -> list[tuple[T, Stack, str | None]]:
         """What the worker has finished. With `wait_s`, all that was submitted, unless that takes longer."""
@@ -145,10 +164,25 @@ class Unwinder(Generic[T]):
         with contextlib.suppress(queue.Empty):
             while self._under_way:
                 block = self._done.get(timeout=max(0, deadline_s - time.monotonic()))
-                self._under_way -= 1
+                self._under_way.popleft()
                 heapq.heappush(self._free, block.number)
                 stacks += _stacks_of(block)
         return stacks
+
+    def give_up(self, older_than_s: float) -> list[tuple[T, Stack]]:
+        """The copies that have waited so long, each with the stack that the kernel's frame pointers give."""
+        started_before_s, items = time.monotonic() - older_than_s, []
+        for block in filter(None, (*self._under_way, self._filling)):
+            if block.started_s < started_before_s and not block.is_given_up:
+                block.is_given_up = True
+                items += [item for item in block.items if not item.is_patient]
+        if self._filling and self._filling.is_given_up:
+            if any(item.is_patient for item in self._filling.items):
+                self._send()
+            else:
+                heapq.heappush(self._free, self._filling.number)
+                self._filling = None
+        return [(item.token, by_frame_pointers(item.table, item.chain, StackEnd.CUT_SHORT)) for item in items]
 
     def read_directly(self, reads: Sequence[DirectRead], sampler: Sampler | None = None) -> None:
         """Start to read threads' stacks from their memory. `take_copies` will give a result for each, in order."""
@@ -172,17 +206,35 @@ class Unwinder(Generic[T]):
         with contextlib.closing(MemoryReader()) as memory_reader:
             direct_reader = DirectReader(self._ask, memory_reader)
             while job := self._sent.get():
+                before_ns = self._cpu_ns(memory_reader)
                 if isinstance(job, _Block):
-                    with contextlib.suppress(WorkerError):
-                        self._unwind(job, memory_reader)
-                    self._done.put(job)
-                    continue
-                try:
-                    self._copies.put(direct_reader.read(*job))
-                except WorkerError:
-                    self._copies.put([*map(ThreadCopy, job.reads)])
+                    pids = [item.table.pid for item in job.items]
+                    self._unwind(job, memory_reader)
+                else:
+                    pids = [read.table.pid for read in job.reads]
+                    self._read(job, direct_reader)
+                self.worker.costs.share_out(pids, Cause.STACKS, self._cpu_ns(memory_reader) - before_ns)
+
+    def _cpu_ns(self, memory_reader: MemoryReader) -> int:
+        return time.thread_time_ns() + self.worker.cpu_ns(UNWIND) + memory_reader.cpu_ns
+
+    def _read(self, job: _DirectReads, direct_reader: DirectReader) -> None:
+        copies = [*map(ThreadCopy, job.reads)]
+        try:
+            with contextlib.suppress(WorkerError):
+                copies = direct_reader.read(*job)
+        finally:
+            self._copies.put(copies)
 
     def _unwind(self, block: _Block[T], memory_reader: MemoryReader) -> None:
+        try:
+            if not block.is_given_up or any(item.is_patient for item in block.items):
+                with contextlib.suppress(WorkerError):
+                    self._fill_in(block, memory_reader)
+        finally:
+            self._done.put(block)
+
+    def _fill_in(self, block: _Block[T], memory_reader: MemoryReader) -> None:
         items = block.items
         request = UnwindRequest(block.rows, {}, frozenset(item.table.serial for item in items if item.origin))
         block.chains, samples, _ = self._ask([item.table for item in items], request)
@@ -194,33 +246,20 @@ class Unwinder(Generic[T]):
 
     def _ask(self, tables: Sequence[MappingTable], request: UnwindRequest) -> UnwindReply:
         reply: UnwindReply = self.worker.ask(
-            UNWIND, lambda process: request._replace(mapping_tables=self._news_for(process, tables))
+            UNWIND, lambda process: request._replace(mapping_tables=self._sent_tables.news_for(process, tables))
         )
         return reply
 
-    def _news_for(self, process: object, tables: Sequence[MappingTable]) -> dict[int, list[Region] | None]:
-        """What a run of the worker has yet to be told of these mapping tables, and which others it may forget."""
-        if process is not self._told:
-            self._told, self._versions = process, OrderedDict()
-        news: dict[int, list[Region] | None] = {}
-        mapping_tables = dict.fromkeys(tables)
-        for table in mapping_tables:
-            if self._versions.get(table.serial) != table.version:
-                self._versions[table.serial] = table.version
-                news[table.serial] = table.regions()
-            self._versions.move_to_end(table.serial)
-        while len(self._versions) > max(_MAX_MAPPING_TABLES, len(mapping_tables)):
-            news[self._versions.popitem(last=False)[0]] = None
-        return news
-
 
 def _stacks_of(block: _Block[T]) -> list[tuple[T, Stack, str | None]]:
-    if block.chains is None:
-        return [
-            (item.token, by_frame_pointers(item.table, item.chain, StackEnd.CUT_SHORT), None) for item in block.items
-        ]
     stacks: list[tuple[T, Stack, str | None]] = []
-    for at, (item, unwound) in enumerate(zip(block.items, block.chains, strict=True)):
+    for at, item in enumerate(block.items):
+        if block.is_given_up and not item.is_patient:
+            continue
+        if block.chains is None:
+            stacks.append((item.token, by_frame_pointers(item.table, item.chain, StackEnd.CUT_SHORT), None))
+            continue
+        unwound = block.chains[at]
         kernel_part, _, followed = item.chain.partition(USER)
         if unwound.endswith(_UNREADABLE):
             unwound = USER + _joined(unwound[8:-8], followed) + _UNREADABLE

@@ -14,13 +14,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from hrrd.host.costs import CostLedger
+from hrrd.host.procfs import Procfs
+
 log = logging.getLogger(__name__)
 
 NAMES, UNWIND = range(2)
 IDLE_S = 60
 _ANSWER_TIMEOUT_S = 30
+_MAX_MEMORY_BYTES = 1 << 30
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[6:]; from hrrd.stacks.worker.main import serve; serve(*map(int, sys.argv[1:6]))"
+    "import sys; sys.path[:] = sys.argv[7:]; from hrrd.stacks.worker.main import serve; serve(*map(int, sys.argv[1:7]))"
 )
 
 
@@ -31,7 +35,7 @@ class WorkerError(Exception):
 class _Connection:
     """The channel to one run of the worker process."""
 
-    def __init__(self, copies_fd: int) -> None:
+    def __init__(self, copies_fd: int, memory_bytes: int) -> None:
         self.pipes = []
         theirs: list[int] = []
         try:
@@ -40,7 +44,7 @@ class _Connection:
                 writer = open(requests[1], "wb", buffering=0)  # noqa: SIM115
                 theirs.append((answers := os.pipe())[1])
                 self.pipes.append((writer, open(answers[0], "rb")))  # noqa: SIM115
-            arguments = [*map(str, [*theirs, copies_fd]), *map(os.path.abspath, sys.path)]
+            arguments = [*map(str, [*theirs, copies_fd, memory_bytes]), *map(os.path.abspath, sys.path)]
             # A session of its own keeps Ctrl-C away from it, so that the last frames still get names. For the same
             # reason it keeps our blocked signals: it ends when its pipes close, or by SIGKILL.
             self.popen = subprocess.Popen(
@@ -54,6 +58,11 @@ class _Connection:
         finally:
             for fd in theirs:
                 os.close(fd)
+
+    @property
+    def is_stopped(self) -> bool:
+        """By SIGSTOP, or by a debugger."""
+        return (stat := Procfs().stat(self.popen.pid)) is not None and stat.state in "Tt"
 
     def ask(self, channel: int, request: object) -> Any:
         requests, answers = self.pipes[channel]
@@ -78,12 +87,27 @@ class WorkerProcess:
     Each channel is for one thread, which waits for the answers. `copies_fd` is memory to share with it.
     """
 
-    def __init__(self, copies_fd: int = -1) -> None:
-        self._copies_fd = copies_fd
+    def __init__(self, copies_fd: int, costs: CostLedger) -> None:
+        self.costs = costs
+        self._copies_fd, self._memory_bytes = copies_fd, _MAX_MEMORY_BYTES
+        self._cpu_ns = [0, 0]
         self._process: _Connection | None = None
         self._lock = threading.Lock()
         self._used_s = 0.0
         self._is_closed = False
+
+    def cpu_ns(self, channel: int) -> int:
+        """What the answers on a channel have taken so far."""
+        return self._cpu_ns[channel]
+
+    def limit_memory(self, limit_bytes: int) -> None:
+        """For the next run. A request that needs more fails."""
+        self._memory_bytes = min(limit_bytes, _MAX_MEMORY_BYTES)
+
+    def restart(self) -> None:
+        """To free what it has cached. It does not wait, and a request that is under way is made again."""
+        if process := self._process:
+            process.popen.kill()
 
     def ask(self, channel: int, make_request: Callable[[object], object]) -> Any:
         """`make_request` is given what stands for the present process; a new one remembers nothing."""
@@ -91,10 +115,14 @@ class WorkerProcess:
             process = None
             try:
                 process = self._start()
-                return process.ask(channel, make_request(process))
+                reply, cpu_ns = process.ask(channel, make_request(process))
+                self._cpu_ns[channel] += cpu_ns
+                return reply
             except TimeoutError:
+                was_stopped = process and process.is_stopped
                 self._stop(process)
-                raise WorkerError(f"reading it took more than {_ANSWER_TIMEOUT_S} s") from None
+                if not was_stopped:
+                    raise WorkerError(f"reading it took more than {_ANSWER_TIMEOUT_S} s") from None
             except (OSError, EOFError, pickle.UnpicklingError) as error:
                 log.debug("The stacks worker failed: %r", error)
                 self._stop(process)
@@ -112,7 +140,7 @@ class WorkerProcess:
         with self._lock:
             if self._is_closed:
                 raise EOFError
-            self._process = self._process or _Connection(self._copies_fd)
+            self._process = self._process or _Connection(self._copies_fd, self._memory_bytes)
             self._used_s = time.monotonic()
             return self._process
 

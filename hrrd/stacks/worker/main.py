@@ -1,6 +1,7 @@
 """The worker process. It reads binaries, which are untrusted and may be huge, so that the drain never has to.
 
-One thread names frames and one unwinds stacks, so a long read of symbols does not hold up the stack copies.
+One thread names frames and one unwinds stacks, so a long read of symbols does not hold up the stack copies. Each does
+its work in another, which it leaves behind if a process's files or memory block it.
 """
 
 from __future__ import annotations
@@ -12,10 +13,13 @@ import os
 import pickle
 import resource
 import sys
+import threading
+import time
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from hrrd.host.blocking_reads import BlockedError, BlockingReads
 from hrrd.host.threads import start_thread
 from hrrd.records import Function, StackEnd
 from hrrd.stacks.elf.debugfiles import SymbolFinder, installed_debug_files
@@ -32,8 +36,7 @@ from hrrd.stacks.protocol import (
     NamesReply,
     NamesRequest,
     PerfMapChange,
-    PerfMapOwner,
-    PerfMapsRequest,
+    PerfMapRequest,
     UnwindReply,
     UnwindRequest,
 )
@@ -45,11 +48,20 @@ from hrrd.stacks.worker.binaries import Binaries, Opened
 from hrrd.stacks.worker.open_files import OpenFileCache
 from hrrd.stacks.worker.perfmap import PerfMaps
 
-_MEMORY_LIMIT = 1 << 30
+T = TypeVar("T")
+
+_THREAD_STACK_BYTES = 1 << 20  # stacks count against RLIMIT_DATA
+_NAMES_PATIENCE_S, _UNWIND_PATIENCE_S = 3, 0.4
+_BLOCKED = "reading it blocked, as on a mount that hangs"
 _MAX_HELD_FILES = 8192
 _MAX_STEPS = 150_000
 _MAX_FRAMES = 1024
 _READ_ERRORS = (OSError, MemoryError, OverflowError)
+
+
+def _timed(work: Callable[..., T], *arguments: object) -> tuple[T, int]:
+    start_ns = time.thread_time_ns()
+    return work(*arguments), time.thread_time_ns() - start_ns
 
 
 class Naming:
@@ -60,10 +72,21 @@ class Naming:
         self._finder = SymbolFinder()
         self._perf_maps = PerfMaps(binaries.open_files)
         self._kernel: KernelSymbols | None = None
+        self._reads = BlockingReads(_NAMES_PATIENCE_S)
 
-    def answer(self, request: NamesRequest | PerfMapsRequest) -> NamesReply | dict[PerfMapOwner, PerfMapChange]:
-        if isinstance(request, PerfMapsRequest):
-            return self._perf_maps.changes(request.cursors)
+    def answer(self, request: NamesRequest | PerfMapRequest) -> tuple[NamesReply | PerfMapChange | None, int]:
+        if isinstance(request, PerfMapRequest):
+            try:
+                return self._reads.call(request.owner.pid, lambda: _timed(self._perf_maps.change, *request))
+            except OSError:
+                return None, 0
+        pid = request.where.pids[0] if request.where else request.perf_map_owners[0].pid
+        try:
+            return self._reads.call(pid, lambda: _timed(self._names, request))
+        except BlockedError:
+            return NamesReply.none(request, _BLOCKED), 0
+
+    def _names(self, request: NamesRequest) -> NamesReply:
         try:
             if request.where is None:
                 names, problem = self._perf_maps.names(request.perf_map_owners, request.places)
@@ -107,30 +130,45 @@ class Unwinding:
         self._code_by_serial: dict[int, Code] = {}
         self._evaluators_by_serial: dict[int, EvaluatorFrames] = {}
         self._open: dict[MappedFileRef, Binary | None] = {}
+        self._reads = BlockingReads(_UNWIND_PATIENCE_S)
 
-    def answer(self, request: UnwindRequest) -> UnwindReply:
-        code_by_serial, words, count = self._code_by_serial, self._words, len(NATIVE.sampled)
+    def answer(self, request: UnwindRequest) -> tuple[UnwindReply, int]:
         for serial, regions in request.mapping_tables.items():
             if regions is None:
-                code_by_serial.pop(serial, None)
+                self._code_by_serial.pop(serial, None)
                 self._evaluators_by_serial.pop(serial, None)
             else:
-                code_by_serial.setdefault(serial, Code(NATIVE, self._open_binary)).set_regions(regions)
-        runtimes = {serial: self._evaluators(serial).find_runtime() for serial in request.runtime_serials}
-        reply = UnwindReply([], {}, {serial: runtime for serial, runtime in runtimes.items() if runtime})
-        copies = [(serial, words[first:last]) for serial, first, last in request.samples]
-        copies += [(serial, memoryview(copy).cast("Q")) for serial, copy in request.copies]
-        for number, (serial, copy) in enumerate(copies):
-            registers, stack = copy[:count], copy[count + 1 :]
-            unwound = unwind(code_by_serial[serial], registers, stack)
-            if len(unwound.chain) > _MAX_FRAMES:
-                unwound = Unwound(unwound.chain[:_MAX_FRAMES], StackEnd.CUT_SHORT, unwound.places)
-            reply.chains.append(USER + array("Q", unwound.chain).tobytes() + END_MARKERS[unwound.end])
-            if serial in request.python_serials and (found := self._evaluators(serial).find(unwound, registers, stack)):
-                reply.python[number] = found
+                self._code_by_serial.setdefault(serial, Code(NATIVE, self._open_binary)).set_regions(regions)
+        while True:
+            with contextlib.suppress(BlockedError):  # the next try leaves that process's binaries alone
+                answer = self._reads.call(None, lambda: _timed(self._unwind_all, request))
+                break
         if self._open:
             self._open = {}
             self._trim()
+        return answer
+
+    def _unwind_all(self, request: UnwindRequest) -> UnwindReply:
+        reply, count = UnwindReply([], {}, {}), len(NATIVE.sampled)
+        for serial in request.runtime_serials:
+            with contextlib.suppress(BlockedError):
+                if runtime := self._evaluators(serial).find_runtime():
+                    reply.runtimes[serial] = runtime
+        copies = [(serial, self._words[first:last]) for serial, first, last in request.samples]
+        copies += [(serial, memoryview(copy).cast("Q")) for serial, copy in request.copies]
+        for number, (serial, copy) in enumerate(copies):
+            registers, stack = copy[:count], copy[count + 1 :]
+            try:
+                unwound = unwind(self._code_by_serial[serial], registers, stack)
+                if len(unwound.chain) > _MAX_FRAMES:
+                    unwound = Unwound(unwound.chain[:_MAX_FRAMES], StackEnd.CUT_SHORT, unwound.places)
+                is_python = serial in request.python_serials
+                if is_python and (found := self._evaluators(serial).find(unwound, registers, stack)):
+                    reply.python[number] = found
+                chain, end = unwound.chain, unwound.end
+            except BlockedError:
+                chain, end = [registers[NATIVE.places[2]]], StackEnd.UNREADABLE
+            reply.chains.append(USER + array("Q", chain).tobytes() + END_MARKERS[end])
         return reply
 
     def _evaluators(self, serial: int) -> EvaluatorFrames:
@@ -139,11 +177,14 @@ class Unwinding:
         return self._evaluators_by_serial[serial]
 
     def _open_binary(self, where: MappedFileRef) -> Binary | None:
+        """Raises BlockedError. It comes before every read of a binary, and so tells who is to blame if one blocks."""
+        self._reads.depend_on(where.pids[0])
         if where not in self._open:
-            self._open[where] = None
-            with contextlib.suppress(NotFoundError, ElfError, *_READ_ERRORS):
+            try:
                 elf = self._binaries.open(where)
                 self._open[where] = Binary(elf, self._binaries.frames(elf))
+            except (NotFoundError, ElfError, *_READ_ERRORS):
+                self._open[where] = None
         return self._open[where]
 
     def _trim(self) -> None:
@@ -167,10 +208,11 @@ def _answer_all(requests_fd: int, answers_fd: int, answer: Callable[[Any], objec
         os._exit(0)
 
 
-def serve(names_in: int, names_out: int, unwind_in: int, unwind_out: int, copies: int) -> None:
+def serve(names_in: int, names_out: int, unwind_in: int, unwind_out: int, copies: int, memory_bytes: int) -> None:
     """Answer requests on two pairs of pipes until they end. `copies` is the shared memory, or -1."""
+    threading.stack_size(_THREAD_STACK_BYTES)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+        resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     open_files: OpenFileCache[Opened] = OpenFileCache(
         min(_MAX_HELD_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
     )

@@ -13,6 +13,7 @@ import time
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
+from hrrd.host.blocking_reads import BlockingReads
 from hrrd.host.procfs import Procfs
 from hrrd.host.syscalls import pidfd_open
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 _LINGER_S = 2
 _RECHECK_S = 30
+_PATIENCE_S = 0.1
 
 
 class _Held(NamedTuple):
@@ -36,7 +38,7 @@ class OpenFileCache(Generic[T]):
     """
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity, self._procfs = capacity, Procfs(reads=BlockingReads(_PATIENCE_S))
         self._values: dict[Hashable, T] = {}
         self._users: dict[int, dict[Hashable, _Held]] = {}
         self._pids: dict[int, int] = {}
@@ -90,6 +92,6 @@ class OpenFileCache(Generic[T]):
         self._recheck_s = time.monotonic() + _RECHECK_S
         for pid in list(self._users):
             with contextlib.suppress(OSError):
-                mapped = {None, *(mapping.inode for mapping in Procfs().executable_mappings(pid))}
+                mapped = {None, *(mapping.inode for mapping in self._procfs.executable_mappings(pid))}
                 with self._lock:
                     self._users[pid] = {key: held for key, held in self._users[pid].items() if held.inode in mapped}

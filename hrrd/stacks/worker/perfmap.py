@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import io
 import os
 import time
@@ -136,14 +135,12 @@ class PerfMaps:
         self._indexes.trim()
         return names, None if all(names) else problem
 
-    def changes(self, cursors: dict[PerfMapOwner, PerfMapCursor | None]) -> dict[PerfMapOwner, PerfMapChange]:
-        changes = {}
-        for owner, cursor in cursors.items():
-            with contextlib.suppress(OSError):
-                if file := self._open(owner):
-                    changes[owner] = self._index(owner, file).change_since(cursor)
+    def change(self, owner: PerfMapOwner, cursor: PerfMapCursor | None) -> PerfMapChange | None:
+        """Raises OSError."""
+        file = self._open(owner)
+        change = self._index(owner, file).change_since(cursor) if file else None
         self._indexes.trim()
-        return changes
+        return change
 
     def _index(self, owner: PerfMapOwner, file: io.FileIO) -> _Index:
         index = self._indexes.get((owner, os.fstat(file.fileno()).st_ino), _Index)
