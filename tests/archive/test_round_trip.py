@@ -148,13 +148,6 @@ def test_very_regular_data_is_not_taken_for_a_bomb(base):
     assert read(base) == ([START_NS] * 20_000, True, [], [])
 
 
-def test_a_kernel_address_as_an_offset_loses_only_its_top_bit(base):
-    frame = Frame(Module("[kernel]"), 0xFFFFFFFF81000010, Function(0xFFFFFFFF81000000, "schedule"))
-    synthetic.write(base, [Batch([StackSample(START_NS, Thread(1, "t"), Stack((frame,)), 1, ())])])
-    with open_archive(base) as archive:
-        assert archive.processes()[0].samples().stacks == [(("schedule", "[kernel]", 0x7FFFFFFF81000010),)]
-
-
 def test_a_counter_that_was_not_measured_throughout_is_left_out(base):
     first, second = busy(2, 10)
     second.capture = replace(CAPTURE, strategy="cgroup", counters=COUNTERS[:2])

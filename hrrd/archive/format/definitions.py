@@ -120,6 +120,7 @@ class DefinitionsBuilder:
 
     def __init__(self) -> None:
         self._definitions = Definitions()
+        self._function_modules: dict[int, int] = {}
         self._columns: dict[int, dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
 
     def add(self, document: dict[str, Any], tables: dict[int, list[bytearray]]) -> None:
@@ -131,8 +132,8 @@ class DefinitionsBuilder:
             found.series[number] = Series(name, "counter" if kind == "counter" else "gauge", unit, pairs)
         for number, path, build_id, problem in checked_rows(document.get("modules", []), int, str, text, text):
             found.modules[number] = Module(path, build_id, problem)
-        for number, _, offset, name in checked_rows(document.get("functions", []), int, int, int, text):
-            found.functions[number] = Function(offset, name)
+        for number, module, offset, name in checked_rows(document.get("functions", []), int, int, int, text):
+            found.functions[number], self._function_modules[number] = Function(offset, name), module
         for table, width in _DEFINITION_COLUMNS.items():
             if columns := tables.get(table):
                 if len(columns) < width:
@@ -157,7 +158,21 @@ class DefinitionsBuilder:
         found.frame_function = _scatter(frames, named, function)
         found.node_parent = _scatter(nodes, node, node - back)
         found.node_frame = _scatter(nodes, node, np.where(node_frame < frames, node_frame, 0))
+        self._forget_kernel_addresses()
         return found
+
+    def _forget_kernel_addresses(self) -> None:
+        """Some archives give the kernel's addresses as offsets, which would tell anyone where it is loaded.
+
+        Every report, export and pack is made from these definitions, so none can hold one. A module whose
+        definition was lost may have been the kernel, and a pack stores such a module as the unknown one.
+        """
+        found, hidden = self._definitions, (KERNEL_MODULE, UNKNOWN_MODULE.path)
+        harmless = {number for number, module in found.modules.items() if module.path not in hidden}
+        found.frame_offset[~np.isin(found.frame_module, list(harmless))] = 0
+        for number, module in self._function_modules.items():
+            if module not in harmless:
+                found.functions[number] = Function(0, found.functions[number].name)
 
 
 def _scatter(size: int, ids: Ints, values: Ints) -> Ints:

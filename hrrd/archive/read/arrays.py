@@ -19,7 +19,7 @@ class StackFrame(NamedTuple):
     """One frame of a stack in the public API.
 
     `function` is the mangled name, or None for code without a symbol. `offset` is a file offset or, in the module
-    `[python]`, a line.
+    `[python]`, a line. In `[kernel]` and `[unknown]` it is 0.
     """
 
     function: str | None
