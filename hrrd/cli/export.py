@@ -10,7 +10,6 @@ import importlib.util
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator
 from typing import IO
 
@@ -20,6 +19,7 @@ from hrrd.cli.selection import add_selection_arguments, selection_from
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import HrrdError, UsageError
 from hrrd.export import FORMATS
+from hrrd.host.new_file import new_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,18 +100,12 @@ def _output(path: str) -> Iterator[IO[bytes]]:
     if path == "-":
         yield sys.stdout.buffer
     elif os.path.exists(path) and (not os.path.isfile(path) or path.startswith(("/dev/std", "/dev/fd/", "/proc/"))):
-        with open(path, "wb") as file:
-            yield file
+        with open(path, "wb") as special:
+            yield special
     else:
-        target = os.path.realpath(path)
-        try:
-            fd, partial = tempfile.mkstemp(prefix=".hrrd-", dir=os.path.dirname(target))
-        except OSError as error:
-            raise HrrdError(f"cannot write {path}: {error.strerror}") from None
-        try:
-            with open(fd, "wb") as file:
-                yield file
-            os.replace(partial, target)
-        except BaseException:
-            os.unlink(partial)
-            raise
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(new_file(os.path.realpath(path), replace=True))
+            except OSError as error:
+                raise HrrdError(f"cannot write {path}: {error.strerror}") from None
+            yield file

@@ -6,7 +6,6 @@ even a name.
 
 from __future__ import annotations
 
-import os
 import shutil
 import zipfile
 from collections import Counter
@@ -28,6 +27,7 @@ from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import FOREVER, Window
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
+from hrrd.host.new_file import new_file
 from hrrd.records import Batch, Counts, Reading, StackSample, Wait, gap
 
 _SLICE_ROWS = 8192
@@ -57,18 +57,12 @@ def write_pack(sources: list[ProcessReader], window: Window, output: IO[bytes]) 
 
 
 def write_pack_file(sources: list[ProcessReader], window: Window, path: str) -> int:
-    """Into a new private file, which is removed again if that fails."""
+    """Into a new private file, which appears whole or not at all."""
     try:
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, 0o600)
+        with new_file(path, replace=False) as output:
+            return write_pack(sources, window, output)
     except FileExistsError:
         raise ArchiveError(f"{path} already exists; remove it, or choose another name") from None
-    try:
-        with open(fd, "wb") as output:
-            os.fchmod(fd, 0o600)
-            return write_pack(sources, window, output)
-    except BaseException:
-        os.unlink(path)
-        raise
 
 
 def _member(name: str) -> zipfile.ZipInfo:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import http.client
 import logging
 import os
-import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -13,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hrrd.errors import UsageError
+from hrrd.host.new_file import new_file
 from hrrd.stacks.elf.debugfiles import open_elf
 
 log = logging.getLogger(__name__)
@@ -53,17 +53,15 @@ class Debuginfod:
             raise
         self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         deadline = time.monotonic() + _MAX_DOWNLOAD_S
-        with response, tempfile.TemporaryDirectory(dir=self._cache) as folder:
-            partial = Path(folder, "partial")
-            with partial.open("wb") as file:
-                while chunk := response.read1(1 << 20):
-                    file.write(chunk)
-                    if file.tell() > _MAX_BYTES or time.monotonic() > deadline:
-                        raise ValueError(f"a file took more than {_MAX_BYTES >> 30} GiB or {_MAX_DOWNLOAD_S} s")
+        with response, new_file(str(path), replace=True) as file:
+            while chunk := response.read1(1 << 20):
+                file.write(chunk)
+                if file.tell() > _MAX_BYTES or time.monotonic() > deadline:
+                    raise ValueError(f"a file took more than {_MAX_BYTES >> 30} GiB or {_MAX_DOWNLOAD_S} s")
             if response.length:
                 raise ValueError("a file was cut short")
-            elf = open_elf(bytes(partial))
+            file.flush()
+            elf = open_elf(b"/proc/self/fd/%d" % file.fileno())
             if elf is None or elf.build_id != build_id:
                 raise ValueError(f"what it sent for build id {build_id} is another file")
-            partial.replace(path)
         return True
