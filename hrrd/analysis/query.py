@@ -87,7 +87,8 @@ def wall_span(entry: Entry, window: Window) -> tuple[int, int] | None:
 class Query:
     """Reads the selected processes' data, for the chosen threads and with the chosen way of naming frames.
 
-    `on_progress` is told how much of it has been read, from 0 to 1, and `on_problem` of damage.
+    `on_progress` is told how much of it has been read, from 0 to 1, `on_problem` of damage, and `on_pruned` of each
+    process of which data went while it was being read.
     """
 
     selected: Selected
@@ -97,6 +98,7 @@ class Query:
     resolver: Resolver | None = None
     on_progress: Callable[[float], None] = lambda _: None
     on_problem: Callable[[str], None] = lambda _: None
+    on_pruned: Callable[[Entry], None] = lambda _: None
 
     @property
     def entries(self) -> list[Entry]:
@@ -138,6 +140,8 @@ class Query:
             self.on_progress((position + within) / len(self.entries))
         for problem in reader.problems:
             self.on_problem(problem)
+        if reader.was_pruned:
+            self.on_pruned(reader.entry)
 
     def _of_chosen_threads(self, segment: Segment) -> Segment:
         chosen = [

@@ -78,6 +78,8 @@ def _report_process(query: Query, reader: ProcessReader, segments: Iterable[Segm
             history.add(own_rows, by_series)
         for name, rows in by_rollup:
             rollups[name if name in rollups or len(rollups) < MAX_ROLLUPS else _OTHER_ROLLUPS].add(rows)
+    if reader.was_pruned and not notes.captures:  # as if it had gone a moment earlier
+        return
     if notes.captures:
         identity |= {"capture": notes.captures[-1], "earlier_captures": notes.captures[:-1]}
     series = readings.results()

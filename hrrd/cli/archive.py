@@ -86,7 +86,7 @@ def _verify(args: argparse.Namespace) -> int:
         for entry in selected.entries:
             reader = ProcessReader(entry)
             problems = reader.verify(selected.window)
-            if not problems and state_of(entry) == "incomplete":
+            if not problems and not reader.was_pruned and state_of(entry) == "incomplete":
                 problems = [f"{reader.path}: incomplete, as its writer died or failed; what it holds is readable"]
             for problem in problems:
                 _say(problem)
@@ -181,6 +181,7 @@ def _unpin(args: argparse.Namespace) -> int:
 def _pack(args: argparse.Namespace) -> int:
     from hrrd.archive.read.process_reader import ProcessReader
     from hrrd.archive.tools.pack import write_pack, write_pack_file
+    from hrrd.cli.reading import describe_pruned
 
     if args.output == "-" and os.isatty(1):
         raise UsageError("a packed file is binary; name one with -o FILE, or redirect the output")
@@ -193,6 +194,8 @@ def _pack(args: argparse.Namespace) -> int:
             count = write_pack_file(readers, selected.window, args.output)
     for problem in (problem for reader in readers for problem in reader.problems):
         _say(f"left out: {problem}", problem=True)
+    for line in describe_pruned({reader.entry.pid for reader in readers if reader.was_pruned}):
+        _say(line, problem=True)
     _skipped(selected)
     _say(
         f"Packed {plural(count, 'process')}" + ("" if args.output == "-" else f" into {args.output}"),

@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from hrrd.analysis.query import Query
 from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import RECORD_FOLDER
 from hrrd.cli.stack_options import symbol_resolver
-from hrrd.text.terminal import Progress, printable
+from hrrd.text.terminal import Progress, plural, printable
 
 _MAX_PROBLEMS = 10
 
@@ -21,13 +21,23 @@ def warn(text: str) -> None:
     print(f"hrrd: {printable(text)}", file=sys.stderr)
 
 
+def describe_pruned(pids: Collection[int]) -> list[str]:
+    """A line for the processes that lost data during a read, if any did."""
+    whose = f"pid {min(pids)}" if len(pids) == 1 else plural(len(pids), "process")
+    return [f"Data of {whose} was pruned or moved while it was being read, and is left out."] if pids else []
+
+
 @dataclass
 class OpenQuery:
-    """A query on archives that are open, with what the user should be told about them. `damage` fills as it is read."""
+    """A query on archives that are open, with what the user should be told about them.
+
+    `damage` and the pids in `pruned` fill as it is read.
+    """
 
     query: Query
     progress: Progress
     damage: dict[str, None]
+    pruned: set[int]
     remarks: list[str]
 
     def warnings(self, *, with_damage: bool = True) -> list[str]:
@@ -36,7 +46,7 @@ class OpenQuery:
             problems += [f"Damage: {damage}" for damage in self.damage]
         if len(problems) > _MAX_PROBLEMS:
             problems[_MAX_PROBLEMS:] = ["hrrd archive verify lists more."]
-        return self.remarks + problems
+        return self.remarks + describe_pruned(self.pruned) + problems
 
 
 @contextlib.contextmanager
@@ -44,6 +54,7 @@ def open_query(selection: Selection, args: argparse.Namespace, *, is_named: bool
     """In `record`'s own folder, unless the user has named it or given a filter, only the last run is read."""
     resolver, progress = symbol_resolver(args), Progress()
     damage: dict[str, None] = {}
+    pruned: set[int] = set()
     remarks = []
     with selection.open() as selected:
         if not is_named and selected.where == RECORD_FOLDER and not selection.is_filtered:
@@ -58,8 +69,9 @@ def open_query(selection: Selection, args: argparse.Namespace, *, is_named: bool
             resolver,
             on_progress=progress.show,
             on_problem=lambda problem: damage.update({problem: None}),
+            on_pruned=lambda entry: pruned.add(entry.pid),
         )
         try:
-            yield OpenQuery(query, progress, damage, remarks)
+            yield OpenQuery(query, progress, damage, pruned, remarks)
         finally:
             progress.clear()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from hrrd.analysis.report import checked_report, report
 from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.cli.arguments import positive
-from hrrd.cli.reading import OpenQuery, open_query
+from hrrd.cli.reading import OpenQuery, describe_pruned, open_query, warn
 from hrrd.cli.selection import add_selection_arguments, selection_from
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import UsageError
@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
             query.selected.require_some()
         if args.json:
             _print_json(opened, args)
+            for line in describe_pruned(opened.pruned):
+                warn(line)
             return 0
         if args.gpu_idle:
             from hrrd.analysis.gpu_idle.explain import explain_idle_time, no_readings_error

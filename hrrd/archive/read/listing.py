@@ -154,7 +154,9 @@ def find_entries(root: Tree, problems: list[str]) -> list[Entry]:
                 continue
             try:
                 with contextlib.closing(root.child(name)) as folder:
-                    entries.append(_entry(root, folder, (name,), folder_pid))
+                    entry = _entry(root, folder, (name,), folder_pid)
+                if entry.summary or root.has(name):  # or it was pruned as we looked
+                    entries.append(entry)
             except FileNotFoundError:  # pruned since it was listed
                 continue
             except OSError as error:

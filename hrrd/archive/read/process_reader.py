@@ -16,12 +16,14 @@ from hrrd.archive.format.head import wall_offset_ns
 from hrrd.archive.format.hip_calls import HrrFile
 from hrrd.archive.format.layout import SegmentName
 from hrrd.archive.format.segment import Segment, read_segment
+from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import ALL_TIME, FOREVER, Window
 from hrrd.archive.read.listing import Entry, walk
 from hrrd.errors import NewerFormatError
 from hrrd.records import Note, gap
 
 _MAX_PROBLEMS = 100
+_PRUNED = "the data was pruned or removed"
 
 
 def _holes(names: list[SegmentName], current: Scan | None, window: Window) -> Iterator[Note]:
@@ -31,16 +33,21 @@ def _holes(names: list[SegmentName], current: Scan | None, window: Window) -> It
         starts.append(current.time_range()[0])
     for name, next_ns in zip(names, starts, strict=False):
         if name.last_ns < next_ns and window.overlaps(name.last_ns, next_ns, name.wall_offset_ns):
-            yield gap(name.last_ns, min(next_ns, FOREVER), "the data was pruned or removed")
+            yield gap(name.last_ns, min(next_ns, FOREVER), _PRUNED)
 
 
 class ProcessReader:
-    """Reads one process's segments and other files. It skips what is damaged, and lists that in `problems`."""
+    """Reads one process's segments and other files. It skips what is damaged, and lists that in `problems`.
+
+    Data may be pruned after the process was listed, or moved aside for a new owner of its pid. That is no damage:
+    it sets `was_pruned`.
+    """
 
     def __init__(self, entry: Entry) -> None:
         self.entry, root = entry, entry.root
         self.path = "/".join([root.path, *(entry.route if entry.route is not None else entry.hrr_route or ())])
         self.problems: list[str] = []
+        self.was_pruned = False
         self._root = root
 
     @property
@@ -57,6 +64,9 @@ class ProcessReader:
         for path, scan in self._scans(window, holes):
             segment = read_segment(scan, window, notes_only=notes_only)
             if segment and self.entry.summary and segment.head.process.id != self.entry.summary.process.id:
+                if self._is_gone():
+                    self.was_pruned = True
+                    return
                 scan.damage.append("it belongs to another process")
                 segment = None
             for damage in scan.damage:
@@ -72,7 +82,7 @@ class ProcessReader:
             pass
         self.iket_results()
         name = self.entry.summary and self.entry.summary.process.command_line
-        if name and self.blob(name) is None:
+        if name and self.blob(name) is None and (now := self._summary_now()) and now.process.command_line == name:
             self._complain(f"{self.path}: the blob with the command line is missing or altered")
         return self.problems
 
@@ -83,8 +93,9 @@ class ProcessReader:
         if self.entry.route is not None:
             with contextlib.suppress(OSError), walk(self._root, self.entry.route) as folder:
                 found = read_verdicts(folder, problems)
-        for problem in problems:
-            self._complain(problem)
+        if problems and not self._is_gone():
+            for problem in problems:
+                self._complain(problem)
         return found
 
     def attachments(self) -> Iterator[tuple[str, IO[bytes]]]:
@@ -109,7 +120,7 @@ class ProcessReader:
                         child = None
                     if child:
                         yield from self._files(child, f"{path}/{name}", depth - 1)
-                    else:
+                    elif not isinstance(error, FileNotFoundError):
                         self._complain(describe(error))
                 else:
                     yield f"{path}/{name}", file
@@ -135,7 +146,7 @@ class ProcessReader:
                         file = HrrFile(stack.enter_context(folder.stream(layout.EVENTS)))
             except (OSError, ValueError, NewerFormatError) as error:
                 # HRR's capture may well have been moved or deleted; that is no damage to ours.
-                if self.entry.hrr_route is not None and isinstance(error, OSError):
+                if self.entry.hrr_route is not None and isinstance(error, OSError) and not self._is_gone():
                     self._complain(describe(error))
             yield file
 
@@ -157,9 +168,13 @@ class ProcessReader:
                         current = None
                     yield path, scan
                 if current:
-                    if not current.closed and self.entry.summary and self.entry.summary.complete:
+                    if not current.closed and self._should_be_closed():
                         current.damage.append("its end record is missing")
                     yield f"{folder.path}/{layout.EVENTS}", current
+                elif self._is_gone():
+                    self.was_pruned = True
+        except FileNotFoundError:
+            self.was_pruned = True
         except OSError as error:
             self._complain(describe(error, self.path))
 
@@ -170,12 +185,17 @@ class ProcessReader:
             with sealed_segments(folder) as sealed:
                 holes += _holes([name for _, name in sealed], current, window)
                 for segments, name in sealed:
-                    if window.overlaps(*name[1:]) and (scan := self._scan(segments, str(name))):
+                    if not window.overlaps(*name[1:]):
+                        continue
+                    if scan := self._scan(segments, str(name)):
                         if not scan.closed and self.entry.is_being_written:  # it was being given late names
                             scan = self._scan(segments, str(name)) or scan
                         if not scan.closed:
                             scan.damage.append("it is cut short")
                         yield f"{segments.path}/{name}", scan
+                    elif not segments.has(str(name)):
+                        self.was_pruned = True
+                        holes.append(gap(min(name.first_ns, FOREVER), min(name.last_ns, FOREVER), _PRUNED))
         except OSError as error:
             self._complain(describe(error, self.path))
 
@@ -187,6 +207,31 @@ class ProcessReader:
         except OSError as error:
             self._complain(describe(error, f"{folder.path}/{name}"))
             return None
+
+    def _summary_now(self) -> Summary | None:
+        """None if the folder no longer holds this process. Pruning locks a finished one while it empties it."""
+        listed = self.entry.summary
+        try:
+            with walk(self._root, self.entry.route or ()) as folder:
+                now = summarise(folder)
+                if not (now and listed and now.process.id == listed.process.id):
+                    return None
+                return None if now.complete and folder.is_locked() else now
+        except FileNotFoundError:
+            return None
+        except (OSError, NewerFormatError):
+            return listed
+
+    def _is_gone(self) -> bool:
+        if self.entry.summary:
+            return self._summary_now() is None
+        route = self.entry.route or self.entry.hrr_route
+        return bool(route and not self._root.has(route[0]))
+
+    def _should_be_closed(self) -> bool:
+        """A daemon may have taken a finished capture up again since it was listed."""
+        listed = self.entry.summary
+        return bool(listed and listed.complete and (now := self._summary_now()) and now.complete)
 
     def _complain(self, problem: str) -> None:
         if problem not in self.problems and len(self.problems) < _MAX_PROBLEMS:
