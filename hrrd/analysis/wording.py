@@ -1,8 +1,12 @@
-"""Wording that every output shares."""
+"""Wording that every output shares. It loads no library, as the failure to load one is told with it."""
+
+from __future__ import annotations
 
 import signal
+from typing import TYPE_CHECKING
 
-from hrrd.analysis.results import End
+if TYPE_CHECKING:
+    from hrrd.analysis.results import End
 
 
 def printable(text: str) -> str:

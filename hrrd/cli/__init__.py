@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import os
 import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from hrrd import __version__
+from hrrd.cli.failures import describe_failure
+from hrrd.cli.streams import flush_or_discard, replace_closed_streams
 from hrrd.errors import HrrdError, UsageError
 from hrrd.text.terminal import printable
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsWrite
 
 COMMANDS = {
     "record": "capture a command or a running process into an archive",
@@ -29,6 +35,7 @@ COMMANDS = {
     "watch": "record every access to a variable, with its thread and stack",
     "iket": "verify the patches that NVIDIA's in-kernel tracer made",
 }
+_START_THE_JOB = {"record", "watch"}  # which must get our environment as it is
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,6 +43,9 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def _print_message(self, message: str, file: SupportsWrite[str] | None = None) -> None:
+        (file or sys.stderr).write(message)  # argparse would hide a failure, and exit 0
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -67,22 +77,39 @@ def _with_times_attached(argv: Sequence[str]) -> list[str]:
     return words
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _run(argv: Sequence[str]) -> int:
+    if not _START_THE_JOB.intersection(argv[:1]):
+        # numpy would start a thread for each CPU, with 40 MB each, and interrupt us if one could not be had.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        args = _parse(sys.argv[1:] if argv is None else argv)
-        exit_code: int = args.run(args)
-        if sys.stdout:
-            sys.stdout.flush()
+        args = _parse(argv)
+    except SystemExit:  # --help and --version
+        sys.stdout.flush()
+        raise
+    exit_code: int = args.run(args)
+    sys.stdout.flush()
+    return exit_code
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    replace_closed_streams()
+    problem: str | None = None
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
     except HrrdError as error:
-        print(f"hrrd: {printable(str(error))}", file=sys.stderr)
-        return error.exit_code
+        problem, exit_code = str(error), error.exit_code
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
-        return 128 + signal.SIGPIPE
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        print(f"hrrd: {printable(place)}{error.strerror or error}", file=sys.stderr)
-        return 1
+        exit_code = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except Exception as error:
+        if isinstance(error, MemoryError):
+            error.__traceback__ = None  # its frames hold what has used the memory up
+        problem, exit_code = describe_failure(error), 1
+        if problem is None:
+            raise
+    if problem:
+        with contextlib.suppress(OSError):
+            print(f"hrrd: {printable(problem)}", file=sys.stderr)
+    flush_or_discard()
     return exit_code

@@ -14,12 +14,15 @@ from collections.abc import Iterator
 from typing import IO
 
 from hrrd.analysis.query import Query
+from hrrd.cli.failures import require_address_space
 from hrrd.cli.reading import open_query, warn
 from hrrd.cli.selection import add_selection_arguments, selection_from
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import HrrdError, UsageError
 from hrrd.export import FORMATS
 from hrrd.host.new_file import new_file
+
+_PYARROW_BYTES = 192 << 20  # its libraries, and its allocator's thread
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"{name} is not for a terminal; add -o profile{FORMATS[name].suffixes[0]}")
     if name == "parquet" and not importlib.util.find_spec("pyarrow"):
         raise HrrdError("Parquet needs pyarrow; install hrrd's extra `parquet`, or: pip install pyarrow")
+    if name == "parquet":
+        require_address_space(_PYARROW_BYTES, "Parquet")
     exporter = importlib.import_module(f"hrrd.export.{name}")
     selection = selection_from(args, args.archive)
     with open_query(selection, args, is_named=args.archive is not None) as opened, contextlib.ExitStack() as files:

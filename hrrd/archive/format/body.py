@@ -181,6 +181,8 @@ def _decompress(packet: Packet) -> bytes:
             # The one-shot call would allocate whatever size the frame's own header claims.
             raw = _per_thread.decompressor.stream_reader(packet.payload).read(packet.raw_length + 1)
         except zstandard.ZstdError as error:
+            if "Allocation error" in str(error):  # no fault of the record's, which repair would cut out
+                raise MemoryError from None
             raise MalformedError(f"a record does not decompress: {error}") from None
     if packet.codec not in (_STORED, _ZSTD) or len(raw) != packet.raw_length:
         raise MalformedError("a record does not decompress to its stated length")
