@@ -42,7 +42,7 @@ def symbol_resolver(args: argparse.Namespace) -> Resolver | None:
     from hrrd.stacks.offline.symbolize import Symbolizer
 
     urls = [url for given in args.debuginfod for url in (given or os.environ.get("DEBUGINFOD_URLS", "")).split()]
-    if args.debuginfod and not urls:
+    if args.debuginfod and all(url.startswith("ima:") for url in urls):
         raise UsageError("--debuginfod needs a URL, or DEBUGINFOD_URLS in the environment")
     if not logging.getLogger("hrrd").handlers:
         log_to_stderr()

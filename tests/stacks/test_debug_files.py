@@ -64,7 +64,8 @@ def test_debuginfod_is_asked_only_when_told(tmp_path, split):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "www")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        environment = {"DEBUGINFOD_URLS": f"http://127.0.0.1:{server.server_port}", "XDG_CACHE_HOME": str(tmp_path)}
+        urls = f"ima:enforcing http://127.0.0.1:{server.server_port} ima:ignore"  # as Fedora has it
+        environment = {"DEBUGINFOD_URLS": urls, "XDG_CACHE_HOME": str(tmp_path)}
         without, asked = (
             report(tmp_path / "out", *flag, env=environment)["processes"][0] for flag in ([], ["--debuginfod"])
         )

@@ -26,6 +26,10 @@ class Debuginfod:
     """A client of the debuginfod servers that the user has named."""
 
     def __init__(self, urls: Sequence[str]) -> None:
+        """As in DEBUGINFOD_URLS, `urls` may hold tags such as `ima:enforcing`, which ask for signature checks."""
+        if any(tag.startswith("ima:") and tag != "ima:ignore" for tag in urls):
+            log.warning("hrrd checks no IMA signatures of debug files, only their build ids")
+        urls = [url for url in urls if not url.startswith("ima:")]
         for url in urls:
             if not url.startswith(("http://", "https://")):
                 raise UsageError(f"{url!r} is not a debuginfod server: it must start with http:// or https://")
