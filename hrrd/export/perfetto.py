@@ -222,6 +222,14 @@ def _named(name: str, details: dict[str, str]) -> bytes:
     return text(23, name[:_MAX_NAME_LENGTH]) + b"".join(annotations)
 
 
+def _raw_build_id(in_hex: str | None) -> bytes:
+    """Perfetto spells the bytes in hex itself. An archive may hold any text here."""
+    try:
+        return bytes.fromhex(in_hex or "")
+    except ValueError:
+        return b""
+
+
 def _interned_frames(callees: list[Callee]) -> list[bytes]:
     mappings: dict[tuple[str, str | None], int] = {}
     parts = []
@@ -229,7 +237,7 @@ def _interned_frames(callees: list[Callee]) -> list[bytes]:
         if (key := (callee.path, callee.build_id)) not in mappings:
             mappings[key] = mapping = len(mappings) + 1
             parts.append(message(17, number(1, mapping), text(2, callee.path.lstrip("/"))))
-            parts.append(message(16, number(1, mapping), text(2, callee.build_id or "")))
+            parts.append(message(16, number(1, mapping), message(2, _raw_build_id(callee.build_id))))
             parts.append(message(19, number(1, mapping), number(2, mapping), number(7, mapping)))
         parts.append(message(5, number(1, frame), text(2, callee.name)))
         parts.append(message(6, number(1, frame), number(2, frame), number(3, mappings[key]), number(4, 0)))

@@ -8,7 +8,7 @@ import duckdb
 import pytest
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
-from hrrd.records import Batch, StackSample, Thread, Wait
+from hrrd.records import Batch, Module, StackSample, Thread, Wait
 from tests.answers.jobs import HOSTILE
 from tests.archive import synthetic
 from tests.archive.helpers import command
@@ -77,6 +77,14 @@ def test_perfetto(archive, tmp_path):
     tracks = {p.track_descriptor.uuid: p.track_descriptor for p in packets if p.HasField("track_descriptor")}
     used = [tracks[p.track_event.track_uuid] for p in packets if p.HasField("track_event")]
     assert any(track.HasField("counter") for track in used)
+
+
+@pytest.mark.parametrize(("stored", "raw"), [("ab01", b"\xab\x01"), ("not hex", b""), (None, b"")])
+def test_perfetto_gets_build_ids_as_bytes(tmp_path, stored, raw):
+    stack = synthetic.Stacks(Module("/bin/app", stored))("main")
+    synthetic.write(tmp_path / "out", [Batch([StackSample(synthetic.START_NS, Thread(1, "app"), stack, 1, ())])])
+    packets = Trace.FromString(export(tmp_path / "out", tmp_path / "a.pftrace").read_bytes()).packet
+    assert [found.str for packet in packets for found in packet.interned_data.build_ids][-1] == raw
 
 
 def test_perfetto_has_gpu_tracks(job, tmp_path):
