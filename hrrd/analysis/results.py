@@ -251,6 +251,8 @@ class Copies(ApiCalls):
     """The calls of one HIP function that copies, and what they copied."""
 
     bytes: int
+    unsized: int
+    """How many of the calls do not tell their size, and so are not in `bytes`."""
 
 
 class HipResult(TypedDict):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hrrd.analysis.query import OFF_CPU, PYTHON, is_time
-from hrrd.analysis.results import ROLLUP_PID, CaptureResult, HipResult, ProcessReport, SeriesResult
+from hrrd.analysis.results import ROLLUP_PID, CaptureResult, Copies, HipResult, ProcessReport, SeriesResult
 from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import describe_end
 from hrrd.archive.files.iket_results import IketResult
@@ -252,10 +252,16 @@ def _gpu(readings: list[SeriesResult], top: int) -> Iterator[str]:
 
 def _hip(hip: HipResult, top: int) -> Iterator[str]:
     rows = [[f"{row['count']:,}", "launch", row["kernel"][:200]] for row in hip["launches"][:top]]
-    rows += [[f"{row['count']:,}", "copy", f"{row['api']}, {size(row['bytes'])}"] for row in hip["copies"]]
+    rows += [[f"{row['count']:,}", "copy", f"{row['api']}, {_copied(row)}"] for row in hip["copies"]]
     rows += [[f"{row['count']:,}", "synchronise", row["api"]] for row in hip["synchronisations"]]
     rows += [[f"{row['count']:,}", "other", row["api"]] for row in hip["other"][:top]]
     yield from table(["HIP calls", "", "from HRR's capture"], rows, "><<", "  ")
+
+
+def _copied(row: Copies) -> str:
+    if row["unsized"] == row["count"]:
+        return "size unknown"
+    return f"{'at least ' if row['unsized'] else ''}{size(row['bytes'])}"
 
 
 def _iket(verdicts: list[IketResult], top: int) -> Iterator[str]:

@@ -3,60 +3,25 @@
 from __future__ import annotations
 
 import io
+import math
 import struct
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from hrrd.archive.format.framing import EOF_LENGTH, EOF_TYPE, EVENT_HEADER, FILE_HEADER, HRR_MAGIC
+from hrrd.archive.format.hip_apis import APIS, KERNEL_LAUNCHES, SIZE_FACTORS
 
 _MAX_RECORD_BYTES = 64 << 20
 _FIRST_FRAMED_VERSION = 4
 _FIRST_NAMED_VERSION = 5  # the API ids were renumbered then, and have only been added to since
-_COPY_BODY = 28  # return code, destination, source, bytes
 _LAUNCH_START = struct.Struct("<QH")  # stream, length of the kernel's name
-
-_LAUNCHES = {
-    308: "hipModuleLaunchKernel",
-    388: "hipExtModuleLaunchKernel",
-    214: "hipLaunchKernel",
-    210: "hipLaunchByPtr",
-}
-_COPIES = {
-    259: "hipMemcpy",
-    268: "hipMemcpyAsync",
-    287: "hipMemcpyWithStream",
-    278: "hipMemcpyHtoD",
-    272: "hipMemcpyDtoH",
-    270: "hipMemcpyDtoD",
-    279: "hipMemcpyHtoDAsync",
-    273: "hipMemcpyDtoHAsync",
-    271: "hipMemcpyDtoDAsync",
-}
-_SYNCHRONISATIONS = {66: "hipDeviceSynchronize", 346: "hipStreamSynchronize", 82: "hipEventSynchronize"}
-_OTHERS = {
-    81: "hipEventRecord",
-    90: "hipFree",
-    92: "hipFreeAsync",
-    166: "hipGraphLaunch",
-    194: "hipHostFree",
-    197: "hipHostMalloc",
-    215: "hipMalloc",
-    219: "hipMallocAsync",
-    222: "hipMallocManaged",
-    288: "hipMemset",
-    293: "hipMemsetAsync",
-    310: "hipModuleLoadData",
-    327: "hipSetDevice",
-    334: "hipStreamCreate",
-    337: "hipStreamDestroy",
-    348: "hipStreamWaitEvent",
-}
 
 
 class HipCall(NamedTuple):
     """One call into the HIP runtime, as HRR recorded it.
 
-    `time_ns` is when the call returned. `kind` is launch, copy, synchronisation or other.
+    `time_ns` is when the call returned. `kind` is launch, copy, synchronisation or other. `kernel` and
+    `size` are None where the record does not tell them.
     """
 
     time_ns: int
@@ -88,6 +53,7 @@ class HrrFile:
         if len(self.header) == FILE_HEADER.size:
             magic, version, _ = FILE_HEADER.unpack(self.header)
             self.version = version if magic == HRR_MAGIC and version >= _FIRST_FRAMED_VERSION else None
+        self._has_names = (self.version or 0) >= _FIRST_NAMED_VERSION
 
     def raw_calls(self, since_ns: int, until_ns: int) -> Iterator[RawCall]:
         """Stops at the end record or at a torn one. Times may step back between threads, so all are looked at."""
@@ -111,23 +77,26 @@ class HrrFile:
             self._file.seek(unread, io.SEEK_CUR)
 
     def calls(self, since_ns: int, until_ns: int) -> Iterator[HipCall]:
-        named = (self.version or 0) >= _FIRST_NAMED_VERSION
         for api_id, time_ns, tid, body in self.raw_calls(since_ns, until_ns):
-            if named and api_id in _LAUNCHES:
-                yield HipCall(time_ns, tid, _LAUNCHES[api_id], "launch", kernel=_kernel_name(body))
-            elif named and api_id in _COPIES:
-                size = int.from_bytes(body[20:28], "little") if len(body) == _COPY_BODY else None
-                yield HipCall(time_ns, tid, _COPIES[api_id], "copy", size=size)
-            elif named and api_id in _SYNCHRONISATIONS:
-                yield HipCall(time_ns, tid, _SYNCHRONISATIONS[api_id], "synchronisation")
+            if self._has_names and api_id in APIS:
+                kernel = _kernel_name(body) if api_id in KERNEL_LAUNCHES else None
+                yield HipCall(time_ns, tid, *APIS[api_id], kernel, _size(api_id, body))
             else:
-                yield HipCall(time_ns, tid, (named and _OTHERS.get(api_id)) or f"HIP API {api_id}", "other")
+                yield HipCall(time_ns, tid, f"HIP API {api_id}", "other")
 
     def _read_body(self, api_id: int, length: int) -> bytes:
-        if api_id not in _LAUNCHES or length < _LAUNCH_START.size:
-            return self._file.read(min(length, _COPY_BODY if api_id in _COPIES else 0))
+        if not self._has_names:
+            return b""
+        if api_id not in KERNEL_LAUNCHES or length < _LAUNCH_START.size:
+            return self._file.read(min(length, SIZE_FACTORS[api_id][-1] + 8 if api_id in SIZE_FACTORS else 0))
         start = self._file.read(_LAUNCH_START.size)
         return start + self._file.read(min(length - len(start), _LAUNCH_START.unpack(start)[1]))
+
+
+def _size(api_id: int, body: bytes) -> int | None:
+    if not (places := SIZE_FACTORS.get(api_id)) or len(body) < places[-1] + 8:
+        return None
+    return math.prod(int.from_bytes(body[at : at + 8], "little") for at in places)
 
 
 def _kernel_name(body: bytes) -> str | None:
