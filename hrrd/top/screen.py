@@ -15,6 +15,7 @@ from hrrd.top.scrape import View
 ORDERS = ("cpu", "gpu", "memory", "faults")
 _BAR = 20
 _MAX_PROBLEMS = 3
+_OVERFLOW_PID = "other"
 
 Figures = dict[str, float]
 
@@ -25,7 +26,8 @@ def render(
     processes = _processes(view)
     lost = sum(rate or 0 for _, rate in view.rates("lost_samples_total"))
     cpus = sum(figures.get("cpu", 0) for figures in processes.values())
-    title = f"{time.strftime('%T')}  {view.url}  {plural(len(processes), 'process')} using {cpus:.1f} CPUs"
+    living = sum(pid != _OVERFLOW_PID for pid, _ in processes)
+    title = f"{time.strftime('%T')}  {view.url}  {plural(living, 'process')} using {cpus:.1f} CPUs"
     gpus = list(_gpus(view))
     head = [printable(title + (f"  LOSING {lost:,.0f} samples/s" if lost else "")), "", *gpus, ""]
     foot = [*_problems(view)][:_MAX_PROBLEMS]
@@ -56,6 +58,10 @@ def _share(value: float | None) -> str:
 
 
 def _processes(view: View) -> dict[tuple[str, str], Figures]:
+    """The living, by pid and name, and the sum of those past `max_series` while that is active.
+
+    The dead, and a process's earlier names, keep their series for a while, but not their `process_info`.
+    """
     processes: dict[tuple[str, str], Figures] = defaultdict(dict)
     sources = {
         "cpu": view.rates("process_cpu_seconds_total"),
@@ -71,7 +77,9 @@ def _processes(view: View) -> dict[tuple[str, str], Figures]:
                 figures[name] = (
                     max(figures.get(name, 0), min(1, value)) if name == "gpu" else figures.get(name, 0) + value
                 )
-    return processes
+    names = {labels.get("pid", ""): labels.get("comm", "") for labels, _ in view.levels("process_info")}
+    overflow = {key: figures for key, figures in processes.items() if key[0] == _OVERFLOW_PID and any(figures.values())}
+    return {key: processes[key] for key in names.items()} | overflow
 
 
 def _gpus(view: View) -> Iterator[str]:

@@ -9,6 +9,9 @@ import termios
 
 import pytest
 
+from hrrd.analysis.live import HottestFunctions
+from hrrd.top.scrape import View
+from hrrd.top.screen import render
 from tests.answers.jobs import PYTHON_SCRIPT
 from tests.support import HRRD, hrrd, wait_for
 
@@ -55,3 +58,22 @@ def test_without_a_daemon_it_says_so(serve, named):
     daemon.stop()
     done = hrrd("top", "--url", daemon.url, check=False)
     assert done.returncode == 1 and "is hrrd serve running" in done.stderr
+
+
+def test_only_the_living_are_shown_and_each_once(tmp_path):
+    def series(values):
+        return {(("comm", comm), ("pid", pid)): value for (pid, comm), value in values.items()}
+
+    def shown(overflow_s):
+        before = {("7", "old"): 1, ("7", "new"): 1, ("8", "dead"): 1, ("other", "[other]"): 1}
+        after = before | {("7", "new"): 2, ("8", "dead"): 3, ("other", "[other]"): 1 + overflow_s}
+        info = {"hrrd_process_info": series({("7", "new"): 1, ("9", "born"): 1})}
+        scrapes = [
+            (at, {"hrrd_process_cpu_seconds_total": series(cpu)} | info) for at, cpu in ((0, before), (2, after))
+        ]
+        title, *lines = render(View("url", scrapes), HottestFunctions(str(tmp_path)), "cpu", 30)
+        return title.partition("url  ")[2], [line.split()[:3] for line in lines[4:]]
+
+    living = [["7", "new", "50%"], ["9", "born", "-"]]
+    assert shown(0) == ("2 processes using 0.5 CPUs", living)
+    assert shown(2) == ("2 processes using 1.5 CPUs", [["other", "[other]", "100%"], *living])
