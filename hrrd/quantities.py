@@ -2,11 +2,31 @@
 
 from __future__ import annotations
 
+import ipaddress
 import re
 
-_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]+)?) ?(?:([kmgt])(i)?)?(b)?", re.IGNORECASE)
-_DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?(ms|min|s|m|h|d|w)", re.IGNORECASE)
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_NUMBER = r"(?:[0-9]{1,19}(?:\.[0-9]+)?|\.[0-9]+)"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(i)?)?(b|bytes?)?", re.IGNORECASE)
+_DURATION_PART = re.compile(rf"({_NUMBER})\s*([A-Za-z]+)(?:,? and |, )?")
+_DAY_S = 86400
+_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        ("ms msec msecs millisecond milliseconds", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", _DAY_S),
+        ("w wk wks week weeks", 7 * _DAY_S),
+        ("mo month months", 30 * _DAY_S),
+        ("y yr yrs year years", 365 * _DAY_S),
+    )
+    for name in names.split()
+}
+
+
+def lacks_unit(text: str) -> bool:
+    return bool(re.fullmatch(_NUMBER, text.strip()))
 
 
 def parse_size(text: str) -> int:
@@ -19,18 +39,34 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90`, `10m` or `1h30m`."""
+    """Seconds, from `90`, `10m`, `1h30m` or `14 days`. A month is 30 days, and a year 365."""
     text = text.strip()
-    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?|\.[0-9]+", text):
+    if lacks_unit(text):
         return float(text)
-    if not text or _DURATION.sub("", text).strip():
+    parts = _DURATION_PART.findall(text)
+    units = [_SECONDS.get(unit.lower(), 0) for _, unit in parts]
+    if not parts or not all(units) or _DURATION_PART.sub("", text).strip():
         raise ValueError(f"{text!r} is not a duration; write it as 90s, 10m, 12h or 14d")
-    return sum(float(number) * _SECONDS[unit.lower()] for number, unit in _DURATION.findall(text))
+    for number, unit in parts:
+        if unit == "M" and not {1, 3600} & set(units):  # as in 1H30M, hours or seconds beside it settle that
+            raise ValueError(f"{text!r} could mean months or minutes; write {number}months or {number}min")
+    return sum(float(number) * seconds for (number, _), seconds in zip(parts, units, strict=True))
 
 
 def parse_address(text: str) -> tuple[str, int]:
     """A host and a port. A port alone means loopback."""
+    if url := re.fullmatch(r"(?:[A-Za-z]+:)?//([^/]*).*", text.strip()):
+        example = url[1] if re.search(r".:[0-9]+$", url[1]) else f"{url[1] or '127.0.0.1'}:9713"
+        raise ValueError(f"{text!r} is a URL; write only the host and the port, as {example}")
     host, _, port = text.strip().rpartition(":")
-    if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+    host = host.strip("[]") or "127.0.0.1"
+    if not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535 or not _is_host(host):
         raise ValueError(f"{text!r} is not an address; write it as 127.0.0.1:9713 or [::1]:9713")
-    return host.strip("[]") or "127.0.0.1", int(port)
+    return host, int(port)
+
+
+def _is_host(text: str) -> bool:
+    try:
+        return bool(re.fullmatch(r"[\w.-]+|\*", text) or ipaddress.IPv6Address(text))
+    except ValueError:
+        return False

@@ -62,8 +62,8 @@ def given(args: argparse.Namespace, table: Iterable[Option]) -> dict[str, Any]:
 
 
 def add_budget_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, "budgets (each may be 'none')", options.RETENTION)
+    add_options(parser, "budgets (each may be 'none')", options.PRUNING)
 
 
 def budget_from(args: argparse.Namespace) -> Budget:
-    return retention_budget(given(args, options.RETENTION))
+    return retention_budget(given(args, options.PRUNING))

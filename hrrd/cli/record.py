@@ -14,11 +14,11 @@ from dataclasses import replace
 from typing import Any
 
 from hrrd.analysis.selection import RUN_LABEL
+from hrrd.archive.files.space import Reserve
 from hrrd.archive.format.layout import pid_of_folder
 from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
 from hrrd.cli.logs import log_to_stderr
 from hrrd.config.options import CAPTURE, RECORDING, capture_options
-from hrrd.config.settings import reserve_of
 from hrrd.errors import UsageError
 from hrrd.quantities import parse_duration
 from hrrd.record.run import Outcome, RecordSettings, record_command, record_process
@@ -78,7 +78,7 @@ def record(
         labels={RUN_LABEL: run_label, **dict(values.get("label", ()))},
         hrr_bases=tuple(values.get("hrr_base", ())),
         join_hrr=True,
-        reserve=reserve_of(values),
+        reserve=values.get("reserve", Reserve()),
         gpu_interval_s=values.get("gpu_interval", 0.1),
         host_name=values.get("host_name"),
     )

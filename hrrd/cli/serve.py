@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import functools
+import logging
 import os
 
 from hrrd.cli.arguments import add_options, given
 from hrrd.cli.logs import log_to_stderr
 from hrrd.config import options
-from hrrd.config.settings import DEFAULT_FILE, load_settings
+from hrrd.config.doubts import doubts_about
+from hrrd.config.settings import DEFAULT_FILE, Settings, load_settings
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +35,13 @@ def run(args: argparse.Namespace) -> int:
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or a worker that imports numpy starts a thread for each CPU
     log_to_stderr(without_repeats=True)
-    load = functools.partial(load_settings, args.config, given(args, options.SERVE))
+
+    def load() -> Settings:
+        settings = load_settings(args.config, given(args, options.SERVE))
+        for doubt in doubts_about(settings):
+            log.warning("%s", doubt, extra={"always": True})
+        return settings
+
     if args.check_config:
         check_settings(load())
         print("The settings are valid.")

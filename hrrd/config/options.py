@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
+from hrrd.config import budgets
 from hrrd.config.capture import STACKS, STRATEGIES, WAITS, CaptureOptions
 from hrrd.quantities import parse_address, parse_duration, parse_size
 
@@ -109,14 +110,13 @@ def _between(parse: Callable[[str], Any], low: str, high: str) -> Callable[[str]
 
 
 def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: None if text.strip().lower() == "none" else parse(text)
+    def optional(text: str) -> Any:
+        try:
+            return None if text.strip().lower() == "none" else parse(text)
+        except ValueError as error:
+            raise ValueError(f"{error}; for no limit, write none") from None
 
-
-def _cores(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?(%?)", text.strip())
-    if not match or not float(match[1]):
-        raise ValueError(f"{text!r} is not a share of a CPU; write it as 20% or 0.2")
-    return float(match[1]) / (100 if match[2] else 1)
+    return optional
 
 
 def _flag(name: str, text: str) -> Option:
@@ -153,7 +153,7 @@ RECORDING = (
     Option("gpu_interval", "amount", _between(parse_duration, "10ms", "1s"), "TIME", "between GPU readings (100ms)"),
     Option("label", "text", label, "NAME=VALUE", "label every process", repeats=True),
     Option("host_name", "text", _host_name, "NAME", "this machine's name in the archive (its hostname)"),
-    Option("reserve", "amount", parse_size, "SIZE", "disk space to leave free (5% of the filesystem, at most 1GiB)"),
+    Option("reserve", "amount", budgets.disk_reserve, "SIZE|N%", "disk space to leave free (5%, at most 1GiB)"),
     Option("hrr_base", "text", lambda t: os.path.abspath(_path(t)), "DIR", "join the HRR captures there", repeats=True),
 )
 MATCHERS = (
@@ -165,21 +165,26 @@ MATCHERS = (
 )
 PIDS = Option("pid", "number", positive, "N", "this process, whatever the rest says", repeats=True)
 RETENTION = (
-    Option("max_size", "amount", _or_none(parse_size), "SIZE", "of all data (10GiB)"),
-    Option("max_age", "amount", _or_none(lambda text: int(parse_duration(text) * 1e9)), "AGE", "of any data (14d)"),
+    Option("max_size", "amount", _or_none(budgets.standing_size), "SIZE", "of all data (10GiB)"),
+    Option("max_age", "amount", _or_none(budgets.standing_age_ns), "AGE", "of any data (14d)"),
     Option("max_processes", "amount", _or_none(positive), "N", "folders (20000)"),
 )
+# Pruning by hand happens once, so it may be told to keep little or nothing.
+_ONCE = {"max_size": _or_none(budgets.byte_count), "max_age": _or_none(budgets.age_ns)}
+PRUNING = tuple(option._replace(parse=_ONCE.get(option.name, option.parse)) for option in RETENTION)
 BUDGETS = (
     _count("max_captures", "processes with a folder open at once (512)"),
     Option("max_descriptors", "number", _between(positive, "64", "1073741824"), "N", "open files (the hard limit)"),
     _count("max_events", "perf events in the kernel, inherited copies included (100000)"),
-    Option("max_locked_memory", "amount", parse_size, "SIZE", "for the rings (what the limits allow)"),
+    Option(
+        "max_locked_memory", "amount", _or_none(budgets.locked_bytes), "SIZE", "for the rings (what the limits allow)"
+    ),
     Option("max_series", "number", _between(positive, "20", "10000000"), "N", "of processes and workloads (5000)"),
-    Option("max_cpu", "amount", _cores, "SHARE", "of one CPU, for hrrd and its workers (20%)"),
+    Option("max_cpu", "amount", budgets.cpu_share, "SHARE", "of one CPU, for hrrd and its workers (20%)"),
     Option(
         "max_memory",
         "amount",
-        _between(parse_size, "128M", "1T"),
+        _between(budgets.byte_count, "128M", "1T"),
         "SIZE",
         "resident, for hrrd and its workers (1.5GiB, or three quarters of its cgroup's limit)",
     ),

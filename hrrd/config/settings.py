@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hrrd.archive.files.space import Reserve
@@ -32,7 +32,7 @@ class Settings:
     labels: dict[str, str]
     hrr_bases: tuple[str, ...]
     budget: Budget
-    reserve: Reserve
+    reserve: Reserve = field(default_factory=Reserve)
     host_name: str | None = None
     listen: tuple[str, int] = ("127.0.0.1", 9713)
     tls_certificate: str | None = None
@@ -65,11 +65,7 @@ def default_folder() -> str:
 
 def retention_budget(values: Mapping[str, Any]) -> Budget:
     fields = {"max_size": "max_bytes", "max_age": "max_age_ns", "max_processes": "max_processes"}
-    return Budget(**{field: values[name] for name, field in fields.items() if name in values})
-
-
-def reserve_of(values: Mapping[str, Any]) -> Reserve:
-    return Reserve.of(values["reserve"]) if "reserve" in values else Reserve()
+    return Budget(**{fields[name]: values[name] for name in fields if name in values})
 
 
 def load_settings(path: str | None = None, flags: Mapping[str, Any] | None = None) -> Settings:
@@ -87,7 +83,7 @@ def load_settings(path: str | None = None, flags: Mapping[str, Any] | None = Non
         raise UsageError("tls_key and tls_client_ca need tls_certificate too")
     own_rule = replace(_rule(values), options=())
     rules = {name: tuple(map(_rule, values.pop(name, ()))) for name in ("include", "exclude")}
-    plain = {name: values[name] for name in values.keys() & Settings.__dataclass_fields__ if name != "reserve"}
+    plain = {name: values[name] for name in values.keys() & Settings.__dataclass_fields__}
     return Settings(
         capture=capture_options(values, frequency_hz=19, waits="sampled"),
         include=(own_rule, *rules["include"]) if own_rule else rules["include"],
@@ -96,7 +92,6 @@ def load_settings(path: str | None = None, flags: Mapping[str, Any] | None = Non
         labels=dict(values.get("label", ())),
         hrr_bases=tuple(values.get("hrr_base", ())),
         budget=retention_budget(values),
-        reserve=reserve_of(values),
         **plain,
     )
 

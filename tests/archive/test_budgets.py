@@ -78,7 +78,7 @@ def test_a_living_process_loses_its_oldest_segments_and_goes_on(base, folder):
         with open_archive(base) as archive:
             (process,) = archive.processes()
         assert 0 <= (to_datetime(times[0] + process.wall_offset_ns) - process.started).total_seconds() < 1
-        prune(base, "--max-size", 1)
+        prune(base, "--max-size", 0)
         opened.add(batches[30])
         opened.finish(END)
     assert read(base).times == times_of(batches[29:]) and read(base).complete
@@ -100,7 +100,7 @@ def test_a_pin_keeps_its_range_and_the_hole_after_it_is_a_gap(base):
     write(base, 7, 20)
     assert "pinned" in command("archive", "pin", base, "--since", "@1000000005.2", "--until", "@1000000006.8").out
     assert "pinned" in command("archive", "ls", base, "--pid", 4242).out
-    prune(base, "--max-size", 1)
+    prune(base, "--max-size", 0)
     found = read(base)
     assert sorted({(time_ns - START_NS) // SECOND for time_ns in found.times}) == [5, 6]
     assert [(gap.details["start_ns"], gap.time_ns) for gap in found.gaps] == [
@@ -128,7 +128,7 @@ def test_pruning_removes_our_remains_and_nothing_else(base):
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_bytes(content)
     assert "leaves 1.0 MiB" in prune(base)
-    prune(base, "--max-size", 1)
+    prune(base, "--max-size", 0)
     assert sorted(path.name for path in base.iterdir() if path.is_dir()) == ["notes", "pid-4", "pid-5", "pid-6"]
 
 

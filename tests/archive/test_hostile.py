@@ -95,7 +95,7 @@ def test_a_newer_format_says_so_and_is_never_changed(base, folder, monkeypatch):
         for args in (["report"], ["archive", "ls"], ["archive", "verify"], ["archive", "repair"]):
             done = command(*args, base)
             assert done.code == 1 and "format version 2" in done.err and "upgrade hrrd" in done.err
-        command("archive", "prune", base, "--max-size", 1)
+        command("archive", "prune", base, "--max-size", 0)
         with open_archive(folder) as archive, pytest.raises(NewerFormatError):
             archive.processes()
         assert snapshot(base) == before

@@ -89,7 +89,7 @@ def test_a_join_writes_only_its_own_folder_and_both_archives_show_both(base, ups
         assert read(path) == (times_of(busy(3, 10)), True, [], []) and calls(path) == CALLS
         assert calls(path, START_NS + 2, START_NS + 2 * SECOND) == CALLS[1:2]
         assert "vecAdd" in command("report", path).out
-    for action in (["repair"], ["pin"], ["unpin"], ["prune", "--max-size", "1"]):
+    for action in (["repair"], ["pin"], ["unpin"], ["prune", "--max-size", "0"]):
         assert command("archive", *action, hrr_base).code == 0
     assert without_our_folder(hrr_base) == before
 

@@ -315,7 +315,7 @@ def test_no_command_follows_a_link(base, folder, tmp_path, name):
         assert b"not for packing" not in (tmp_path / "packed").read_bytes()
     elif name != "blobs" and (tmp_path / "packed").exists():
         assert len(read(tmp_path / "packed").times) < 30
-    for action in (["repair"], ["pin"], ["unpin"], ["prune", "--max-size", "1"]):
+    for action in (["repair"], ["pin"], ["unpin"], ["prune", "--max-size", "0"]):
         command("archive", *action, base)
     assert snapshot(tmp_path / "elsewhere") == before
 

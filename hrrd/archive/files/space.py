@@ -23,8 +23,8 @@ def disk_size(folder: Folder) -> int | None:
 class Reserve:
     """How much of the filesystem to leave free. The smaller of a share of the filesystem and a size."""
 
-    percent: int = 5
-    at_most: int = 1 << 30
+    percent: float = 5
+    at_most: int | None = 1 << 30
 
     @classmethod
     def of(cls, size: int) -> Reserve:
@@ -40,7 +40,8 @@ class Reserve:
             return None
         out_of_inodes = disk.f_files and disk.f_favail < min(_RESERVED_INODES, disk.f_files // 8)
         free = 0 if out_of_inodes else disk.f_bavail * disk.f_frsize
-        return free, min(disk.f_blocks * disk.f_frsize // 100 * self.percent, self.at_most)
+        share = int(disk.f_blocks * disk.f_frsize // 100 * self.percent)
+        return free, share if self.at_most is None else min(share, self.at_most)
 
     def check(self, folder: Folder, wanted: int) -> int:
         """Raise ENOSPC if writing `wanted` bytes would eat into the reserve. Gives the room that is then left."""
