@@ -159,11 +159,13 @@ def _prune(args: argparse.Namespace) -> int:
 
 
 def _pin(args: argparse.Namespace) -> int:
+    selection = selection_from(args, args.archive)
+
     def change(folder: Folder, _: Entry) -> str:
-        add_pin(folder, args.since, args.until)
+        add_pin(folder, selection.since, selection.until)
         return "pinned"
 
-    with _open(args) as selected:
+    with selection.open() as selected:
         return int(_change_each(selected, change) > 0)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from hrrd.cli.arguments import positive, typed
-from hrrd.cli.selection import add_filter_arguments, parse_moment, selection_from
+from hrrd.cli.selection import add_filter_arguments, selection_from
 from hrrd.cli.stack_options import add_stack_arguments
+from hrrd.cli.times import parse_moment
 from hrrd.errors import ArchiveError, UsageError
 from hrrd.records import ProcessDump, Thread
 from hrrd.text.terminal import plural
@@ -60,7 +62,8 @@ def _dump_archive(args: argparse.Namespace) -> int:
 
     selection = selection_from(args, args.archives[0] if args.archives else None)
     selection = replace(selection, paths=args.archives or selection.paths)
-    at = args.at or selection.until
+    has_ended = selection.until and selection.until.timestamp() <= time.time()
+    at = args.at or (selection.until if has_ended else None)
     with open_query(selection, args, is_named=bool(args.archives or at)) as opened:
         query = opened.query
         query.selected.require_some()

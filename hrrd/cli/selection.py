@@ -3,35 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
-import re
 from collections.abc import Callable
-from datetime import datetime, time, timedelta
+from datetime import timedelta
 from typing import Any
 
 from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import RECORD_FOLDER, label, pattern, positive, service_folder, typed
+from hrrd.cli.times import parse_moment, parse_range_end
 from hrrd.errors import ArchiveError
 from hrrd.quantities import parse_duration
-
-
-def parse_moment(text: str, now: datetime | None = None) -> datetime:
-    """`-10m`, a time of day (its last occurrence), an ISO date or time, or `@` and seconds since the epoch."""
-    now = now or datetime.now()
-    text = text.strip()
-    with contextlib.suppress(ValueError, OverflowError, OSError):
-        if text == "now":
-            return now.astimezone()
-        if text.startswith("@"):
-            return datetime.fromtimestamp(float(text[1:])).astimezone()
-        if text.startswith("-") or re.fullmatch(r"[0-9.]+[a-z]+([0-9.]+[a-z]+)*", text):
-            return now.astimezone() - timedelta(seconds=parse_duration(text.removeprefix("-")))
-        if re.match(r"[0-9]{1,2}:", text):
-            moment = datetime.combine(now.date(), time.fromisoformat(text if text[2] == ":" else f"0{text}"))
-            return (moment if moment.astimezone() <= now.astimezone() else moment - timedelta(days=1)).astimezone()
-        return datetime.fromisoformat(re.sub("Z$", "+00:00", text)).astimezone()
-    raise ValueError(f"{text!r} is not a time; write it as -10m, 03:12 or 2026-03-01T03:12")
 
 
 def add_archive_argument(parser: argparse.ArgumentParser) -> None:
@@ -58,8 +39,8 @@ def add_filter_arguments(group: argparse._ArgumentGroup, prefix: str = "") -> No
     add("rank", "one rank of a job", type=_label_named("rank"), metavar="N", **labels)
     add("label", "any label, such as unit=, container= or run=", type=label, metavar="NAME=VALUE", **labels)
     add("descendants", "add those of each chosen process", action="store_true")
-    add("since", "-10m, 03:12 or an ISO date and time", type=typed(parse_moment), metavar="T")
-    add("until", "written like --since", type=typed(parse_moment), metavar="T")
+    add("since", "-10m, 03:12, yesterday or an ISO date and time", type=typed(parse_moment), metavar="T")
+    add("until", "written like --since", type=typed(parse_range_end), metavar="T")
     add("last", "the end of the chosen processes' lives, such as 5m", type=_positive_duration, metavar="TIME")
 
 
@@ -98,6 +79,6 @@ def selection_from(args: argparse.Namespace, archive: str | None, prefix: str = 
         labels=dict([*args.label, *given("label")]),
         descendants=given("descendants"),
         since=given("since"),
-        until=given("until"),
+        until=given("until").after(given("since")) if given("until") else None,
         last=given("last"),
     )
