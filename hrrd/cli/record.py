@@ -9,7 +9,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,11 +20,14 @@ from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, type
 from hrrd.cli.logs import log_to_stderr
 from hrrd.config.options import CAPTURE, RECORDING, capture_options
 from hrrd.errors import UsageError
+from hrrd.host.procfs import Stat
 from hrrd.quantities import parse_duration
 from hrrd.record.run import Outcome, RecordSettings, record_command, record_process
 from hrrd.text.terminal import duration, plural, size
 
 log = logging.getLogger(__name__)
+
+_MOST_PROCESSES_NAMED = 8
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +86,8 @@ def record(
         host_name=values.get("host_name"),
     )
     outcome = start(settings)
+    if outcome.left_running:
+        _tell_of_the_rest(outcome.left_running, args.output)
     if outcome.failures < outcome.processes:
         _summarise(outcome, args.output, settings.labels[RUN_LABEL] if had_earlier_runs else None, unit)
     return outcome.exit_code
@@ -92,6 +97,17 @@ def _holds_processes(path: str) -> bool:
     with contextlib.suppress(OSError), os.scandir(path) as entries:
         return any(pid_of_folder(entry.name) is not None for entry in entries)
     return False
+
+
+def _tell_of_the_rest(running: Sequence[Stat], output: str) -> None:
+    names = [f"{stat.pid} ({stat.comm})" for stat in running[:_MOST_PROCESSES_NAMED]]
+    listed = ", ".join(names if len(names) == len(running) else [*names, "..."])
+    log.warning("The command left %s running, no longer recorded: %s", plural(len(running), "process"), listed)
+    pids = {stat.pid for stat in running}
+    roots = [stat.pid for stat in running if stat.parent_pid not in pids]
+    words = [_own_command(), "record", *(["-o", shlex.quote(output)] if output != RECORD_FOLDER else [])]
+    which = "that work" if len(roots) == 1 else "one of them, with its descendants"
+    log.warning("To record %s, keep the command in the foreground, or run: %s -p %d", which, " ".join(words), roots[0])
 
 
 def _summarise(outcome: Outcome, output: str, run_label: str | None, unit: str) -> None:

@@ -9,15 +9,41 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_INFO = struct.Struct("I4xi116x")  # struct signalfd_siginfo: number, code
-_SI_KERNEL = 0x80
+CATCHABLE = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+STOPPING = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+FATAL = CATCHABLE - STOPPING - {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH}
+"""Those that end a process that does nothing about them."""
+
+_INFO = struct.Struct("I4xiI32xQ72x")  # struct signalfd_siginfo: number, code, pid, value
+_SI_KERNEL, _SI_QUEUE = 0x80, -1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class SignalOrigin(NamedTuple):
+    """Who sent a signal, and how. `pid` is 0 for the kernel, and for a process outside our pid namespace."""
+
+    code: int
+    pid: int
+    value: int
+
+    @property
+    def is_kernel(self) -> bool:
+        """A terminal's signals count as the kernel's."""
+        return self.code == _SI_KERNEL
 
 
 class Signal(NamedTuple):
     """One signal, as read from a signalfd."""
 
     number: int
-    from_terminal: bool
+    origin: SignalOrigin
+
+    def send_to(self, pid: int) -> None:
+        """Send another like it, with the value that sigqueue(3) gave it. Raises OSError."""
+        if self.origin.code != _SI_QUEUE:
+            os.kill(pid, self.number)
+        elif _libc.sigqueue(pid, self.number, ctypes.c_void_p(self.origin.value)):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class Signals:
@@ -26,11 +52,11 @@ class Signals:
     Make it before any thread is started, so that all inherit the mask and none is interrupted.
     """
 
-    def __init__(self, numbers: Iterable[signal.Signals]) -> None:
+    def __init__(self, numbers: Iterable[int]) -> None:
         numbers = list(numbers)
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         mask = (ctypes.c_uint64 * 16)(sum(1 << number - 1 for number in numbers))
-        self._fd: int = ctypes.CDLL(None, use_errno=True).signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+        self._fd: int = _libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
         if self._fd < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "signalfd")
 
@@ -42,4 +68,4 @@ class Signals:
             data = os.read(self._fd, 16 * _INFO.size)
         except BlockingIOError:
             return []
-        return [Signal(number, code == _SI_KERNEL) for number, code in _INFO.iter_unpack(data)]
+        return [Signal(number, SignalOrigin(*origin)) for number, *origin in _INFO.iter_unpack(data)]

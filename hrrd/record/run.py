@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.write.store import Store
 from hrrd.archive.write.writer import WriterOptions
-from hrrd.capture.interfaces import Plan, Policy, RecorderSettings, State
+from hrrd.capture.interfaces import CapturedProcess, Plan, Policy, RecorderSettings, State
 from hrrd.capture.planner import make_plan, rings_for_one_plan
 from hrrd.capture.recorder import Recorder
 from hrrd.config.capture import CaptureOptions
 from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.limits import raise_open_file_limit
-from hrrd.host.procfs import Procfs
-from hrrd.host.signals import Signal, Signals
+from hrrd.host.procfs import Procfs, Stat
+from hrrd.host.signals import CATCHABLE, FATAL, Signal, Signals
 from hrrd.host.system import System
 from hrrd.main_loop import MainLoop
 from hrrd.record.launch import Launch
+from hrrd.record.relay import SignalRelay
 from hrrd.sinks.archive import HRR_VARIABLE, ArchiveSink
 
+log = logging.getLogger(__name__)
+
 _STEP_S = 0.1
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_LINGER_S = 0.5
+_ASKING_TO_END = {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT}
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,16 @@ class Outcome(NamedTuple):
     cpu_ns: int
     bytes_written: int
     failures: int
+    left_running: Sequence[Stat] = ()
+    """The descendants that have outlived a command."""
 
 
 class _Recording:
     """A recorder that keeps every process, with the archive and the GPU monitor that it needs, for one `with`."""
 
-    def __init__(self, settings: RecordSettings, plan: Plan) -> None:
-        signals, system = Signals([*_STOP_SIGNALS, signal.SIGCHLD]), System()
+    def __init__(self, settings: RecordSettings, plan: Plan, signal_numbers: Iterable[int]) -> None:
+        signals, system = Signals(signal_numbers), System()
+        self._procfs = system.procfs
         raise_open_file_limit()
         self._store = Store(settings.output, WriterOptions(reserve=settings.reserve))
         self._gpu = GpuMonitor(interval_s=settings.gpu_interval_s)
@@ -79,10 +87,28 @@ class _Recording:
         self._gpu.close()
 
     def turn(self, longest_s: float | None = None) -> list[Signal]:
-        """Gives the signals that ask for the run to stop."""
+        """Gives the signals that have come."""
         received = self._loop.turn(_STEP_S, longest_s)
         self.recorder.follow_cpus()
-        return [one for one in received if one.number != signal.SIGCHLD]
+        return received
+
+    def wait_for_the_rest(self) -> list[Stat]:
+        """Gives the processes that still run a moment later, when helpers have left and a daemon has forked twice."""
+        deadline = time.monotonic() + _LINGER_S
+        while self._living() and (left_s := deadline - time.monotonic()) > 0:
+            self.turn(left_s)
+        return self._living()
+
+    def _living(self) -> list[Stat]:
+        """One that is found dead may have forked just before, so look until the rings tell of no new one."""
+        seen: dict[CapturedProcess, Stat | None] = {}
+        while True:
+            self.recorder.drain()
+            new = [process for process in self.recorder.processes.values() if process not in seen]
+            seen |= {process: None if process.is_ignored else self._procfs.stat(process.pid) for process in new}
+            living = [stat for stat in seen.values() if stat and not stat.has_ended]
+            if living or not new:
+                return living
 
     def outcome(self, exit_code: int) -> Outcome:
         counts, store = self.recorder.counts(), self._store
@@ -99,8 +125,8 @@ def record_command(command: Sequence[str], settings: RecordSettings) -> Outcome:
 
 
 def record_launch(launch: Launch, plan: Plan, settings: RecordSettings, *, before_exec: bool) -> Outcome:
-    with _Recording(settings, plan) as recording:
-        recorder = recording.recorder
+    with _Recording(settings, plan, CATCHABLE) as recording:
+        recorder, relay = recording.recorder, SignalRelay(launch.pid)
         attach = recorder.attach_before_exec if before_exec else recorder.attach
         process = attach(find_process(Procfs(), launch.pid), recorder.new_strategy(plan))
         try:
@@ -110,24 +136,29 @@ def record_launch(launch: Launch, plan: Plan, settings: RecordSettings, *, befor
             raise
         recorder.open_folder(process)
         while (ending := launch.poll()) is None:
-            for number, from_terminal in recording.turn():
-                if not from_terminal:  # a terminal signals the command itself
-                    os.kill(launch.pid, number)
+            relay.pass_on(recording.turn())
         recorder.note_exit_status(process, ending)
-    return recording.outcome(128 + ending["signal"] if "signal" in ending else ending["exit_code"])
+        left_running = recording.wait_for_the_rest()
+    outcome = recording.outcome(128 + ending["signal"] if "signal" in ending else ending["exit_code"])
+    return outcome._replace(left_running=left_running)
 
 
 def record_process(pid: int, seconds: float | None, settings: RecordSettings) -> Outcome:
     check_apart_from_hrr(settings.output, settings.hrr_bases)
     plan = make_plan(settings.capture)
     stat = find_process(Procfs(), pid)
-    with _Recording(settings, plan) as recording:
+    # A shell has its background jobs ignore SIGINT and SIGQUIT, so those say nothing of what the user wants.
+    ending = _ASKING_TO_END | {number for number in FATAL if signal.getsignal(number) != signal.SIG_IGN}
+    with _Recording(settings, plan, ending) as recording:
         recorder = recording.recorder
         process = recorder.attach(stat, recorder.new_strategy(plan))
         recorder.open_folder(process)
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while process.state is not State.ENDED and (left_s := deadline - time.monotonic()) > 0:
-            if recording.turn(left_s) or recorder.has_exited(process):
+            received = recording.turn(left_s)
+            if stray := [one.number for one in received if one.number not in _ASKING_TO_END]:
+                log.warning("Signal %d (%s) has ended the recording", stray[0], signal.strsignal(stray[0]))
+            if received or recorder.has_exited(process):
                 break
     outcome = recording.outcome(0)
     return outcome._replace(exit_code=1) if outcome.failures else outcome
