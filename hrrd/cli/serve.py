@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
 
 from hrrd.cli.arguments import add_options, given
 from hrrd.cli.logs import log_to_stderr
@@ -33,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from hrrd.daemon.main import check_settings, serve  # which --help has no need of
 
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or a worker that imports numpy starts a thread for each CPU
     log_to_stderr(without_repeats=True)
 
     def load() -> Settings:

@@ -259,7 +259,7 @@ def test_an_exit_waits_for_a_source_unless_the_process_is_ignored(fake_record, s
 
 
 @pytest.mark.parametrize("where", ["source", "policy", "sink"])
-def test_a_fault_in_one_capture_ends_that_one_and_no_other(fake_record, source, shell, where, caplog):
+def test_a_fault_in_one_capture_ends_that_one_and_no_other(fake_record, source, shell, where, caplog, expect_fault):
     def fail_for(process, place):
         if where == place and process.comm == "broken":
             raise ValueError("a bug")
@@ -281,7 +281,7 @@ def test_a_fault_in_one_capture_ends_that_one_and_no_other(fake_record, source, 
     rig.run(4)
     assert rig.kept(child).end.details == {"reason": "detached"} and child.pid not in rig.recorder.processes
     assert rig.is_capturing(sibling) and rig.kept(sibling).cpu_ns() == pytest.approx(sibling.cpu_ns, abs=SECOND)
-    assert caplog.text.count("internal error: ValueError('a bug')") == 1
+    assert caplog.text.count("Traceback") == 1 and "ValueError('a bug')" in expect_fault()
 
 
 def test_the_out_of_memory_kill_goes_to_the_child_and_not_to_its_small_parent(fake_record, system, procfs):

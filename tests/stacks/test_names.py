@@ -80,7 +80,7 @@ def request_for(path, offsets, seen_wall_ns=None):
 
 
 def test_a_file_rewritten_in_place_is_not_believed(workload):
-    answer = Naming(Binaries(OpenFileCache(0))).answer(request_for(workload, [0x1200], seen_wall_ns=1))
+    answer, _ = Naming(Binaries(OpenFileCache(0))).answer(request_for(workload, [0x1200], seen_wall_ns=1))
     assert "replaced" in answer.problem and answer.functions == [(0x1200, None)]
 
 
@@ -93,9 +93,8 @@ def test_a_malformed_binary_gives_an_answer(workload, session_path, changes):
         data[at % len(data) : at % len(data) + len(new)] = new
     (session_path / "odd").write_bytes(data)
     offsets = list(range(0, 0x3000, 0x100))
-    assert len(Naming(Binaries(OpenFileCache(0))).answer(request_for(session_path / "odd", offsets)).functions) == len(
-        offsets
-    )
+    answer, _ = Naming(Binaries(OpenFileCache(0))).answer(request_for(session_path / "odd", offsets))
+    assert len(answer.functions) == len(offsets)
 
 
 def test_a_later_mapping_replaces_only_what_it_covers():

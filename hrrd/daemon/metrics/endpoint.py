@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 MAX_CONNECTIONS = 32
 MAX_REQUEST_BYTES = 8 << 10
 DEADLINE_S = 10.0
-_BURST_S = 1.0
+_BURST_S = 2.0
 _ACCEPT_S = 0.0002  # what the listening thread spends on a connection
 _KEPT_ANSWERS = 7
 _LONGEST_PAUSE_S = 0.1
@@ -118,7 +118,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
         self._rendered: dict[tuple[str, bool], bytes] = {}
         self._for_rendering, self._for_requests = Allowance(1, _BURST_S), Allowance(1, _BURST_S)
         self._this_request = threading.local()
-        self._threads = threading.BoundedSemaphore(2 * MAX_CONNECTIONS)  # one that was cut takes a moment to end
+        self._thread_slots = threading.BoundedSemaphore(2 * MAX_CONNECTIONS)  # one that was cut takes a moment to end
         self._lock = threading.Lock()
         self._connections: dict[socket.socket, tuple[bool, float]] = {}
         try:
@@ -188,11 +188,11 @@ class Endpoint(socketserver.ThreadingTCPServer):
             if len(self._connections) >= MAX_CONNECTIONS:  # drop the oldest that has not even asked
                 self._cut(min(self._connections, key=self._connections.__getitem__))
             self._connections[request] = (False, time.monotonic())
-        self._threads.acquire()
+        self._thread_slots.acquire()
         try:
             super().process_request(request, client_address)
         except RuntimeError:  # no thread could be started
-            self._threads.release()
+            self._thread_slots.release()
             self.shutdown_request(request)
 
     def process_request_thread(self, request: Any, client_address: Any) -> None:
@@ -200,7 +200,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
         try:
             super().process_request_thread(request, client_address)
         finally:
-            self._threads.release()
+            self._thread_slots.release()
             self._for_requests.spend(_ACCEPT_S + time.thread_time() - self._this_request.rendering_s)
 
     def service_actions(self) -> None:
