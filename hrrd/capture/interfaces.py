@@ -67,7 +67,8 @@ class Policy:
 class RecorderSettings:
     """The settings of a recorder that can change while it runs. `labels` go on every process.
 
-    A stack waits for the worker for `stack_patience_s`. The last two are the worker's budgets.
+    `max_thread_reads` bounds the threads that one family has read from procfs in a round. A stack waits for the worker
+    for `stack_patience_s`. The last two are the worker's budgets.
     """
 
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -75,6 +76,7 @@ class RecorderSettings:
     pods: Pods = field(default_factory=Pods)
     max_descriptors: int | None = None
     max_folders: int | None = None
+    max_thread_reads: int | None = None
     stack_patience_s: float = 10
     max_naming_cpu: float | None = None
     max_worker_bytes: int = 1 << 30

@@ -100,6 +100,7 @@ class Recorder:
             self._table, strategies, self._describer, self._registry.fds, self._costs, sinks, rolls_up=policy.rolls_up
         )
         self._rounds = Rounds(context, strategies, sources, self._attacher, self._router, policy)
+        self._max_thread_reads: int | None = None
         self._move_patience = Allowance(_MOVE_PATIENCE_S, _MOVE_PATIENCE_S)
         self._status_log = StatusLog(failure_level=logging.INFO)
         self._round_ns = self._cpus_checked_ns = self._mounts_checked_ns = system.clock.now_ns()
@@ -110,6 +111,7 @@ class Recorder:
         self._describer.configure(settings)
         self._registry.fds.set_limit(settings.max_descriptors)
         self._router.limit_folders(settings.max_folders)
+        self._max_thread_reads = settings.max_thread_reads
         self._sources.stacks.set_patience(settings.stack_patience_s)
         self._sources.stacks.namer.limit_cpu(settings.max_naming_cpu)
         self._sources.stacks.unwinder.worker.limit_memory(settings.max_worker_bytes)
@@ -194,6 +196,8 @@ class Recorder:
             self._registry.open_rings(self.cpus, for_waits=plan.has_wait_stacks, for_exits=plan.has_one_exit_record)
             plan = plan.fitted_to_rings(self._rings.smallest_bytes, self._rings.shortage)
         strategy = self._strategies.create(plan, cgroup)
+        if self._max_thread_reads:
+            strategy.limit_reads(self._max_thread_reads)
         if whole and cgroup:
             description = self._describer.of_cgroup(cgroup)
             strategy.set_pseudo_process(self._table.new_pseudo_process(cgroup, plan, self._clock.now_ns(), description))

@@ -47,6 +47,8 @@ class Rounds:
 
     def run(self, now_ns: int, *, has_lost_records: bool = False, last: bool = False) -> None:
         self._number += 1
+        for strategy in self._strategies.all:
+            strategy.start_round()
         parents_first = self._table.all()
         children_first = parents_first[::-1]
         suspect = [p for p in parents_first if has_lost_records or (p.pid + self._number) % RECHECK_EVERY_ROUNDS == 0]
@@ -86,6 +88,8 @@ class Rounds:
 
     def suspend(self, processes: list[CapturedProcess], now_ns: int) -> None:
         """Hand over all that processes have counted, since their events are about to be replaced."""
+        for strategy in {self._strategies.of(process) for process in processes}:
+            strategy.start_round()
 
         def suspend_one(process: CapturedProcess) -> None:
             self._account(process, now_ns, last=True)

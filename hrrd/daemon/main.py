@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 
 STEP_S = ROUND_NS / 2e9 + 0.005  # a little over half a round, so that every second step runs one
 _BACKLOG_STEP_S = 0.02
+MAX_THREAD_READS = 500  # about 0.1 s
 _STACK_PATIENCE_S = 1.3  # just under three steps, which leaves time to write the sample within 2 s
 _NAMING_SHARE_OF_MAX_CPU, _HTTP_SHARE_OF_MAX_CPU = 0.25, 0.2
 _WORKER_SHARE_OF_MEMORY, _ARCHIVE_SHARE_OF_MEMORY = 0.5, 0.2
@@ -72,6 +73,7 @@ def recorder_settings(settings: Settings, system: System) -> RecorderSettings:
         pods=Pods(settings.pod_logs, os.environ),
         max_descriptors=settings.max_descriptors,
         max_folders=settings.max_captures,
+        max_thread_reads=MAX_THREAD_READS,
         stack_patience_s=_STACK_PATIENCE_S,
         max_naming_cpu=settings.max_cpu * _NAMING_SHARE_OF_MAX_CPU,
         max_worker_bytes=int(memory_budget(settings, system) * _WORKER_SHARE_OF_MEMORY),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
+import itertools
+import sys
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import add
 from typing import ClassVar, NamedTuple
 
@@ -30,6 +32,9 @@ _UNEXPLAINED_SHARE = 50  # quiet threads are read once a 50th of the process's t
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _MIXED_COUNTS = SourceStatus(
     "thread totals", "failed", "the kernel mixed another profiler's counts into some short threads', which are left out"
+)
+_READ_IN_TURNS = SourceStatus(
+    "thread reads", "absent", "it has so many threads that they are read in turns, so some are counted late"
 )
 
 
@@ -58,6 +63,8 @@ class MemberTotals:
     unexplained_ns: int = 0
     all_read_ns: int = 0
     has_unread: bool = True
+    postponed: dict[ThreadState, None] = field(default_factory=dict)
+    """The threads that wait for their turn to be read from procfs, in order."""
 
 
 class Strategy:
@@ -85,6 +92,7 @@ class Strategy:
         self.count_every = 1
         """Its living members are counted only in one round of so many."""
         self._costs_ns: Counter[Cause] = Counter()
+        self._max_reads = self._reads_left = sys.maxsize
         self.is_closed = False
         self._table, self._system, self._fds = context.table, context.system, context.registry.fds
         self._totals = [0] * len(plan.counters)
@@ -162,6 +170,13 @@ class Strategy:
 
     def limit_events(self, room: int) -> None:
         self.max_events = max(0, min(MAX_EVENTS, room))
+
+    def limit_reads(self, threads: int) -> None:
+        """Read at most so many threads from procfs in a round, so that other families are not kept waiting."""
+        self._max_reads = self._reads_left = threads
+
+    def start_round(self) -> None:
+        self._reads_left = self._max_reads
 
     def set_count_every(self, rounds: int) -> None:
         self.count_every = rounds
@@ -243,6 +258,8 @@ class Strategy:
             if thread.exit_ns is not None:
                 if last or thread.exit_ns + self.exit_grace_ns <= now_ns:
                     self.retire(process, tid, now_ns)
+            elif thread in member.postponed:
+                continue
             elif not should_read:
                 thread.note_idle(now_ns)
             elif not thread.has_counters and not last and now_ns - thread.start_ns < COUNTERS_AFTER_NS:
@@ -251,9 +268,11 @@ class Strategy:
                 quiet.append(thread)
             else:
                 self._read(process, thread, now_ns, last=last)
+        was_behind = bool(member.postponed)
+        self._read_postponed(process, now_ns, last=last)
         member.unexplained_ns += (ran_ns or 0) - (member.totals[self.plan.cpu_time_index] - before_ns)
         is_explained = ran_ns and member.unexplained_ns < ran_ns // _UNEXPLAINED_SHARE
-        if last or not is_explained or now_ns - member.all_read_ns > _READ_ALL_EVERY_NS:
+        if last or (not was_behind and (not is_explained or now_ns - member.all_read_ns > _READ_ALL_EVERY_NS)):
             member.unexplained_ns, member.all_read_ns = 0, now_ns
             for thread in quiet:
                 self._read(process, thread, now_ns, last=last)
@@ -263,6 +282,7 @@ class Strategy:
     def retire(self, process: CapturedProcess, tid: int, now_ns: int) -> None:
         """Take a thread's last counts, and forget it."""
         thread = self._table.remove_thread(process, tid, now_ns)
+        self.members[process].postponed.pop(thread, None)
         self._add_counts(process, thread.take(now_ns, may_estimate=self.needs_estimate(thread)))
         thread.close(self._fds)
         if thread.exit_ns and self.plan.samples:
@@ -280,8 +300,28 @@ class Strategy:
 
     def _read(self, process: CapturedProcess, thread: ThreadState, now_ns: int, *, last: bool) -> None:
         if not thread.has_counters:
-            self._catch_up(process, thread, now_ns, open_counters=not last)
+            if not self._take_read():
+                self._postpone(process, thread, now_ns)
+                return
+            # In a large pool only the threads that run get counters, or it would use up everyone's descriptors.
+            is_worth_counters = len(process.threads) <= self._max_reads or thread.is_busy
+            self._catch_up(process, thread, now_ns, open_counters=is_worth_counters and not last)
         self._add_counts(process, thread.take(now_ns))
+
+    def _take_read(self) -> bool:
+        self._reads_left -= 1
+        return self._reads_left >= 0
+
+    def _postpone(self, process: CapturedProcess, thread: ThreadState, now_ns: int) -> None:
+        if not (postponed := self.members[process].postponed):
+            self._table.set_status(process, now_ns, _READ_IN_TURNS)
+        postponed[thread] = None
+
+    def _read_postponed(self, process: CapturedProcess, now_ns: int, *, last: bool) -> None:
+        postponed = self.members[process].postponed
+        for thread in list(itertools.islice(postponed, max(0, min(len(postponed), self._reads_left)))):
+            del postponed[thread]
+            self._read(process, thread, now_ns, last=last)
 
     def _catch_up(self, process: CapturedProcess, thread: ThreadState, now_ns: int, open_counters: bool = True) -> None:
         """Learn from procfs what a thread without counters has used, and then give it counters."""
@@ -290,6 +330,9 @@ class Strategy:
             if thread.thread.tid != process.pid or not self._table.is_stuck_in_exec(process):
                 thread.note_exit(now_ns)
             return
+        if thread.is_unseen:
+            stat = self._system.procfs.stat(process.pid, thread.thread.tid)
+            thread.note_seen(stat.comm if stat else thread.comm, usage)
         thread.note_usage(usage)
         if open_counters:
             thread.open_counters_late(process.pid, self._system, self._fds)

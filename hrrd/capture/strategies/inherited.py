@@ -69,7 +69,7 @@ class InheritedStrategy(Strategy):
         for process in self.members:
             for thread in process.threads.values():
                 is_wanting = thread.is_unread and not thread.has_counters and thread.exit_ns is None
-                if is_wanting and now_ns - thread.start_ns >= COUNTERS_AFTER_NS:
+                if is_wanting and now_ns - thread.start_ns >= COUNTERS_AFTER_NS and self._take_read():
                     self._catch_up(process, thread, now_ns)
 
     def retire(self, process: CapturedProcess, tid: int, now_ns: int) -> None:

@@ -60,6 +60,18 @@ class PolledStrategy(Strategy):
         self._sums.pop(process, None)
         self._charged_to_parent.discard(process)
 
+    def cover_thread(self, process: CapturedProcess, tid: int) -> bool:
+        if tid == process.pid or tid in process.threads or self._take_read():
+            return super().cover_thread(process, tid)
+        self._add_unseen(process, tid, now_ns := self._system.clock.now_ns(), has_a_past=True).note_covered(now_ns)
+        return True
+
+    def _add_unseen(self, process: CapturedProcess, tid: int, now_ns: int, *, has_a_past: bool) -> ThreadState:
+        thread = self._table.add_thread(process, tid, process.comm, now_ns, None)
+        thread.note_unseen(has_a_past=has_a_past)
+        self._postpone(process, thread, now_ns)
+        return thread
+
     def account(self, process: CapturedProcess, now_ns: int, *, last: bool) -> None:
         stat = self._update_threads(process, now_ns)
         super().account(process, now_ns, last=last)
@@ -88,20 +100,26 @@ class PolledStrategy(Strategy):
         for tid in process.threads.keys() - tids:
             process.threads[tid].note_exit(now_ns)
         for tid in tids.difference(process.threads):
-            self._table.add_found_thread(process, tid, now_ns, None).note_born(process.clock.ran_at_ns)
+            if len(tids) <= self._max_reads:
+                thread = self._table.add_found_thread(process, tid, now_ns, None)
+            else:
+                thread = self._add_unseen(process, tid, now_ns, has_a_past=False)
+            thread.note_born(process.clock.ran_at_ns)
         return stat
 
     def _after_reading(self, process: CapturedProcess, stat: Stat, now_ns: int, *, last: bool) -> None:
         """Add rows for the threads and children that came and went unseen."""
         own = self.plan.from_procfs(process.clock.cpu_ns, stat.faults)
         reaped = self.plan.from_procfs(stat.reaped_cpu_ns, stat.reaped_faults)
+        # A thread that has yet to be read would claim its part a second time.
+        are_all_read = last or process not in self._sums or not self.members[process].postponed
         if process not in self._sums:
             self._sums[process] = _ProcfsSums(Unattributed(now_ns), Unattributed(now_ns), own, [0] * len(own))
         sums, totals = self._sums[process], self.members[process].totals
         sums.beyond_totals = list(map(sub, map(add, own, reaped), totals))
         comparable = [total if in_procfs else 0 for total, in_procfs in zip(totals, own, strict=True)]
         rows = (
-            sums.threads.take(sums.short_threads, now_ns, own, comparable, last=last),
+            sums.threads.take(sums.short_threads, now_ns, own, comparable, last=last) if are_all_read else None,
             sums.children.take(sums.short_processes, now_ns, reaped, sums.ended_children, last=last),
         )
         process.batch.counts.extend(filter(None, rows))

@@ -75,6 +75,8 @@ class ThreadState:
         """The CPU time that the last `take` found."""
         self.is_unread = True
         """Whether procfs has never been asked about it."""
+        self.is_unseen = self._has_a_past = False
+        """Whether only its tid is known so far, and whether it is then older than the capture."""
         self.is_quiet = self.is_closed = False
         self.has_impossible_counts = False
         self._plan = plan
@@ -95,6 +97,11 @@ class ThreadState:
     def counted_until_ns(self) -> int:
         """The time at which `cpu_ns` was last known to be right."""
         return self._counted_until_ns
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether the last `take` found that it had run for more than a moment."""
+        return self.recent_ns >= _QUIET_NS
 
     @property
     def has_counters(self) -> bool:
@@ -123,6 +130,15 @@ class ThreadState:
         """For a thread that was found late."""
         self.start_ns = time_ns
 
+    def note_unseen(self, *, has_a_past: bool) -> None:
+        """There was no time to read it as it was found."""
+        self.is_unseen, self._has_a_past = True, has_a_past
+
+    def note_seen(self, name: str, usage: ThreadUsage) -> None:
+        self.is_unseen, self.thread.name, self.comm = False, name, name
+        if self._has_a_past:
+            self.start_from(usage)
+
     def note_covered(self, time_ns: int) -> None:
         self.covered_ns = time_ns
 
@@ -149,6 +165,8 @@ class ThreadState:
 
     def note_usage(self, usage: ThreadUsage) -> None:
         """Its counters are read after procfs was, so what is left of the usage is a lower bound too."""
+        if self.is_unseen and self._has_a_past:
+            return
         with contextlib.suppress(PerfError):
             during_capture = map(sub, self._plan.from_procfs(*usage), self._before_capture)
             uncounted = map(sub, during_capture, self._counters.read() if self._counters else self._zeros)
@@ -208,7 +226,7 @@ class ThreadState:
             bounds.append([self.samples.weight, *self._zeros[1:]])
         totals = list(map(max, *bounds))
         self.recent_ns = totals[self._plan.cpu_time_index] - self._totals[self._plan.cpu_time_index]
-        self.is_quiet = self.recent_ns < _QUIET_NS
+        self.is_quiet = not self.is_busy
         end_ns = max(min(now_ns, self.exit_ns or now_ns), self._counted_until_ns)
         span_ns, self._counted_until_ns = end_ns - self._counted_until_ns, end_ns
         if totals == self._totals:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 from collections.abc import Iterable
+from operator import itemgetter
 
 from hrrd.capture.interfaces import CapturedProcess
 from hrrd.capture.recorder import Recorder
@@ -103,8 +104,7 @@ class Admission:
                 self._look_again([pid])
         clock, captured = self._system.clock, self._recorder.processes
         until_s = clock.now_s() + _ATTACH_FOR_AT_MOST_S
-        order = [(not self._gpu_users.has(pid), c.stat.parent_pid in captured, c) for pid, c in self._waiting.items()]
-        for may_wait, is_child, candidate in sorted(order, key=lambda entry: entry[:2]):
+        for (may_wait, is_child), candidate in sorted(map(self._with_rank, self._waiting.values()), key=itemgetter(0)):
             if clock.now_s() > until_s or (may_wait and self._allowance.left < 0):
                 return
             start_ns, pid = clock.thread_cpu_ns(), self._waiting.pop(candidate.stat.pid).stat.pid
@@ -116,6 +116,11 @@ class Admission:
             self._allowance.spend((cost_ns := clock.thread_cpu_ns() - start_ns) / 1e9)
             if is_child:
                 self._recorder.charge(candidate.stat.parent_pid, Cause.TASKS, cost_ns)
+
+    def _with_rank(self, candidate: Candidate) -> tuple[tuple[bool, bool], Candidate]:
+        parent_pid = candidate.stat.parent_pid
+        is_child = parent_pid in self._recorder.processes or parent_pid in self._waiting
+        return (not self._gpu_users.has(candidate.stat.pid), is_child), candidate
 
     def _note_failure(self, pid: int, error: Exception) -> None:
         if isinstance(error, PerfError) and error.errno == errno.ESRCH:
@@ -160,6 +165,7 @@ class Admission:
         process = self._strategies.attach(current, reason, self.poller.descendants, uses_gpu=facts.uses_gpu)
         if heads_a_family:
             recorder.open_folder(process)
+        self._look_again(child.pid for child in self.poller.descendants(current) if child.pid not in recorder.processes)
 
     def _evict_one(self) -> bool:
         """For a GPU user, close the folder of the process that has been idle longest and has nothing to do with one."""

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 MAX_EVENTS_FOR_A_THREAD = 128  # each costs a new thread about 3 us
 RETRY_AFTER_S = 600
+_MAX_DESCENDANTS_AT_ONCE = 128  # the others join later, one by one
 _MANY_BIRTHS_A_SECOND = 5
 _REVIEW_EVERY_S = 2.5
 _MAY_USE_A_CGROUP = ("auto", "cgroup")
@@ -103,14 +104,18 @@ class StrategyPolicy:
         family = Family([s.pid for s in stats], sum(s.thread_count for s in stats), reason.rule, uses_gpu, cuts)
         choice = self._joinable(stat, reason) or self._choose(family)
         events_before = choice.strategy.event_count()
+
+        def first_descendants(root: Stat) -> list[Stat]:
+            return descendants(root)[:_MAX_DESCENDANTS_AT_ONCE]
+
         try:
-            process = recorder.attach(stat, choice.strategy, descendants)
+            process = recorder.attach(stat, choice.strategy, first_descendants)
             self.events += choice.strategy.event_count() - events_before
         except PerfError as error:
             if error.errno == errno.ESRCH or not choice.strategy.inherits:
                 raise
             choice = self._make(choice.wanted, "procfs", error.reason, cuts)
-            process = recorder.attach(stat, choice.strategy, descendants)
+            process = recorder.attach(stat, choice.strategy, first_descendants)
         self._rules.set_reason(process, reason)
         if uses_gpu:
             recorder.note_gpu_use(process)
