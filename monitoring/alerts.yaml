@@ -12,6 +12,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.source }}: {{ $labels.reason }}"}
+      - alert: HrrdNotWriting
+        expr: hrrd_source_state{source="archive", state="failed"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Data is not reaching the disk on {{ $labels.instance }}; /healthz says why"}
       - alert: HrrdLosingSamples
         expr: |
           rate(hrrd_lost_samples_total[10m]) + rate(hrrd_archive_dropped_samples_total[10m])
@@ -25,10 +30,10 @@ groups:
         labels: {severity: info}
         annotations: {summary: "Wanted processes are not captured; raise max_captures, or narrow the rules"}
       - alert: HrrdThrottled
-        expr: hrrd_throttle_level > 0
+        expr: hrrd_throttled_processes > 0
         for: 30m
         labels: {severity: info}
-        annotations: {summary: "Sampling is cut to stay within max_cpu"}
+        annotations: {summary: "Less is recorded of some processes, to stay within max_cpu or max_memory"}
       - alert: HrrdReloadFailed
         expr: hrrd_config_ok == 0
         for: 5m

@@ -15,6 +15,7 @@ from hrrd.host.threads import start_thread
 T = TypeVar("T")
 
 MAX_BLOCKED, MAX_BLOCKED_FOR_AN_OWNER = 96, 32
+_IMPATIENT_FOR_S, _LEAST_PATIENCE_S = 5, 0.04
 
 
 class BlockedError(OSError):
@@ -54,6 +55,7 @@ class BlockingReads:
 
     A call is given up when it has slept for `patience_s` on end, or is in uninterruptible sleep after `deadline_s`.
     One that only waits for a CPU, or for the interpreter, never is. Until it returns, its key is blocked.
+    One that blocks seldom comes alone, so for a moment the next ones get less patience.
     """
 
     def __init__(self, patience_s: float, deadline_s: float = float("inf")) -> None:
@@ -63,6 +65,7 @@ class BlockingReads:
         self._blocked: dict[_CallThread, Hashable] = {}
         """With the owner of each."""
         self._lock = threading.Lock()
+        self._impatient_until_s = 0.0
 
     @property
     def blocked_count(self) -> int:
@@ -80,7 +83,7 @@ class BlockingReads:
         del self._busy[caller.thread]
         if outcome is None:
             caller.calls.put(None)
-            whose = owner and owner()
+            whose, self._impatient_until_s = owner and owner(), time.monotonic() + _IMPATIENT_FOR_S
             with self._lock:
                 self._blocked[caller] = whose
             raise BlockedError
@@ -119,9 +122,12 @@ class BlockingReads:
 
     def _wait(self, caller: _CallThread) -> tuple[Any, Exception | None] | None:
         started_s, cpu_ns, still_for = time.monotonic(), None, 0
+        patience_s = self._patience_s
+        if started_s < self._impatient_until_s:
+            patience_s = min(patience_s, max(_LEAST_PATIENCE_S, patience_s / 10))
         while True:
             try:
-                return caller.results.get(timeout=self._patience_s / 2)
+                return caller.results.get(timeout=patience_s / 2)
             except queue.Empty:
                 state, before_ns, cpu_ns = caller.state(), cpu_ns, caller.cpu_ns()
             still_for = still_for + 1 if cpu_ns == before_ns and state != "R" else 0

@@ -20,6 +20,8 @@ class Cause(Enum):
     PERF_MAP = "reading its perf map"
     ROUNDS = "reading its threads' counters"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and this is a key for every record
+
 
 class CostLedger:
     """Gathers CPU time by pid and cause, from any thread, until it is taken."""

@@ -12,7 +12,11 @@ import urllib.request
 
 import pytest
 import yaml
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
+from hrrd.daemon.metrics.endpoint import MAX_REQUEST_BYTES, Endpoint
 from hrrd.host.procfs import process_cpu_ns
 from tests.prometheus import Prometheus, dashboard_queries
 from tests.support import ROOT, require_program, wait_for
@@ -46,7 +50,8 @@ ALERTS = {
         "hrrd_lost_samples_total": ("0+5x200", "0+20x200"),
     },
     "HrrdProcessesWaiting": {"hrrd_waiting_processes": ("0x175 3x25", "3x200")},
-    "HrrdThrottled": {"hrrd_throttle_level": ("0x200", "2x200")},
+    "HrrdThrottled": {"hrrd_throttled_processes": ("0x200", "2x200")},
+    "HrrdNotWriting": {'hrrd_source_state{source="archive", state="failed"}': ("0x200", "0x197 1x3")},
     "HrrdReloadFailed": {"hrrd_config_ok": ("1x200", "0x200")},
     "HrrdLeftPaused": {"hrrd_paused": ("0x100 1x100", "1x200")},
     "GpuHeldButIdle": {
@@ -107,6 +112,42 @@ def test_idle_and_broken_connections_crowd_out_no_scrape(serve, named):
     daemon.stop()
     for client in clients:
         client.close()
+
+
+def answer_to(daemon, request):
+    host, port = daemon.url.partition("//")[2].split(":")
+    with socket.create_connection((host, int(port)), 60) as client:
+        client.sendall(request)
+        return client.makefile("rb").readline()
+
+
+def test_a_request_past_the_limit_is_refused_before_it_has_ended(serve, named):
+    daemon = serve("--comm", named.name)
+    start = b"GET /healthz HTTP/1.0\r\nCookie: "
+    assert b" 200 " in answer_to(daemon, start.ljust(MAX_REQUEST_BYTES - 4, b"x") + b"\r\n\r\n")
+    assert b" 431 " in answer_to(daemon, start.ljust(MAX_REQUEST_BYTES + 1, b"x"))
+    assert b" 431 " in answer_to(daemon, (start + b"x\r\n " * MAX_REQUEST_BYTES)[: MAX_REQUEST_BYTES + 1])
+    assert b" 404 " in answer_to(daemon, b"GET http://[x HTTP/1.0\r\n\r\n")
+    assert b" 200 " in answer_to(daemon, b"GET http://host/metrics?x=1 HTTP/1.0\r\n\r\n")
+    daemon.stop()
+
+
+def test_scrapes_past_their_share_of_the_cpu_get_the_last_answer_again(monkeypatch):
+    class Costly(Collector):
+        def collect(self):
+            used_s[0] += 1.5
+            yield GaugeMetricFamily("used", "", used_s[0])
+
+    used_s, registry = [0], CollectorRegistry()
+    registry.register(Costly())
+    monkeypatch.setattr(time, "thread_time", lambda: used_s[0])
+    with Endpoint("127.0.0.1", 0, registry, lambda: (200, b"")) as endpoint:
+        endpoint.limit_cpu(0.001)
+        endpoint.start()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        answers = [opener.open(f"{endpoint.url}/metrics", timeout=60).read().split()[-1] for _ in range(4)]
+        endpoint.shutdown()
+    assert answers == [b"1.5", b"3.0", b"3.0", b"3.0"]
 
 
 def test_tls_admits_only_known_clients(serve, named, tmp_path):

@@ -210,60 +210,6 @@ def test_a_whole_cgroup_holds_its_parentless_children_across_a_change_of_rate(fa
     assert kept.end.details == {"reason": "detached"} and not daemon.kernel.events
 
 
-def overwork(daemon, target, share, seconds):
-    """hrrd uses this share of a CPU, on 100 records a second."""
-    daemon.procfs.ourselves.main.load = share
-    for _ in range(seconds):
-        if daemon.plan(target).samples:
-            daemon.replay(*[daemon.records(target).sample(0x1000)] * 100)
-        daemon.run(0.9)
-
-
-def test_above_max_cpu_rates_are_halved_down_to_counting_gpu_users_last_and_come_back(fake_serve, procfs, caplog):
-    plain, on_gpu = procfs.spawn("job", load=1), procfs.spawn("job", load=1)
-    daemon = fake_serve(JOBS + 'frequency = 64\nmax_cpu = "10%"')
-    daemon.gpu_pids.add(on_gpu.pid)
-    seen = []
-    for _ in range(26):
-        overwork(daemon, on_gpu, 0.2, 1)
-        seen.append(tuple(daemon.plan(process).info.frequency_hz for process in (plain, on_gpu)))
-    assert list(dict.fromkeys(seen)) == [(64, 64), (32, 64), (16, 64), (8, 32), (4, 16), (None, 8)]
-    assert all("max_cpu" in daemon.kept(process).reason("sampling") for process in (plain, on_gpu))
-    assert "above max_cpu" in caplog.text
-    overwork(daemon, on_gpu, 0.06, 120)  # within the budget, but not by enough for twice the rate
-    assert daemon.policies.throttle.level >= 5
-    overwork(daemon, on_gpu, 0.01, 240)
-    assert daemon.policies.throttle.level == 0 and daemon.plan(plain).info.frequency_hz == 64
-    daemon.close()
-    assert daemon.kept(plain).cpu_ns() == plain.cpu_ns
-
-
-def test_one_expensive_moment_or_work_that_is_not_for_records_lowers_nothing(fake_serve, procfs):
-    target = procfs.spawn("job", load=1)
-    daemon = fake_serve(JOBS)
-    procfs.ourselves.main.cpu_ns += 2 * SECOND
-    overwork(daemon, target, 0.01, 20)
-    procfs.ourselves.main.load = 0.9
-    daemon.run(3.6)
-    daemon.run(60)
-    assert daemon.policies.throttle.level == 0 and daemon.policies.throttle.share == pytest.approx(0.9)
-
-
-def test_a_relapse_doubles_the_calm_that_is_needed(fake_serve, procfs):
-    target = procfs.spawn("job", load=1)
-    daemon = fake_serve(JOBS)
-
-    def seconds_to_recover():
-        while not daemon.policies.throttle.level:
-            overwork(daemon, target, 0.5, 1)
-        start_ns = daemon.system.clock.ns
-        while daemon.policies.throttle.level:
-            overwork(daemon, target, 0.01, 1)
-        return (daemon.system.clock.ns - start_ns) / SECOND
-
-    assert [seconds_to_recover(), seconds_to_recover()] == pytest.approx([32, 62], abs=4)
-
-
 def test_a_pause_closes_every_event_and_loses_no_time(fake_serve, procfs):
     target = procfs.spawn("job", load=0.5)
     daemon = fake_serve(JOBS)
@@ -312,13 +258,14 @@ def test_a_process_that_the_kernel_refuses_is_read_from_procfs(fake_serve, procf
     assert "another user's" in daemon.kept(target).reason("sampling") and daemon.kept(target).cpu_ns() > 2 * SECOND
 
 
-def test_a_fault_in_one_attach_is_counted_once_and_stops_no_other(fake_serve, procfs, monkeypatch):
+def test_a_fault_in_one_attach_is_counted_once_and_stops_no_other(fake_serve, procfs, monkeypatch, expect_fault):
     broken, sound = procfs.spawn("job"), procfs.spawn("job")
     broken.main.load, read = 1, procfs.command_line
     monkeypatch.setattr(procfs, "command_line", lambda pid: 1 / 0 if pid == broken.pid else read(pid) or b"x")
     daemon = fake_serve('cmdline = "."')
     daemon.run(10)
     assert daemon.policies.admission.failures == 1 and list(daemon.recorder.processes) == [sound.pid]
+    assert "ZeroDivisionError" in expect_fault()
 
 
 def live_and_exit(daemon, parent, names, seconds):

@@ -166,8 +166,8 @@ class Records:
     def comm(self, comm, misc=0):
         return self._record(RecordType.COMM, self._ids() + _padded(comm), misc=misc)
 
-    def mmap(self, path, address):
-        fields = struct.pack("QQQIIQQII", address, 0x1000, 0, 8, 1, 77, 0, 5, 2)
+    def mmap(self, path, address, inode=77):
+        fields = struct.pack("QQQIIQQII", address, 0x1000, 0, 8, 1, inode, 0, 5, 2)
         return self._record(RecordType.MMAP2, self._ids() + fields + _padded(path))
 
     def exit_counts(self, cpu_ns, tid=None):

@@ -4,6 +4,7 @@ import itertools
 import os
 from dataclasses import dataclass, field
 
+from hrrd.host.blocking_reads import BlockedError
 from hrrd.host.procfs import TICK_NS, Mapping, Procfs, Stat, ThreadUsage
 from hrrd.host.system import Clock, System
 
@@ -44,6 +45,9 @@ class FakeProcess:
     mappings: list[Mapping] = field(default_factory=list)
     ended_threads_ns: int = 0
     reaped_ns: int = 0
+    resident_bytes: int = 1 << 20
+    blocks_reads: bool = False
+    """Whether it holds its mmap lock."""
 
     @property
     def main(self):
@@ -124,7 +128,8 @@ class FakeProcfs(Procfs):
         return Stat(tid or pid, process.comm, "S", parent_pid, False, 0, count, start_ticks, False, process.reaped_ns)
 
     def thread_usage(self, pid, tid):
-        return ThreadUsage(self.processes[pid].threads[tid].cpu_ns, 0, 0) if tid in self.tids(pid) else None
+        thread = self.processes[pid].threads.get(tid) if pid in self.processes else None
+        return ThreadUsage(thread.cpu_ns, 0, 0) if thread else None
 
     def effective_ids(self, pid):
         return (self.processes[pid].uid,) * 2 if pid in self.processes else None
@@ -133,12 +138,15 @@ class FakeProcfs(Procfs):
         return {"": self.processes[pid].cgroup} if pid in self.processes else {}
 
     def command_line(self, pid):
-        return self.processes[pid].command_line.encode() if pid in self.processes else None
+        process = self.processes.get(pid)
+        return process.command_line.encode() if process and not process.blocks_reads else None
 
     def resident_bytes(self, pid, tid):
-        return 1 << 20 if pid in self.processes else None
+        return self.processes[pid].resident_bytes if pid in self.processes else None
 
     def executable_mappings(self, pid):
+        if pid in self.processes and self.processes[pid].blocks_reads:
+            raise BlockedError
         return self.processes[pid].mappings if pid in self.processes else []
 
 

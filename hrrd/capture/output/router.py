@@ -91,7 +91,10 @@ class BatchRouter:
                 if ancestor:
                     self._rollups[ancestor].add(SHORT_LIVED, batch, ancestor.batch, has_ended=end is not None)
                 return
-            if ancestor and not self._deserves_folder(process, end.time_ns if end else now_ns, now_ns, may_wait):
+            lived_until_ns = now_ns if process.threads else process.last_exit_ns or now_ns
+            if ancestor and not self._deserves_folder(
+                process, end.time_ns if end else lived_until_ns, now_ns, may_wait
+            ):
                 is_undecided = not self._rolls_up or now_ns - process.start_ns < SHORT_LIFE_NS
                 if not (may_wait and is_undecided):
                     batch = self._table.take_batch(process)

@@ -25,6 +25,7 @@ class StrategyChoice:
     whole_rule: Rule | None = None
     """The rule by which all of its cgroup is captured."""
     births_at_review: int = 0
+    logged: SourceStatus | None = None
 
     def status(self) -> SourceStatus:
         """What each archive should say that the strategy leaves out, and why."""

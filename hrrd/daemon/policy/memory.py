@@ -32,17 +32,13 @@ class MemoryGuard:
     """Measures the resident memory of the daemon and its workers, and frees some when that nears the budget."""
 
     def __init__(self, system: System, recorder: Recorder, strategies: StrategyPolicy, settings: Settings) -> None:
-        self.used_bytes = 0
+        self.used_bytes = self._used_when_freed = 0
         self._system, self._recorder, self._strategies = system, recorder, strategies
         self._freed_s = self._restarted_s = float("-inf")
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
         self.limit_bytes = memory_budget(settings, self._system)
-
-    @property
-    def is_high(self) -> bool:
-        return self.used_bytes > self.limit_bytes * _HIGH_SHARE
 
     @property
     def is_full(self) -> bool:
@@ -58,8 +54,13 @@ class MemoryGuard:
         procfs, now_s = self._system.procfs, self._system.clock.now_s()
         in_workers = sum(procfs.resident_bytes(pid, pid) or 0 for pid in workers)
         self.used_bytes = in_workers + (procfs.resident_bytes(os.getpid(), os.getpid()) or 0)
-        if not self.is_high or now_s - self._freed_s < _REST_S:
+        # Memory that was freed is used again, but may stay resident. So once is enough, unless it grows further.
+        self._used_when_freed = min(self._used_when_freed, self.used_bytes)
+        has_grown = self.used_bytes > self._used_when_freed + self.limit_bytes * _NOTABLE_SHARE
+        is_high = self.used_bytes > self.limit_bytes * _HIGH_SHARE
+        if not (self.is_full or (is_high and has_grown)) or now_s - self._freed_s < _REST_S:
             return
+        self._used_when_freed = self.used_bytes
         self._freed_s, excess_bytes = now_s, self.used_bytes - self.limit_bytes * _TARGET_SHARE
         if in_workers > self.limit_bytes * _WORKERS_SHARE and now_s - self._restarted_s >= _RESTART_EVERY_S:
             self._recorder.restart_worker()

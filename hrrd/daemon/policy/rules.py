@@ -55,7 +55,9 @@ class RulePolicy(Policy):
         return self._reasons[process] if process else None
 
     def set_reason(self, process: CapturedProcess, reason: CaptureReason) -> None:
+        """For a process that has been attached because of `reason_to_attach`."""
         self._reasons[process] = reason
+        self._exclusions[process] = _Exclusion(is_excluded=False, verified_ns=self._system.clock.now_ns())
 
     def reason_to_attach(
         self, candidate: Candidate, facts: Facts, parent: CapturedProcess | None

@@ -188,7 +188,7 @@ class StrategyPolicy:
                 self._move(members, better)
         if strategy.cgroup and not strategy.is_closed:
             self._move_each([p for p in members if p.description.cgroups and not _is_in(p, strategy.cgroup)], None)
-        self._report(choice, [process for process in members if process in strategy.members], quietly=True)
+        self._report(choice, [process for process in members if process in strategy.members])
 
     def _should_choose_again(self, choice: StrategyChoice, family: Family) -> bool:
         """Inherited events go when they outgrow their budget, and a poorer strategy is tried again now and then."""
@@ -343,12 +343,13 @@ class StrategyPolicy:
             rule = reason.rule if reason else None
             self._move(members, self._choose(Family.of(members, rule, cuts if cuts and cuts.why else FamilyCuts())))
 
-    def _report(self, choice: StrategyChoice, processes: list[CapturedProcess], *, quietly: bool = False) -> None:
+    def _report(self, choice: StrategyChoice, processes: list[CapturedProcess]) -> None:
         """Say, in each archive and once in the log, what the strategy leaves out and why it was chosen."""
         status = choice.status()
         told = [process for process in processes if self._recorder.set_status(process, status)]
-        is_logged_elsewhere = choice.why in (_PAUSED, self._planner.refusal)
-        if told and (choice.cuts.why or (choice.why and not quietly)) and not is_logged_elsewhere:
+        is_logged_elsewhere = choice.why is not None and choice.why in (_PAUSED, self._planner.refusal)
+        if told and (choice.why or choice.cuts.why) and status != choice.logged and not is_logged_elsewhere:
+            choice.logged = status
             log.warning("Process %d (%s): %s", told[0].pid, told[0].comm, status.reason)
 
 

@@ -19,7 +19,8 @@ _TARGET_SHARE = 0.7  # of the budget
 _FAMILIES_LEAST_SHARE = 0.3  # what cannot be blamed on a family does not take their all
 _GPU_WEIGHT = 4
 _FALLS_WITH_THE_RATE = (Cause.SAMPLES, Cause.STACKS, Cause.ARCHIVE)
-_OF_THE_DRAIN = (Cause.SAMPLES, Cause.MAPPINGS, Cause.TASKS)
+_ON_THE_MAIN_THREAD = (Cause.SAMPLES, Cause.MAPPINGS, Cause.TASKS, Cause.ROUNDS)
+_MAX_EXCESS_S = 0.5
 
 
 class FamilyUse(NamedTuple):
@@ -38,6 +39,8 @@ class CpuThrottle:
         self._window_s = self._updated_s = system.clock.now_s()
         self._used_before_s = self._used_s(())
         self._window: dict[FamilyCuts, Counter[Cause]] = {}
+        self._excess_s: dict[FamilyCuts, float] = {}
+        """What each family alone has lately taken of the main thread, beyond the whole budget."""
         self._budget = 0.0
         self.set_budget(budget)
 
@@ -52,7 +55,7 @@ class CpuThrottle:
         for cuts, use in families.items():
             if use.costs_ns:
                 self._window.setdefault(cuts, Counter()).update(use.costs_ns)
-        if has_overflowed and self._stop_flood(families, step_s, now_s):
+        if self._stop_flood(families, step_s, 0 if has_overflowed else _MAX_EXCESS_S):
             return True
         if (window_s := now_s - self._window_s) < _WINDOW_S:
             return False
@@ -64,14 +67,18 @@ class CpuThrottle:
             return self._lift(shares, now_s)
         return self.share > self._budget and self._cut(shares, families, now_s)
 
-    def _stop_flood(self, families: Mapping[FamilyCuts, FamilyUse], step_s: float, now_s: float) -> bool:
-        """The rings are shared, so a family that overflows them costs the others samples. That cannot wait."""
-        drained_ns = {cuts: sum(use.costs_ns[cause] for cause in _OF_THE_DRAIN) for cuts, use in families.items()}
-        worst = max(drained_ns, key=drained_ns.__getitem__, default=None)
-        if worst is None or drained_ns[worst] / 1e9 <= self._budget * step_s or not worst.samples:
+    def _stop_flood(self, families: Mapping[FamilyCuts, FamilyUse], step_s: float, max_excess_s: float) -> bool:
+        """All share the main thread and the rings, so a family that fills those cannot be left until a window ends."""
+        before, self._excess_s = self._excess_s, {}
+        for cuts, use in families.items():
+            cost_s = sum(use.costs_ns[cause] for cause in _ON_THE_MAIN_THREAD) / 1e9
+            if cuts.samples and (excess_s := before.get(cuts, 0) + cost_s - self._budget * step_s) > 0:
+                self._excess_s[cuts] = excess_s
+        worst = max(self._excess_s, key=self._excess_s.__getitem__, default=None)
+        if worst is None or self._excess_s[worst] <= max_excess_s:
             return False
-        _cut_once(worst, _shares(families[worst].costs_ns, step_s), now_s)
-        self._window.pop(worst, None)
+        _cut_once(worst, _shares(self._window.pop(worst, {}), 1), self._updated_s)
+        del self._excess_s[worst]
         return True
 
     def _cut(

@@ -16,6 +16,7 @@ from hrrd.stacks.python.resolver import PythonResolver, PythonTarget
 T = TypeVar("T")
 
 PATIENCE_S = 0.25
+_PATIENCE_AFTER_A_BLOCK_S = 0.05  # one process that blocks seldom comes alone
 MAX_BLOCKED_THREADS = 16
 
 
@@ -60,6 +61,7 @@ class MemoryReader:
             return result
 
         self._blocked = [reader for reader in self._blocked if reader.thread.is_alive()]
+        patience_s = PATIENCE_S
         while True:
             if len(self._blocked) >= MAX_BLOCKED_THREADS:
                 for target in targets:
@@ -68,13 +70,13 @@ class MemoryReader:
             reader.work.put(timed)
             while self._current:
                 try:
-                    return cast("T | None", reader.results.get(timeout=PATIENCE_S / 2))
+                    return cast("T | None", reader.results.get(timeout=patience_s / 2))
                 except queue.Empty:
                     for target in targets:
-                        if not target.memory.is_blocked and target.memory.abandon_if_blocked(PATIENCE_S):
+                        if not target.memory.is_blocked and target.memory.abandon_if_blocked(patience_s):
                             self._resolver.note_blocked(target)
                             self._blocked.append(reader)
-                            self._current = None
+                            self._current, patience_s = None, _PATIENCE_AFTER_A_BLOCK_S
 
     def close(self) -> None:
         if self._current:

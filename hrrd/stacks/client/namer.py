@@ -91,7 +91,7 @@ class Namer:
             self._worker.costs.charge(pid, cause, cost_ns)
             return cost_ns / 1e9
 
-        self._queue.put(NamingJob(pid, frames, run))
+        self._queue.put(NamingJob(pid, cause is Cause.PERF_MAP, frames, run))
 
     def _run(self) -> None:
         while (has_run := self._queue.run_one(IDLE_S / 2)) or not self._queue.is_closed:

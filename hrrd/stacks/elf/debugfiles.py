@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from hrrd.stacks.elf.cache import TableCache
 from hrrd.stacks.elf.file import Elf, ElfError, memory_reader
 from hrrd.stacks.elf.go_functions import GoFunctions
-from hrrd.stacks.elf.locate import open_regular
+from hrrd.stacks.elf.opening import open_regular
 from hrrd.stacks.elf.symbols import Symbols, SymbolTable
 
 _DEBUG = b"/usr/lib/debug"

@@ -10,12 +10,12 @@ import io
 import itertools
 import mmap
 import os
-import stat
 import struct
 
 from hrrd.host.files import read_bytes
 from hrrd.host.procfs import DELETED, parse_mappings
 from hrrd.stacks.elf.file import Elf, ElfError
+from hrrd.stacks.elf.opening import open_regular
 from hrrd.stacks.protocol import FileIdentity, MappedFileRef
 
 _QUERY = struct.Struct("=3Q40xQ12xI8xQ")  # procmap_query: size, flags, address; inode; build id's size and buffer
@@ -32,24 +32,6 @@ class NotFoundError(Exception):
     def __init__(self, reason: str, build_id: str | None = None) -> None:
         super().__init__(reason)
         self.build_id = build_id
-
-
-class _File(io.FileIO):
-    """An open binary. It is meant to close with its last reference, which lets threads share it without a lock."""
-
-    def __del__(self) -> None:
-        self.close()
-
-
-def open_regular(path: bytes, flags: int = 0) -> io.FileIO:
-    """Never opens a device or a FIFO, which could have effects or block."""
-    handle = os.open(path, os.O_PATH | os.O_CLOEXEC | flags)
-    try:
-        if not stat.S_ISREG(os.fstat(handle).st_mode):
-            raise OSError(errno.EINVAL, "not a regular file")
-        return _File(os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK))
-    finally:
-        os.close(handle)
 
 
 def open_mapped(where: MappedFileRef) -> io.FileIO:

@@ -11,7 +11,7 @@ from array import array
 from hrrd.host.files import to_text
 from hrrd.host.procfs import TICK_NS, Procfs
 from hrrd.stacks.elf.cache import TableCache
-from hrrd.stacks.elf.locate import open_regular
+from hrrd.stacks.elf.opening import open_regular
 from hrrd.stacks.protocol import PERF_MAP_PAGE_BITS, PerfMapChange, PerfMapCursor, PerfMapOwner
 from hrrd.stacks.worker.binaries import Opened, is_at
 from hrrd.stacks.worker.open_files import OpenFileCache
