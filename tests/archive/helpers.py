@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import stat
+import subprocess
 from typing import NamedTuple
 
 from hrrd.archive import open_archive
@@ -68,7 +69,8 @@ class Running(logging.Handler):
         before = queue.bytes_written
         for batch in batches:
             self.store.put(queue, batch)
-        self.until(lambda: queue.problem or (queue.bytes_written > before and not queue.waiting_rows))
+        self.until(lambda: queue.problem or (queue.bytes_written > before and not queue.backlog.size))
+        wait_for(lambda: not queue._in_service.locked(), "the end of its turn")
 
     def until(self, condition):
         wait_for(lambda: self.store.wake() or condition(), "the store")
@@ -120,6 +122,25 @@ def read(path, **selection):
         (process,) = archive.processes(**selection)
         times = process.samples().time_ns.tolist()
         return Read(times, process.complete, process.problems, [n for n in process.notes() if n.kind == "gap"])
+
+
+def losses(found):
+    """The reason of each gap, with the samples that it says were lost."""
+    return [(gap.details["reason"], gap.details["lost"]) for gap in found.gaps]
+
+
+def cpu_ns(path, **selection):
+    with open_archive(path) as archive:
+        return int(archive.processes(**selection)[0].counters().counters["task-clock"].sum())
+
+
+@contextlib.contextmanager
+def frozen(disk):
+    subprocess.run(["fsfreeze", "--freeze", disk], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["fsfreeze", "--unfreeze", disk], check=True)
 
 
 def times_of(batches):

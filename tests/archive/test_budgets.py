@@ -10,7 +10,6 @@ from hrrd.archive import open_archive
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.format.window import to_datetime
 from hrrd.archive.retention.policy import Budget
-from hrrd.archive.write import store
 from hrrd.records import Batch
 from tests.archive import synthetic
 from tests.archive.helpers import END, Running, command, read, snapshot, times_of
@@ -178,12 +177,12 @@ def test_running_out_of_space_at_any_step_loses_nothing(small_disk):
     assert refusals > 20 and read(small_disk / "base") == (times_of(batches), True, [], [])
 
 
-def test_what_does_not_fit_in_memory_is_a_gap_and_keeps_its_counter_totals(small_disk, monkeypatch):
-    monkeypatch.setattr(store, "MAX_WAITING_ROWS", 100)
+def test_what_does_not_fit_in_memory_is_a_gap_and_keeps_its_counter_totals(small_disk):
     batches = list(busy(20, 50))
     batches[10].capture = replace(CAPTURE, frequency_hz=7)
     with Running(small_disk / "base", reserve=Reserve()) as running:
         queue = running.open()
+        running.store.set_memory_limit(200 << 10)
         running.put(queue, batches[:1])
         fill(small_disk / "filler")
         for batch in [*batches[1:], Batch(capture=replace(CAPTURE, frequency_hz=3))]:
@@ -191,8 +190,9 @@ def test_what_does_not_fit_in_memory_is_a_gap_and_keeps_its_counter_totals(small
         (small_disk / "filler").unlink()
         running.until(lambda: read(small_disk / "base").gaps)
     found = read(small_disk / "base")
-    assert len(found.times) + found.gaps[0].details["lost"] == 1000 and len(found.times) < 300
-    assert running.store.dropped_samples == found.gaps[0].details["lost"]
+    lost = sum(gap.details["lost"] for gap in found.gaps)
+    assert len(found.times) + lost == 1000 and len(found.times) < 300 and running.store.dropped_samples == lost
+    assert all(gap.details["reason"].startswith("No space left") for gap in found.gaps)
     with open_archive(small_disk / "base") as archive:
         assert archive.processes()[0].counters().counters["task-clock"].sum() == 20 * SECOND
 

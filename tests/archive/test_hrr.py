@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +12,11 @@ import pytest
 from hrrd.archive import open_archive
 from hrrd.archive.files import blobs
 from hrrd.archive.files.space import Reserve
-from hrrd.archive.write import hrr_folder
+from hrrd.archive.write import hrr_copy, hrr_folder
 from hrrd.archive.write.hrr_folder import HrrSearch
 from tests.archive import fake_hrr
-from tests.archive.helpers import Running, capture, command, in_child, read, snapshot, times_of
-from tests.archive.synthetic import CAPTURE, SECOND, START_NS, busy
+from tests.archive.helpers import Running, capture, command, frozen, in_child, read, snapshot, times_of
+from tests.archive.synthetic import CAPTURE, SECOND, START_NS, busy, process
 from tests.support import HRRD, NOBODY, OTHER_USER, report, require_root, wait_for
 
 MARKER = "boot-1 100\n"
@@ -103,7 +104,8 @@ def test_a_pack_lists_the_calls_without_their_arguments(base, upstream, tmp_path
 
 
 @pytest.mark.parametrize("marker", ["missing", "stale", "blank", "linked", "hard link", "fifo", "folder linked"])
-def test_without_a_valid_marker_nothing_is_written_and_nothing_said(base, upstream, tmp_path, marker):
+def test_without_a_valid_marker_nothing_is_written(base, upstream, tmp_path, monkeypatch, marker):
+    monkeypatch.setattr(hrr_copy, "_SETTLE_S", 0)
     active = upstream.folder / "active"
     if marker in ("stale", "blank"):
         active.write_text("boot-1 99\n" if marker == "stale" else "\n")
@@ -117,8 +119,53 @@ def test_without_a_valid_marker_nothing_is_written_and_nothing_said(base, upstre
             marker
         ]()
     before = snapshot(tmp_path / "hrr")
-    assert not join(base, search(tmp_path / "hrr"))
+    lines = join(base, search(tmp_path / "hrr"))
+    assert ["no `active` marker" in line for line in lines] == ([] if marker in ("stale", "folder linked") else [True])
     assert snapshot(tmp_path / "hrr") == before and read(base).complete
+
+
+def test_a_finished_capture_is_not_taken_for_one_without_a_marker(base, upstream, monkeypatch):
+    monkeypatch.setattr(hrr_copy, "_SETTLE_S", 0)
+    upstream.close(0)
+    assert not join(base, search(upstream.folder.parent))
+
+
+def test_a_join_before_hrr_has_flushed_its_header_takes_its_version_later(base, upstream):
+    events = upstream.folder / "events.bin"
+    content = events.read_bytes()
+    os.truncate(events, 0)
+    with Running(base, segment_bytes=1) as running:
+        running.put(running.open(hrr=search(upstream.folder.parent)), busy(3, 10))
+        running.until(lambda: list(upstream.folder.glob("hrrd/segments/*")))
+        events.write_bytes(content)
+    assert {path.read_bytes()[:8] for path in upstream.folder.glob("hrrd/**/*.bin")} == {b"EHRR\x0c\0\1\0"}
+    assert read(upstream.folder) == (times_of(busy(3, 10)), True, [], [])
+
+
+def test_a_search_that_hangs_holds_up_no_archive(base, upstream, monkeypatch):
+    release, searches = threading.Event(), []
+    monkeypatch.setattr(hrr_folder, "_open_live_folder", lambda *_: searches.append(release.wait()))
+    try:
+        with Running(base) as running:
+            for pid in (1, 2, 3):
+                running.put(running.open(process(pid), hrr=search(upstream.folder.parent)), busy(3, 10))
+    finally:
+        release.set()
+    assert all(read(base, pid=pid) == (times_of(busy(3, 10)), True, [], []) for pid in (1, 2, 3))
+    assert len(wait_for(lambda: searches, "the search")) == 1
+
+
+def test_a_joined_capture_on_a_frozen_disk_holds_up_no_archive_and_catches_up(base, ext4_disk):
+    hrr, batches = fake_hrr.Capture(ext4_disk / "hrr", 4242, MARKER), list(busy(4, 10))
+    with Running(base) as running:
+        running.put(queue := running.open(hrr=search(hrr.folder.parent)), batches[:1])
+        running.until((hrr.folder / "hrrd/writer_state.json").exists)
+        with frozen(ext4_disk):
+            for batch in batches[1:]:
+                running.put(queue, [batch])
+            assert read(base).times == times_of(batches) and running.store.status.state == "working"
+        running.until(lambda: read(hrr.folder).times == times_of(batches))
+    assert read(hrr.folder).complete
 
 
 def test_the_join_follows_a_capture_that_starts_late_and_stops_early(base, tmp_path):

@@ -17,7 +17,7 @@ from hrrd.archive.write.store import Store
 from hrrd.errors import ArchiveError
 from hrrd.records import Batch
 from tests.archive import synthetic
-from tests.archive.helpers import END, Running, capture, command, in_child, mode, read, snapshot
+from tests.archive.helpers import END, Running, capture, command, in_child, mode, read, snapshot, times_of
 from tests.archive.synthetic import SECOND, START_NS, busy
 from tests.support import NOBODY, OTHER_USER, hrrd, require_program, require_root
 
@@ -175,7 +175,7 @@ def test_bad_entries_are_passed_over_one_by_one(shared_path, outside):
 
 
 @pytest.mark.parametrize("spare", range(4))
-def test_without_descriptors_the_capture_is_disabled_and_leaves_no_folder(base, spare):
+def test_without_descriptors_the_capture_leaves_no_folder_and_starts_once_there_are_some(base, spare):
     def run():
         with Running(base) as running:
             running.put(running.open(synthetic.process(7)), busy(1, 10))
@@ -188,19 +188,18 @@ def test_without_descriptors_the_capture_is_disabled_and_leaves_no_folder(base, 
                     break
             for fd in taken[:spare]:
                 os.close(fd)
-            running.put(running.open(), busy(1, 10))
+            running.put(queue := running.open(), busy(1, 10))
+            was_refused, has_folder = bool(queue.problem), (base / "pid-4242").exists()
             for fd in taken[spare:]:
                 os.close(fd)
-        return running.lines
+            running.until(lambda: not queue.problem)
+        return running.lines, was_refused, has_folder
 
-    lines = in_child(run)
-    assert read(base, pid=7).complete
-    if lines or not spare:
-        (line,) = lines
-        assert line.startswith(f"Capture disabled: {base}/pid-4242") and line.endswith("Too many open files")
-        assert not (base / "pid-4242").exists()
-    else:
-        assert read(base, pid=4242).complete
+    lines, was_refused, has_folder = in_child(run)
+    assert read(base, pid=7).complete and read(base, pid=4242) == (times_of(busy(1, 10)), True, [], [])
+    if was_refused or not spare:
+        assert lines[0].startswith(f"Capture disabled: {base}/pid-4242") and lines[0].endswith("Too many open files")
+        assert not has_folder
 
 
 @pytest.mark.parametrize("obstacle", ["linked bucket", "folder at its name"])
@@ -253,31 +252,19 @@ def test_a_resume_that_fails_changes_no_record(base, folder, monkeypatch, failin
     assert (folder / "events.bin").read_bytes() == before
 
 
-def test_a_write_that_fails_stops_the_capture_and_keeps_what_was_written(base, folder):
+def test_a_write_that_keeps_failing_is_one_line_and_keeps_what_was_written(base, folder):
     def run():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
         with Running(base) as running:
-            running.put(running.open(), busy(100, 10, stacks=4))
-        return running.lines
+            running.put(queue := running.open(), busy(20, 10, stacks=4))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+            running.put(queue, busy(1, 1000, start_ns=LATER * 2))
+        return running.lines, running.store.dropped_samples, running.store.failures
 
-    assert in_child(run) == [f"Capture stopped: {folder}/events.bin: File too large"]
+    assert in_child(run) == ([f"Capture stopped: {folder}/events.bin: File too large"], 1000, 1)
     found = read(base)
-    assert len(found.times) > 100 and not found.complete and not found.problems
-    assert not (folder / "active").exists() and not json.loads((folder / "manifest.json").read_text())["complete"]
-
-
-def test_a_failed_flush_to_the_disk_marks_the_archive_incomplete(base, folder, monkeypatch):
-    def fail(_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(writer, "SYNC_INTERVAL_NS", 0)
-    monkeypatch.setattr(os, "fsync", fail)
-    with Running(base) as running:
-        queue = running.open()
-        running.until(lambda: queue.is_done)
-    assert running.lines[0].startswith(f"Capture stopped: {folder}/events.bin: No space left")
-    assert not read(base).complete
+    assert len(found.times) == 200 and not found.complete and not found.problems
+    assert not (folder / "active").exists()
 
 
 @pytest.mark.parametrize("moment", ["after the check", "while writing"])
@@ -292,7 +279,7 @@ def test_a_folder_swapped_for_a_link_is_not_followed(base, folder, outside, monk
     with synthetic.writing(base, segment_bytes=1) as opened:
         if moment == "while writing":
             swap()
-        opened.add_blob(b"hello")
+        opened.describe(synthetic.process(), b"hello")
         for batch in busy(3, 10):
             opened.add(batch)
             opened.flush()

@@ -51,10 +51,24 @@ def read_blob(folder: Tree, name: str) -> bytes | None:
     return data if blob_hash(data) == name else None
 
 
-def count_blobs(folder: Folder) -> int:
-    count = 0
+def remove_blob(folder: Folder, name: str) -> None:
+    with folder.child(layout.BLOBS) as blobs:
+        with blobs.child(name[:2]) as bucket:
+            bucket.unlink(f"{name}.blob")
+        blobs.remove_if_empty(name[:2])
+
+
+def blobs_by_age(folder: Folder) -> list[str]:
+    """The names of a folder's blobs, the oldest first."""
+    found = []
     with contextlib.suppress(OSError), folder.child(layout.BLOBS) as blobs:
         for bucket_name in blobs.names():
             with contextlib.suppress(OSError), blobs.child(bucket_name) as bucket:
-                count += sum(name.endswith(".blob") for name in bucket.names())
-    return count
+                for name in bucket.names():
+                    if name.endswith(".blob") and (file := bucket.stat(name)):
+                        found.append((file.st_mtime_ns, name.removesuffix(".blob")))
+    return [name for _, name in sorted(found)]
+
+
+def count_blobs(folder: Folder) -> int:
+    return len(blobs_by_age(folder))

@@ -99,10 +99,24 @@ class Folder:
             os.chmod(f"/proc/self/fd/{fd}", 0o700)
         return cls(fd, path, os.geteuid())
 
+    @classmethod
+    def open_without_links(cls, path: str, *, create: bool) -> Folder:
+        """Open a path a name at a time. With `create`, those that are missing are made, for the owner alone."""
+        folder = cls.open("/" if os.path.isabs(path) else ".")
+        for name in filter(None, path.split("/")):
+            with folder as parent:
+                is_new = create and parent.stat(name) is None and parent.make(name)
+                fd = parent._open(name, os.O_PATH | os.O_DIRECTORY)
+                folder = cls(fd, parent.path_of(name), parent.owner)
+            if is_new:
+                with contextlib.suppress(OSError):
+                    os.chmod(f"/proc/self/fd/{fd}", 0o700)
+        return folder
+
     def close(self) -> None:
-        if self.fd >= 0:
-            os.close(self.fd)
-            self.fd = -1
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
 
     def __enter__(self) -> Folder:
         return self
@@ -211,6 +225,15 @@ class Folder:
     def reopen(self, name: str) -> int:
         """A descriptor that appends to an existing file of the owner's."""
         return self._open_file(name, os.O_WRONLY | os.O_APPEND, own=True)
+
+    def overwrite_start(self, name: str, data: bytes) -> None:
+        """Change the first bytes of a file of the owner's."""
+        fd = self._open_file(name, os.O_WRONLY, own=True)
+        try:
+            with self._naming(name):
+                write_all(fd, data)
+        finally:
+            os.close(fd)
 
     def check_replaceable(self, name: str) -> None:
         """Refuse a name at which there is anything but a plain file of the owner's."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from operator import itemgetter, sub
 from typing import Any, TypeVar
 
@@ -32,6 +33,13 @@ _TIMED = {
 _Key = TypeVar("_Key")
 _time, _stack_of_sample = itemgetter(0), itemgetter(2)
 _JSON_CHUNK_CHARACTERS = 128 << 10  # JSON spells a character in up to 12 bytes
+# Measured with tracemalloc; tests/archive/test_fairness.py checks them. They include the stacks and frames themselves.
+_NODE_BYTES, _STACK_BYTES, _FRAME_BYTES, _FUNCTION_BYTES, _OTHER_BYTES = 115, 220, 180, 280, 300
+
+
+def count_samples(batch: Batch) -> int:
+    """The rows that count as lost samples if a batch is dropped."""
+    return len(batch.samples) + len(batch.python_samples) + len(batch.waits)
 
 
 def split(batch: Batch) -> Iterator[Batch]:
@@ -100,6 +108,7 @@ class SegmentEncoder:
         self.head = head
         self.first_ns = self.last_ns = 0
         self.has_data = False
+        self.refused_samples = 0
         self._load = Load()
         self._threads: dict[Thread, int] = {}
         self._thread_names: dict[Thread, str] = {}
@@ -123,6 +132,13 @@ class SegmentEncoder:
         """Reaches 1 when the segment should be sealed; at 2 it must be."""
         ids = max(len(self._nodes), len(self._stacks), len(self._threads), len(self._series))
         return 5 * max(self._load.fraction, ids / MAX_ID, self._stack_frames / MAX_STACK_FRAMES)
+
+    @property
+    def memory_bytes(self) -> int:
+        """An estimate of what would be freed with this encoder."""
+        stacks = _NODE_BYTES * len(self._nodes) + _STACK_BYTES * len(self._stacks) + 8 * self._stack_frames
+        names = _FRAME_BYTES * len(self._frames) + _FUNCTION_BYTES * len(self._functions) + self._load.json_bytes
+        return stacks + names + _OTHER_BYTES * (len(self._threads) + len(self._series) + len(self._modules))
 
     @property
     def awaits_names(self) -> bool:
@@ -149,7 +165,8 @@ class SegmentEncoder:
                 packets.append(data)
         except (ValueError, struct.error) as error:  # a fault upstream, which should not end months of capture
             first_ns, last_ns = (max(0, min(time_ns, FOREVER)) for time_ns in batch.time_range())
-            missing = gap(first_ns, last_ns, f"a batch could not be stored: {error}", len(batch.samples))
+            missing = gap(first_ns, last_ns, f"a batch could not be stored: {error}", count_samples(batch))
+            self.refused_samples += count_samples(batch)
             batch = Batch(notes=[*batch.notes, missing])
         if batch.notes:
             packets.append(notes_packet(batch.notes, self._load, self.last_ns))
@@ -169,6 +186,13 @@ class SegmentEncoder:
         packets = self.encode(Batch())
         copies, self._copies = self._copies, []
         return packets + [packet for _, packet in copies]
+
+    def keep_only_names(self) -> None:
+        """Free all that a sealed segment does not need in order to add the names that it awaits."""
+        self._nodes, self._stack_frames = {}, 0
+        self._stacks.clear()
+        waiting = chain(self._unnamed, *self._nameless.values())
+        self._frames = {frame: self._frames[frame] for frame in waiting}
 
     def _emit(self, needed_later: list[Packet], others: list[Packet]) -> list[Packet]:
         packets = []

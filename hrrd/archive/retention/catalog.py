@@ -17,6 +17,7 @@ from hrrd.archive.format.framing import FILE_HEADER, OWN_TYPES
 from hrrd.archive.format.layout import SegmentName
 from hrrd.archive.format.summary import MAX_MANIFEST_BYTES
 from hrrd.errors import NewerFormatError
+from hrrd.host.faults import report_fault
 
 _OWN_NAMES = {
     *(layout.EVENTS, layout.ACTIVE, layout.WRITER_STATE, layout.MANIFEST),
@@ -133,6 +134,8 @@ class Catalog:
                     usages[name] = self._current(name)
                 except (OSError, NewerFormatError):
                     continue
+                except Exception as error:  # one odd folder must not end the pruning of all
+                    report_fault("looking through the archive", error)
         self.usages = usages
 
     def _current(self, name: str) -> FolderUsage:

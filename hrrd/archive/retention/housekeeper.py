@@ -7,11 +7,12 @@ import threading
 import time
 from dataclasses import replace
 
-from hrrd.archive.files.folder import Folder, describe
+from hrrd.archive.files.base import BaseFolder
+from hrrd.archive.files.disk_thread import DiskThread
+from hrrd.archive.files.folder import describe
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.retention.catalog import Catalog
 from hrrd.archive.retention.policy import Budget, prune, used_bytes
-from hrrd.host.threads import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,11 @@ _REST_WHEN_PRESSED = 50
 class Housekeeper:
     """Owns the thread that keeps a base folder within its budget and its root manifest current."""
 
-    def __init__(self, base: Folder, budget: Budget | None, reserve: Reserve) -> None:
+    def __init__(self, base: BaseFolder, budget: Budget | None, reserve: Reserve) -> None:
         self.used_bytes: int | None = None
         self.budget = budget
-        self._catalog = Catalog(base)
+        self._base = base
+        self._catalog: Catalog | None = None
         self._reserve = reserve
         self._written = 0
         self._may_write = 0
@@ -35,7 +37,8 @@ class Housekeeper:
         self._last_problem = ""
         self._changed = threading.Condition()
         self._is_due = self._is_pressed = self._is_stopping = False
-        self._thread = start_thread("housekeeping", self._run)
+        self._thread = DiskThread("housekeeping", self._run)
+        self._thread.start()
 
     def set_budget(self, budget: Budget) -> None:
         self.budget = budget
@@ -50,22 +53,25 @@ class Housekeeper:
                 self._is_due, self._is_pressed = True, self._is_pressed or pressing
                 self._changed.notify()
 
-    def close(self) -> None:
+    def close(self) -> bool:
+        """False if the disk hangs."""
         with self._changed:
             self._is_stopping = True
             self._changed.notify()
-        self._thread.join()
+        return self._thread.join()
 
     def _run(self) -> None:
-        if self.budget is None:  # there is nothing to do until a process has ended
+        if self.budget is None and self._catalog is None:  # there is nothing to do until a process has ended
             with self._changed:
                 self._changed.wait_for(lambda: self._is_due or self._is_stopping)
         while True:
             with self._changed:
                 stopping, self._is_due, self._is_pressed = self._is_stopping, False, False
             started_s = time.thread_time()
-            self._tidy()
+            with self._thread.step():
+                self._tidy()
             if stopping:
+                self._base.close()
                 return
             self._rest(time.thread_time() - started_s)
 
@@ -81,20 +87,28 @@ class Housekeeper:
 
     def _tidy(self) -> None:
         self._written, budget = 0, self.budget
-        room = self._reserve.measure(self._catalog.base)
-        limits = [budget and budget.max_bytes, room and max(room[0] - room[1], room[1]) * 8]
-        self._may_write = min((limit for limit in limits if limit), default=1 << 40) // 32
         try:
-            self._catalog.refresh()
-            self.used_bytes = used_bytes(self._catalog.usages.values())
+            catalog = self._current_catalog()
+            room = self._reserve.measure(catalog.base)
+            limits = [budget and budget.max_bytes, room and max(room[0] - room[1], room[1]) * 8]
+            self._may_write = min((limit for limit in limits if limit), default=1 << 40) // 32
+            catalog.refresh()
+            self.used_bytes = used_bytes(catalog.usages.values())
             if budget:
-                pruned = prune(self._catalog, self._fitted(budget, room, self.used_bytes))
+                pruned = prune(catalog, self._fitted(budget, room, self.used_bytes))
                 self.used_bytes = pruned.kept_bytes
                 if pruned.problems:
                     self._complain(pruned.problems[0])
-            self._catalog.write_root_manifest()
+            catalog.write_root_manifest()
         except OSError as error:
-            self._complain(describe(error, self._catalog.base.path))
+            self._complain(describe(error, self._base.path))
+
+    def _current_catalog(self) -> Catalog:
+        """A base that was moved away is no longer ours to prune."""
+        folder = self._base.follow(create=False)
+        if self._catalog is None or self._catalog.base is not folder:
+            self._catalog, self._ceiling = Catalog(folder), None
+        return self._catalog
 
     def _fitted(self, budget: Budget, room: tuple[int, int] | None, used: int) -> Budget:
         """Near the reserve, stop growing, a little below the size reached: new data then replaces old.

@@ -20,9 +20,14 @@ class EventsFile:
     def __init__(self, folder: Folder, reserve: Reserve, hrr_version: int) -> None:
         self.fd = folder.create(layout.EVENTS)
         self.size = self.records = 0
+        self._identity = os.fstat(self.fd)
         self._folder, self._reserve, self._hrr_version = folder, reserve, hrr_version
         self._unwritten: list[Packet] = []
         self._ample_until_s = 0.0
+
+    def is_same(self, found: os.stat_result) -> bool:
+        """Whether that is this file, as it was left."""
+        return os.path.samestat(found, self._identity) and found.st_size == self.size
 
     def write(self, packets: list[Packet]) -> None:
         self._unwritten += packets

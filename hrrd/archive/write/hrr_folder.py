@@ -13,7 +13,11 @@ from hrrd.archive.files.space import BESIDE_HRR
 from hrrd.archive.format import framing, layout
 from hrrd.archive.write.syncer import Syncer
 from hrrd.archive.write.writer import ProcessWriter, WriterOptions
+from hrrd.host.procfs import TICK_NS
 from hrrd.records import Batch, CaptureInfo, Note, ProcessInfo
+
+NO_MARKER = errno.ENOTSUP
+_FILE_TIME_SLACK_NS = 10**9
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,17 @@ def _is_active(folder: Folder, process: ProcessInfo) -> bool:
     return bool(first_line) and first_line + b"\n" == layout.marker_line(process.id)
 
 
+def _is_unmarked(folder: Folder, process: ProcessInfo) -> bool:
+    """Whether this looks like a live capture of the process, by an HRR that does not say whose it is."""
+    with contextlib.suppress(OSError):
+        if len(folder.read(layout.ACTIVE, 4096, own=True).partition(b"\n")[0].split()) == 2:
+            return False
+    started_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + process.id.start_ticks * TICK_NS
+    events = folder.stat(layout.EVENTS)
+    is_closed = folder.stat(layout.MANIFEST) or folder.stat(layout.HRR_SIGNATURE)
+    return events is not None and events.st_mtime_ns >= started_ns - _FILE_TIME_SLACK_NS and not is_closed
+
+
 def _open_live_folder(base_path: str, search: HrrSearch, process: ProcessInfo) -> Folder | None:
     name = layout.process_folder(search.inner_pid)
     try:
@@ -49,7 +64,9 @@ def _open_live_folder(base_path: str, search: HrrSearch, process: ProcessInfo) -
             folder = base.child(name)
             if os.fstat(folder.fd).st_uid == search.uid and _is_active(folder, process):
                 return folder
-            folder.close()
+            with folder:
+                if _is_unmarked(folder, process):
+                    raise failure(NO_MARKER, folder.path, "this HRR writes no `active` marker that names the process")
     except (FileNotFoundError, NotADirectoryError):
         pass
     return None
@@ -75,8 +92,9 @@ class HrrFolder:
         try:
             with self._as_target():
                 start_ns = time.monotonic_ns()
-                options = replace(options, reserve=BESIDE_HRR, hrr_version=self._upstream_version())
-                self._writer = ProcessWriter(folder, layout.INSIDE_HRR, process, capture, start_ns, options, syncer)
+                self._version = self._upstream_version()
+                options = replace(options, reserve=BESIDE_HRR, hrr_version=self._version or framing.HRR_VERSION)
+                self.writer = ProcessWriter(folder, layout.INSIDE_HRR, process, capture, start_ns, options, syncer)
         except OSError:
             folder.close()
             raise
@@ -108,36 +126,44 @@ class HrrFolder:
 
     def write(self, batches: list[Batch], process: ProcessInfo) -> None:
         with self._as_target():
-            self._writer.describe(process)
+            self._follow_version()
+            self.writer.describe(process)
             for batch in batches:
-                self._writer.add(batch)
-            self._writer.flush()
+                self.writer.add(batch)
+            self.writer.flush()
 
     def finish(self, batches: list[Batch], end: Note) -> None:
         """Close our folder, unless HRR has signed the folder: any change would then void the signature."""
         with self._as_target():
             if self._folder.stat(layout.HRR_SIGNATURE):
-                self._writer.let_go()
+                self.writer.let_go()
             else:
+                self._follow_version()
                 for batch in batches:
-                    self._writer.add(batch)
-                self._writer.finish(end)
+                    self.writer.add(batch)
+                self.writer.finish(end)
         self._folder.close()
 
     def abort(self) -> None:
         with contextlib.suppress(OSError), self._as_target():
             if not self._folder.stat(layout.HRR_SIGNATURE):
-                self._writer.abort()
-        self._writer.let_go()
+                self.writer.abort()
+        self.writer.let_go()
         self._folder.close()
 
     def _as_target(self) -> contextlib.AbstractContextManager[None]:
         return acting_as(self._search.uid, self._search.gid)
 
-    def _upstream_version(self) -> int:
+    def _follow_version(self) -> None:
+        """HRR buffers its file's header, so an early join cannot know the version yet."""
+        if self._version is None and (version := self._upstream_version()):
+            self.writer.change_hrr_version(version)
+            self._version = version
+
+    def _upstream_version(self) -> int | None:
         """hrr-playback reads only its own version, so our folder takes that of the capture beside it."""
         with contextlib.suppress(OSError), self._folder.stream(layout.EVENTS) as file:
             header = file.read(framing.FILE_HEADER.size)
             if len(header) == framing.FILE_HEADER.size:
                 return int(framing.FILE_HEADER.unpack(header)[1])
-        return framing.HRR_VERSION
+        return None

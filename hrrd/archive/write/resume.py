@@ -30,10 +30,10 @@ class LockedFolder:
     is_new: bool
 
 
-def lock(folder: Folder) -> None:
-    deadline = time.monotonic() + _LOCK_PATIENCE_S
+def lock(folder: Folder, patience_s: float = _LOCK_PATIENCE_S) -> None:
+    deadline = time.monotonic() + patience_s
     while not folder.try_lock():
-        if time.monotonic() > deadline:
+        if time.monotonic() >= deadline:
             raise failure(errno.EWOULDBLOCK, folder.path, "another hrrd is writing it")
         time.sleep(0.005)
 
@@ -43,7 +43,7 @@ def claim_folder(parent: Folder, name: str, process: ProcessId) -> LockedFolder:
     folder = None
     try:
         folder = parent.claim(name)
-        lock(folder)
+        lock(folder, 0)  # the caller tries again, and other processes are written meanwhile
         if not os.fstat(folder.fd).st_nlink:
             raise failure(errno.EWOULDBLOCK, folder.path, "it has just been pruned")
         earlier = None if is_new else _earlier_data(folder, process)
@@ -56,7 +56,7 @@ def claim_folder(parent: Folder, name: str, process: ProcessId) -> LockedFolder:
         folder.claim(layout.CODE_OBJECTS).close()
         if not is_new:
             _put_away_current(folder, earlier)
-    except OSError:
+    except Exception:
         abandon(parent, name, folder, is_new)
         raise
     return LockedFolder(folder, earlier, is_new)
