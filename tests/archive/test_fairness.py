@@ -133,11 +133,34 @@ def test_a_small_batch_does_not_wait_for_a_huge_one(base, monkeypatch):
             return encode(encoder, batch)
 
         monkeypatch.setattr("hrrd.archive.write.process_queue._TURN_S", 1e-9)
+        monkeypatch.setattr("hrrd.archive.write.scheduler._STARVED_AFTER_S", 3600)
         monkeypatch.setattr(SegmentEncoder, "encode", watch)
         running.put(huge, new_stacks(1, 1500))
         running.until(lambda: 2 in parts)
     assert parts.index(2) == 1 and len(parts) > 5 and len(read(base, pid=1).times) == 1500
     assert huge.cpu_ns > 3 * small.cpu_ns > 0
+
+
+def test_a_small_batch_does_not_wait_for_a_round_of_many_larger_ones(base, monkeypatch):
+    order, encode = [], SegmentEncoder.encode
+    monkeypatch.setattr("hrrd.archive.write.scheduler._LONG_ROUND_S", 0)
+    monkeypatch.setattr("hrrd.archive.write.scheduler._STARVED_AFTER_S", 3600)
+    with Running(base) as running:
+        small, *larger = (running.open(synthetic.process(pid)) for pid in range(1, 10))
+
+        def watch(encoder, batch):
+            if batch.samples:
+                order.append(encoder.head.process.id.pid)
+                if len(order) == 1:
+                    running.store.put(small, next(busy(1, 5, stacks=4)))
+                    running.store.wake()
+            return encode(encoder, batch)
+
+        monkeypatch.setattr(SegmentEncoder, "encode", watch)
+        for queue in larger:
+            running.store.put(queue, next(new_stacks(1, 20)))
+        running.until(lambda: len(order) == 9)
+    assert order.index(1) == 1
 
 
 def blob_contents(folder):

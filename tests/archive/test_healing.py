@@ -113,7 +113,7 @@ def test_writing_goes_on_at_the_configured_path(base, name, change, reason):
         running.put(queue := running.open(), BATCHES[:3])
         with queue._in_service:
             change(base / name)
-        queue.put_command_line(b"hello")
+        running.until(lambda: running.lines)
         running.put(queue, BATCHES[3:])
     found, is_kept = read(base), change is put_a_copy_in_place
     assert found.times == times_of(BATCHES if is_kept else BATCHES[3:]) and found.complete

@@ -33,6 +33,7 @@ class CommandLineBlobs:
         self._rewrites.spend(1)
         name = blobs.blob_hash(command_line)
         self._first = self._first or next(iter(blobs.blobs_by_age(self._folder)), name)
+        self._remove_all_but(self.name)
         self._stored, self.name = command_line, name
         self._sweep_at_s = time.monotonic() + _READERS_PATIENCE_S
         try:
@@ -44,6 +45,11 @@ class CommandLineBlobs:
         """Remove the replaced blobs, once a reader that has just seen an older name has had its time."""
         if self._sweep_at_s is not None and (is_last or time.monotonic() >= self._sweep_at_s):
             self._sweep_at_s = None
-            for name in set(blobs.blobs_by_age(self._folder)) - {self._first, self.name}:
+            self._remove_all_but(self.name)
+
+    def _remove_all_but(self, kept: str | None) -> None:
+        """Before this writer has stored one, the folder's description may name any."""
+        if self._stored:
+            for name in set(blobs.blobs_by_age(self._folder)) - {self._first, kept}:
                 with contextlib.suppress(OSError):
                     blobs.remove_blob(self._folder, name)

@@ -18,6 +18,7 @@ from hrrd.archive.write.backlog import Backlog
 from hrrd.archive.write.hrr_copy import HrrAccess, HrrCopy
 from hrrd.archive.write.hrr_folder import HrrSearch
 from hrrd.archive.write.overlap import forget_until, rows_after
+from hrrd.archive.write.sync_ledger import SyncLedger
 from hrrd.archive.write.syncer import Syncer
 from hrrd.archive.write.tally import StoreTally
 from hrrd.archive.write.trouble import BackOff, ProblemLog, WriteProblem
@@ -68,7 +69,8 @@ class ProcessQueue:
         self._writer: ProcessWriter | None = None
         self._in_writer: Batch | None = None
         self._earlier_bytes = self._own_cpu_ns = 0
-        self._interruption: Note | None = None
+        self._interrupted: tuple[SyncLedger, str] | None = None
+        """The last writer's ledger, and why it was dropped."""
         self._written_by_another_ns = 0
         self._back_off = BackOff()
         self._failing_since_s: float | None = None
@@ -157,14 +159,15 @@ class ProcessQueue:
             raise OSError(base.errno, base.strerror, base.filename)
         if self._writer is None:
             name, services = layout.process_folder(self.process.id.pid), self._services
+            ledger, cause = self._interrupted or (None, "")
             self._writer = ProcessWriter(
                 *(base, name, self._described(), self._capture, self._start_ns, options, services.syncer),
-                interruption=self._interruption,
+                interruption=ledger.interruption(cause) if ledger else None,
                 tally=services.tally,
             )
             if self._writer.earlier_last_ns > self._start_ns:
                 self._written_by_another_ns = self._writer.earlier_last_ns
-            self._interruption = None
+            self._interrupted = None
         self._writer.set_options(options)
         return self._writer
 
@@ -216,7 +219,7 @@ class ProcessQueue:
 
     def _fail(self, error: Exception, base: Folder | OSError, worked_s: float) -> None:
         path = layout.process_folder(self.process.id.pid)
-        problem = WriteProblem.of(error, path, was_writing=bool(self._writer or self._interruption))
+        problem = WriteProblem.of(error, path, was_writing=bool(self._writer or self._interrupted))
         now_s = time.monotonic()
         self._failing_since_s = self._failing_since_s or now_s
         if not problem.is_lack_of_room:
@@ -269,7 +272,7 @@ class ProcessQueue:
             return
         if batch is not None and writer.is_behind:
             self.backlog.put_back(batch)
-        self._interruption, self._start_ns = writer.interruption(cause), writer.written_until_ns
+        self._interrupted, self._start_ns = (writer.ledger, cause), writer.ledger.written_until_ns
         self._earlier_bytes += writer.bytes_written
         try:
             with contain_faults("closing a process's archive"), contextlib.suppress(OSError):

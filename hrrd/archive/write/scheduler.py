@@ -18,7 +18,8 @@ from hrrd.archive.write.writer import WriterOptions
 _URGENT_INTERVAL_S = 0.05
 _IDLE_INTERVAL_S = 2.0
 _MIN_SEGMENT_BYTES = 16 << 10
-_LARGE_BACKLOG_BYTES = 256 << 10
+_LONG_ROUND_S = 0.1
+_STARVED_AFTER_S = 3.0
 _WORTH_SEALING_BYTES = 64 << 10
 
 
@@ -85,30 +86,32 @@ class WriteScheduler:
         self._base.close()
 
     def _round(self, queues: list[ProcessQueue]) -> list[ProcessQueue]:
-        """Serve some queues, and give those that have more to write. Large ones make way as soon as new data comes."""
+        """Serve some queues, and give those that have more to write. A long round makes way when new data comes."""
+        long_at_s = time.monotonic() + _LONG_ROUND_S
         base, options = self._follow_base(), self._fitted_options()
         everyone = self.queues()
         self._folder_owners = {queue.process.id.pid: queue for queue in reversed(everyone)}
-        self._last_turn_s = {queue: self._last_turn_s.get(queue, 0.0) for queue in everyone}
+        self._last_turn_s = {queue: self._last_turn_s.get(queue, time.monotonic()) for queue in everyone}
         self.encoder_bytes = sum(queue.encoder_bytes for queue in everyone)
-        ranks = {queue: self._rank(queue) for queue in queues}
         unfinished, can_seal = [], True
-        for queue in sorted(queues, key=ranks.__getitem__):
+        for queue in self._in_order(queues):
             before = queue.bytes_written
             self._serve(queue, base, options)
             if can_seal and self.encoder_bytes > self._max_encoder_bytes:
                 can_seal = self._seal_largest(base, options)
             if queue.backlog.size and queue.bytes_written > before and not queue.problem:
                 unfinished.append(queue)
-            if ranks[queue][0] and self._wake.is_set():
+            if self._wake.is_set() and time.monotonic() >= long_at_s:
                 break
         self._sum_up(base)
         return unfinished
 
-    def _rank(self, queue: ProcessQueue) -> tuple[bool, float]:
-        """Large queues take turns, so that even the largest gets its gaps and totals written."""
-        size = queue.backlog.size
-        return (True, self._last_turn_s.get(queue, 0.0)) if size > _LARGE_BACKLOG_BYTES else (False, size)
+    def _in_order(self, queues: list[ProcessQueue]) -> list[ProcessQueue]:
+        """The smallest first, after one that has long had no turn: even the largest must get its gaps written."""
+        starved = min(queues, key=lambda queue: self._last_turn_s.get(queue, float("inf")), default=None)
+        if starved and time.monotonic() - self._last_turn_s.get(starved, 0.0) < _STARVED_AFTER_S:
+            starved = None
+        return sorted(queues, key=lambda queue: -1 if queue is starved else queue.backlog.size)
 
     def _follow_base(self) -> Folder | OSError:
         before = self._base.folder

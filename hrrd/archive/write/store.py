@@ -104,9 +104,9 @@ class Store:
         self._housekeeper.set_budget(budget)
 
     def set_memory_limit(self, limit_bytes: int) -> None:
-        """Half is for the rows that wait, and half for the encoders."""
-        self._max_waiting_bytes = limit_bytes // 2
-        self._scheduler.limit_encoders(limit_bytes // 2)
+        """The rows that wait and the encoders get the same share. A quarter is left for the allocator's overhead."""
+        self._max_waiting_bytes = limit_bytes * 3 // 8
+        self._scheduler.limit_encoders(limit_bytes * 3 // 8)
 
     def open(self, process: ProcessInfo, capture: CaptureInfo, start_ns: int) -> ProcessQueue:
         queue = ProcessQueue(process, capture, start_ns, self._services)

@@ -20,6 +20,7 @@ from hrrd.archive.format.summary import Summary
 from hrrd.archive.write.command_lines import CommandLineBlobs
 from hrrd.archive.write.events_file import EventsFile, close_at
 from hrrd.archive.write.resume import abandon, claim_folder, create_marker, seal
+from hrrd.archive.write.sync_ledger import SyncLedger
 from hrrd.archive.write.syncer import Syncer
 from hrrd.archive.write.tally import StoreTally
 from hrrd.host.allowance import Allowance
@@ -70,7 +71,7 @@ class ProcessWriter:
     """Writes one process's segments, manifest and markers.
 
     Every method may raise OSError. After one for lack of space nothing is lost: call `flush` again later.
-    After any other, `abort` it, and give its `interruption` to a new writer.
+    After any other, `abort` it, and give its ledger's `interruption` to a new writer.
     """
 
     def __init__(
@@ -99,17 +100,15 @@ class ProcessWriter:
         self._stated_blob: str | None = None
         self._new_heads = Allowance(1 / _NEW_HEAD_EVERY_S, _QUICK_NEW_HEADS)
         self._end: Note | None = None
-        self._sync_failures: list[tuple[OSError, int, int]] = []
-        """Each with the start of the time, and the number of the samples, that it puts in doubt."""
         options.reserve.check(parent, _FOLDER_BYTES)
         claim = claim_folder(parent, name, process.id)
         self.folder, earlier = claim.folder, claim.earlier
         self.earlier_last_ns = earlier.last_ns if earlier else 0
-        self.written_until_ns = start_ns = max(start_ns, self.earlier_last_ns)
-        self._unsynced_since_ns, self._unsynced_samples = start_ns, 0
+        start_ns = max(start_ns, self.earlier_last_ns)
         self._has_blobs = not claim.is_new
         self._blobs = CommandLineBlobs(self.folder, process.command_line)
         self._first_ns = earlier.first_ns if earlier else start_ns
+        self.ledger = SyncLedger(self.folder.path_of(layout.EVENTS), self._first_ns, start_ns, self._tally)
         try:
             self._identity = os.fstat(self.folder.fd)
             self._start_segment()
@@ -176,13 +175,6 @@ class ProcessWriter:
             return "its folder was deleted" if error.errno == errno.ESTALE else None
         return None if self._file.is_same(events) else f"its {layout.EVENTS} was replaced or changed"
 
-    def interruption(self, cause: str) -> Note:
-        """The gap that this writer leaves if its files turn out to be gone, or that a failed fsync has left."""
-        if failures := self._sync_failures.copy():
-            first_ns, lost = min(failure[1] for failure in failures), sum(failure[2] for failure in failures)
-            return gap(first_ns, self.written_until_ns, cause, lost)
-        return gap(min(self._first_ns, self.written_until_ns), self.written_until_ns, cause)
-
     def change_hrr_version(self, version: int) -> None:
         """In the header of every segment, past and future."""
         header, self.options = framing.file_header(version), replace(self.options, hrr_version=version)
@@ -194,8 +186,7 @@ class ProcessWriter:
 
     def flush(self, *, is_last: bool = False) -> None:
         """Write all that is queued, and any names that have arrived."""
-        if self._sync_failures:
-            raise self._sync_failures[0][0]
+        self.ledger.check()
         self._file.write([])
         if self._is_encoded:
             self._note_written()
@@ -232,8 +223,9 @@ class ProcessWriter:
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise
-            self._on_sync_error(error, *self._take_unsynced())
-            raise self._sync_failures[-1][0] from None
+            self.ledger.failure_handler()(error)
+            self.ledger.note_sync_started()
+            self.ledger.check()
         if not self._incomplete:
             self._file.write_eof(self._encoder.last_ns)
         self._release()
@@ -278,8 +270,8 @@ class ProcessWriter:
         self._note_written()
 
     def _note_written(self) -> None:
-        self._unsynced_samples += count_samples(self._waiting.popleft())
-        self._is_encoded, self.written_until_ns = False, self._encoder.last_ns
+        self.ledger.note_written(count_samples(self._waiting.popleft()), self._encoder.last_ns)
+        self._is_encoded = False
 
     def _free_memory(self, now_ns: int) -> None:
         if self.memory_bytes > 2 * self._encoder.memory_bytes:
@@ -293,9 +285,11 @@ class ProcessWriter:
         return replace(self._process, command_line=name) if name else self._process
 
     def _update_description(self, is_last: bool) -> None:
-        self._blobs.store(self._command_line, is_last=is_last)
+        may_write_head = is_last or self._new_heads.left >= 1
+        if may_write_head:
+            self._blobs.store(self._command_line, is_last=is_last)
         self._has_blobs |= bool(self._command_line)
-        if (process := self._described()) != self._encoder.head.process and (is_last or self._new_heads.left >= 1):
+        if (process := self._described()) != self._encoder.head.process and may_write_head:
             self._new_heads.spend(1)
             self._redescribe(replace(self._encoder.head, process=process))
         if self._stated_blob == self._blobs.name == self._encoder.head.process.command_line:
@@ -359,25 +353,13 @@ class ProcessWriter:
 
     def _sync(self, fd: int) -> None:
         """Takes the descriptor over."""
-        since_ns, samples = self._unsynced_since_ns, self._unsynced_samples
-        if self._syncer.sync_and_close(fd, lambda error: self._on_sync_error(error, since_ns, samples)):
-            self._take_unsynced()
+        if self._syncer.sync_and_close(fd, self.ledger.failure_handler()):
+            self.ledger.note_sync_started()
             self._synced_ns, self._synced_size = time.monotonic_ns(), self._file.size
             while self._unsynced_folders:
                 with contextlib.suppress(OSError):  # such as a base that cannot be read
                     folder = self.folder.child(self._unsynced_folders.pop())
-                    self._syncer.sync_and_close(folder.fd, lambda error: self._on_sync_error(error, since_ns, 0))
-
-    def _take_unsynced(self) -> tuple[int, int]:
-        unsynced = (self._unsynced_since_ns, self._unsynced_samples)
-        self._unsynced_since_ns, self._unsynced_samples = self.written_until_ns, 0
-        return unsynced
-
-    def _on_sync_error(self, error: OSError, since_ns: int, samples: int) -> None:
-        """Writes that had been accepted may not have reached the disk. Waiting for room cannot mend that."""
-        cause = f"{error.strerror} (while flushing to the disk)"
-        self._tally.add_loss(samples, cause)
-        self._sync_failures.append((OSError(errno.EIO, cause, self.folder.path_of(layout.EVENTS)), since_ns, samples))
+                    self._syncer.sync_and_close(folder.fd, self.ledger.failure_handler())
 
     def _summary(self, *, complete: bool = False) -> Summary:
         encoder = self._encoder
