@@ -161,7 +161,13 @@ class ProcessQueue:
             name, services = layout.process_folder(self.process.id.pid), self._services
             ledger, cause = self._interrupted or (None, "")
             self._writer = ProcessWriter(
-                *(base, name, self._described(), self._capture, self._start_ns, options, services.syncer),
+                base,
+                name,
+                self._described(),
+                self._capture,
+                self._start_ns,
+                options,
+                services.syncer,
                 interruption=ledger.interruption(cause) if ledger else None,
                 tally=services.tally,
             )
