@@ -159,8 +159,8 @@ def test_a_base_is_not_followed_to_where_the_user_never_pointed(tmp_path, outsid
                 break
             except OSError:
                 continue
-        running.put(queue, BATCHES[3:])
         until_failed(running, "Operation not permitted")
+        running.put(queue, BATCHES[3:])
         assert obstacle != "foreign" or not os.listdir(base)
         base.parent.rename(planted)
         until_working(running)
