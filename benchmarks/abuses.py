@@ -16,6 +16,7 @@ from pathlib import Path
 
 from benchmarks.bench import family
 from tests import programs
+from tests.disks import frozen, loop_disk
 from tests.hanging_mount import HangingMount
 from tests.support import NOBODY, as_user
 
@@ -29,18 +30,9 @@ class Stage:
         self.bench, self.prefix, self.daemon = bench, f"c{os.urandom(3).hex()}", None
         source = programs.SOURCE.with_name("abuse.c")
         self.program = programs.build(bench.folder, name=f"{self.prefix}-abuser", source=source)
-        self.archive_disk, self.other_disk = (bench.enter_context(self._disk(name)) for name in ("archive", "other"))
+        self.archive_disk = bench.enter_context(loop_disk(bench.folder / "archive", "2G"))
+        self.other_disk = bench.enter_context(loop_disk(bench.folder / "other"))
         self.moved = []
-
-    @contextlib.contextmanager
-    def _disk(self, name):
-        image, folder = self.bench.folder / f"{name}.img", self.bench.folder / name
-        script = f"truncate -s 2G {image} && mkfs.ext4 -qm0 {image} && mkdir {folder} && mount -o loop {image} {folder}"
-        subprocess.run(f"{script} && chmod 777 {folder}", shell=True, check=True)
-        try:
-            yield folder
-        finally:
-            subprocess.run(["umount", "--lazy", folder], check=True)
 
     @contextlib.contextmanager
     def run(self, *arguments, count=1, program=None, before_start=None):
@@ -59,15 +51,6 @@ class Stage:
             for process in started:
                 process.stdin.write("\n")
             yield started
-
-
-@contextlib.contextmanager
-def frozen(folder):
-    subprocess.run(["fsfreeze", "-f", folder], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["fsfreeze", "-u", folder], check=True)
 
 
 def mappings(stage, size):

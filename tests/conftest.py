@@ -12,6 +12,7 @@ from hrrd.errors import PerfError
 from hrrd.host import faults
 from tests import programs
 from tests.cgroups import own_cgroup
+from tests.disks import loop_disk
 from tests.running import Daemon, unique_name
 from tests.support import IN_GUEST, popen_options, require, require_program
 
@@ -148,6 +149,12 @@ def cgroup():
     require(os.geteuid() == 0, "needs root")
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(own_cgroup(*args, **options))
+
+
+@pytest.fixture
+def ext4_disk(shared_path):
+    with loop_disk(shared_path / "ext4") as folder:
+        yield folder
 
 
 @pytest.fixture

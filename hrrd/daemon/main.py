@@ -192,6 +192,7 @@ class Daemon:
         self._store.set_budget(settings.budget)
         self._totals.set_limits(settings.max_series, settings.series_grace)
         self._policies.configure(settings, named)
+        self._store.set_memory_limit(int(self._policies.memory.limit_bytes * _ARCHIVE_SHARE_OF_MEMORY))
 
     def _follow_host_mappings(self) -> SourceStatus:
         if self._planner.refusal or not Privileges.read().may_monitor or not kernel_hides_mappings():

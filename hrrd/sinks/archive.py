@@ -18,13 +18,14 @@ HRR_VARIABLE = "HIP_HRR_CAPTURE_OUTPUT"
 class ArchiveSink(Sink):
     """Queues each process's batches for the archive's thread, and says where HRR may be capturing the process too.
 
-    `trust_environment` lets a process name an HRR base. A daemon must not: a hung mount would stall its writes.
+    `trust_environment` lets a process name an HRR base. A daemon must not let others say where it writes.
     """
 
     def __init__(self, store: Store, procfs: Procfs, *, trust_environment: bool = False) -> None:
         self._store, self._procfs, self._trust_environment = store, procfs, trust_environment
         self._hrr_bases: Sequence[str] = ()
         self._open: dict[CapturedProcess, ProcessQueue] = {}
+        self._charged_ns: dict[CapturedProcess, int] = {}
         self._closing: dict[int, ProcessQueue] = {}
 
     def set_hrr_bases(self, bases: Sequence[str]) -> None:
@@ -44,7 +45,12 @@ class ArchiveSink(Sink):
     def write(self, process: CapturedProcess, batch: Batch) -> None:
         self._store.put(self._open[process], batch)
 
+    def take_cpu_ns(self, process: CapturedProcess) -> int:
+        before_ns, self._charged_ns[process] = self._charged_ns.get(process, 0), self._open[process].cpu_ns
+        return self._charged_ns[process] - before_ns
+
     def end(self, process: CapturedProcess, end: Note) -> None:
+        self._charged_ns.pop(process, None)
         if queue := self._open.pop(process, None):
             self._store.finish(queue, end)
             self._closing[process.pid] = queue

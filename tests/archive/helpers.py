@@ -6,7 +6,6 @@ import logging
 import multiprocessing
 import os
 import stat
-import subprocess
 from typing import NamedTuple
 
 from hrrd.archive import open_archive
@@ -132,15 +131,6 @@ def losses(found):
 def cpu_ns(path, **selection):
     with open_archive(path) as archive:
         return int(archive.processes(**selection)[0].counters().counters["task-clock"].sum())
-
-
-@contextlib.contextmanager
-def frozen(disk):
-    subprocess.run(["fsfreeze", "--freeze", disk], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["fsfreeze", "--unfreeze", disk], check=True)
 
 
 def times_of(batches):

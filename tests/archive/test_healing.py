@@ -20,8 +20,9 @@ from hrrd.archive.write.overlap import rows_after
 from hrrd.host import faults, threads
 from hrrd.records import Batch, Note
 from tests.archive import synthetic
-from tests.archive.helpers import END, Running, cpu_ns, frozen, losses, read, snapshot, times_of
+from tests.archive.helpers import END, Running, cpu_ns, losses, read, snapshot, times_of
 from tests.archive.synthetic import SECOND, START_NS, busy
+from tests.disks import frozen
 from tests.support import OTHER_USER, require_root, wait_for
 
 BATCHES = list(busy(6, 10, stacks=4))

@@ -15,8 +15,9 @@ from hrrd.archive.files.space import Reserve
 from hrrd.archive.write import hrr_copy, hrr_folder
 from hrrd.archive.write.hrr_folder import HrrSearch
 from tests.archive import fake_hrr
-from tests.archive.helpers import Running, capture, command, frozen, in_child, read, snapshot, times_of
+from tests.archive.helpers import Running, capture, command, in_child, read, snapshot, times_of
 from tests.archive.synthetic import CAPTURE, SECOND, START_NS, busy, process
+from tests.disks import frozen
 from tests.support import HRRD, NOBODY, OTHER_USER, report, require_root, wait_for
 
 MARKER = "boot-1 100\n"

@@ -11,6 +11,7 @@ import pytest
 from hrrd.archive import open_archive
 from hrrd.records import StackEnd
 from tests import programs
+from tests.disks import frozen
 from tests.hanging_mount import HangingMount
 from tests.running import archived_samples
 from tests.support import report, require, require_program, require_root, wait_for
@@ -44,16 +45,17 @@ def mount(shared_path, abuser):
         yield mount
 
 
-def test_a_process_that_holds_its_mmap_lock_stalls_nobody(mount, abuser, spawn, named, serve):
-    stuck, healthy = spawn(abuser, "lock", 0, mount.folder / "file", ready=True), named("forever", 3000)
-    mount.hang()
-    stuck.stdin.write("\n")
-    wait_for(lambda: len(os.listdir(f"/proc/{stuck.pid}/task")) == 2, "the fault")
-    daemon = serve("--comm", named.name, "-F", 99)
-    daemon.wait_for_capture(stuck.pid)
-    daemon.wait_for_samples(healthy.pid)
-    wait_for_more(lambda: archived_samples(daemon.out, healthy.pid), "the other's samples")
-    print(daemon.value("hrrd_blocked_reads"))
+def test_a_process_that_holds_its_mmap_lock_stalls_nobody(ext4_disk, abuser, spawn, named, serve):
+    (ext4_disk / "file").write_bytes(bytes(4096))
+    stuck, healthy = spawn(abuser, "lock", 0, ext4_disk / "file", ready=True), named("forever", 3000)
+    with frozen(ext4_disk):
+        stuck.stdin.write("\n")
+        wait_for(lambda: "disk sleep" in Path(f"/proc/{stuck.pid}/status").read_text(), "the wait with the lock held")
+        daemon = serve("--comm", named.name, "-F", 99)
+        daemon.wait_for_capture(stuck.pid)
+        wait_for_more(lambda: archived_samples(daemon.out, healthy.pid), "the other's samples")
+        assert daemon.value("hrrd_blocked_reads") == 1
+    wait_for(lambda: daemon.value("hrrd_blocked_reads") == 0, "the read to return")
     daemon.stop()
 
 

@@ -163,14 +163,12 @@ static void *store(void *page) {
     return 0;
 }
 
-/* Writes to a mapping of the file ARGUMENT and changes its rights. If the file does not answer, that holds the mmap lock for good. */
+/* Writes to a mapping of the file ARGUMENT and changes its rights. On a frozen filesystem, that holds the mmap lock for good. */
 static void hold_lock(int fd) {
     pthread_t thread;
     void *page = mmap(0, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     pthread_create(&thread, 0, store, page);
-    usleep(200000);
-    mprotect(page, PAGE, PROT_READ);
-    pause();
+    for (int rights = 0;; usleep(1000)) mprotect(page, PAGE, PROT_WRITE | (rights ^= PROT_READ));
 }
 
 /* It starts once it has been given a line. */

@@ -24,8 +24,8 @@ COUNTERS = {
     "skipped_processes": "Processes that were wanted but had to wait for room, or never got any.",
     "capture_failures": "Captures that could not start, or that a fault ended.",
     "archive_written_bytes": "Bytes written to the archive.",
-    "archive_dropped_samples": "Samples dropped because the disk was full, slow or failing.",
-    "archive_failures": "Captures whose archive was refused or stopped.",
+    "archive_dropped_samples": "Samples that did not reach the archive, or that a failed fsync put in doubt.",
+    "archive_failures": "Captures that ended unwritten, or could not be written for 30 s with room on the disk.",
     "netlink_overflows": "Times that the kernel dropped process events.",
     "self_cpu_seconds": "CPU time of the daemon and its workers.",
 }
