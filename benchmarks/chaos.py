@@ -6,6 +6,7 @@ python -m benchmarks.chaos --size 10 [ABUSE...]    each alone, with a new daemon
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -45,7 +46,7 @@ class Trial:
     """A daemon with CAP_PERFMON alone, a bystander, and a thread that watches the two."""
 
     def __init__(self, stage, args):
-        self.stage, self.readings, self.outages_s, self.longest_unwritten_s = stage, [], [], 0
+        self.stage, self.readings, self.outages, self.longest_unwritten_s = stage, [], [], 0
         config = stage.bench.folder / "hrrd.toml"
         # The second rule matches nothing, slowly.
         rules = (f"comm = '^{stage.prefix}-bystand'\nfrequency = {FREQUENCY}", f"comm = '^{stage.prefix}'")
@@ -91,13 +92,15 @@ class Trial:
 
     def finish(self):
         """Gives the shares of the bystander's samples that are in the archive, and that have their whole stack."""
-        due = process_cpu_ns(self.bystander.pid) * FREQUENCY / 1e9
+        # task-clock, which triggers the samples, also counts what a hypervisor steals.
+        counted_s = self.daemon.value("hrrd_process_cpu_seconds_total", pid=self.bystander.pid)
+        due = max(counted_s, process_cpu_ns(self.bystander.pid) / 1e9) * FREQUENCY
         self.bystander.kill()
         self._is_over.set()
         for watcher in self._watchers:
             watcher.join()
         self.daemon.stop()
-        self.gaps, self.cuts, kept, whole = [], set(), 0, 0
+        self.gaps, self.cuts, is_whole_at, stored = [], set(), {}, 0
         for path in (*self.stage.moved, self.daemon.out):
             with open_archive(path) as archive:
                 for process in archive.processes():
@@ -108,8 +111,10 @@ class Trial:
                     if process.pid == self.bystander.pid:
                         samples = process.samples()
                         is_whole = [any("__libc_start_main" in (f[0] or "") for f in stack) for stack in samples.stacks]
-                        kept, whole = kept + len(samples.stack), whole + sum(is_whole[at] for at in samples.stack)
-        return kept / due, whole / due
+                        is_whole_at |= zip(samples.time_ns, (is_whole[at] for at in samples.stack), strict=True)
+                        stored += len(samples.stack)
+        assert stored == len(is_whole_at), "some samples are stored twice"
+        return stored / due, sum(is_whole_at.values()) / due
 
     def cpu_share(self, span_s=None):
         """The mean or, over spans of this length, the highest."""
@@ -122,14 +127,14 @@ class Trial:
         return [(a, b) for a, b in ends if b] or [(self.readings[0], self.readings[-1])]
 
     def health_delays_s(self):
-        """For each loss, the time until the status was not `ok`. A gap lasts, so its start counts."""
-        counted = [a.time_s for a, b in zip(self.readings, self.readings[1:], strict=False) if b.lost > a.lost]
-        starts_s = {*self.outages_s, *counted, *(gap.details["start_ns"] / 1e9 for gap in self.gaps)}
+        """For each outage, gap and rise in the lost samples, the time until the status was not `ok`."""
+        losses = [*self.outages, *((gap.time_ns / 1e9, gap.details["reason"]) for gap in self.gaps)]
+        losses += [(a.time_s, "lost samples") for a, b in itertools.pairwise(self.readings) if b.lost > a.lost]
         degraded_s = [reading.time_s for reading in self.readings if reading.health != "ok"]
         return [
-            next((time_s for time_s in degraded_s if time_s >= start_s), float("inf")) - start_s
-            for start_s in starts_s
-            if start_s < self.readings[-1].time_s - HEALTH_WITHIN_S
+            (next((time_s for time_s in degraded_s if time_s >= loss_s), float("inf")) - loss_s, what)
+            for loss_s, what in set(losses)
+            if loss_s < self.readings[-1].time_s - HEALTH_WITHIN_S
         ]
 
 
@@ -144,7 +149,7 @@ def soak(stage, args):
         with contextlib.ExitStack() as stack:
             for abuse in chosen:
                 stack.enter_context(abuse(stage, size))
-                trial.outages_s += [time.monotonic()] * (abuse in abuses.OUTAGES)
+                trial.outages += [(time.monotonic(), abuse.__name__)] * (abuse in abuses.OUTAGES)
             time.sleep(chance.uniform(HEALTH_WITHIN_S + 2, 25))
         time.sleep(chance.uniform(0, 8))
     wait_for(lambda: trial.readings[-1].health == "ok", "health to come back")
@@ -155,14 +160,15 @@ def soak(stage, args):
     print(f"CPU: {trial.cpu_share():.1%} on average, at most {trial.cpu_share(60):.1%} over a minute")
     print(f"memory: at most {peak_mb:.0f} MB of {args.max_memory} MiB")
     degraded = sum(reading.health != "ok" for reading in trial.readings) / len(trial.readings)
-    print(f"{len(delays_s)} losses and outages; health told of each within {max(delays_s, default=0):.1f} s")
+    slowest_s, slowest = max(delays_s, default=(0, None))
+    print(f"{len(delays_s)} losses and outages; health told of each within {slowest_s:.1f} s (of {slowest})")
     print(f"health was not ok for {degraded:.0%} of the time")
     checks = {
         "samples": kept >= 0.99,
         "CPU": trial.cpu_share() <= args.max_cpu
         and trial.cpu_share(60) <= args.max_cpu * (1 + 15 / 60),  # it may save up 15 s
         "memory": peak_mb * 1e6 <= args.max_memory << 20,
-        "health": max(delays_s, default=0) <= HEALTH_WITHIN_S,
+        "health": slowest_s <= HEALTH_WITHIN_S,
     }
     return [name for name, holds in checks.items() if not holds]
 

@@ -171,8 +171,8 @@ class Procfs:
     def stat(self, pid: int, tid: int | None = None) -> Stat | None:
         """Also None while a process is stuck in an exec; `cpu_ns` then tells that it is still there.
 
-        The file takes exec_update_lock (fs/proc/array.c, do_task_stat). An exec holds that once the other threads
-        have gone, while it waits for the old mmap lock and closes files (fs/exec.c, begin_new_exec).
+        On some kernels the file takes exec_update_lock (fs/proc/array.c, do_task_stat). An exec holds that once the
+        other threads have gone, while it waits for the old mmap lock (fs/exec.c, exec_mmap).
         """
         path = f"{self.root}/{pid}/stat" if tid is None else f"{self.root}/{pid}/task/{tid}/stat"
         try:

@@ -17,7 +17,7 @@ from hrrd.archive.retention import housekeeper
 from hrrd.archive.retention.policy import Budget
 from hrrd.archive.write import events_file, process_queue, scheduler, tally, writer
 from hrrd.archive.write.overlap import rows_after
-from hrrd.host import faults, threads
+from hrrd.host import threads
 from hrrd.records import Batch, Note
 from tests.archive import synthetic
 from tests.archive.helpers import END, Running, cpu_ns, losses, read, snapshot, times_of
@@ -32,7 +32,6 @@ BATCHES = list(busy(6, 10, stacks=4))
 def impatient(monkeypatch):
     monkeypatch.setattr(threads, "_RESTART_AFTER_S", 0.01)
     monkeypatch.setattr(housekeeper, "_MIN_REST_S", 0.01)
-    monkeypatch.setattr(faults, "_latest", {})
 
 
 def failing(*_):
@@ -223,7 +222,7 @@ def test_what_a_failed_fsync_puts_in_doubt_is_a_gap_and_is_counted(base, monkeyp
     assert running.store.dropped_samples == 20 and found.times[-40:] == times_of(BATCHES[2:])
 
 
-def test_an_internal_error_costs_one_batch(base, monkeypatch):
+def test_an_internal_error_costs_one_batch(base, monkeypatch, expect_fault):
     encode = SegmentEncoder.encode
     monkeypatch.setattr(
         SegmentEncoder, "encode", lambda self, batch: encode(self, batch if batch != BATCHES[2] else None)
@@ -234,7 +233,7 @@ def test_an_internal_error_costs_one_batch(base, monkeypatch):
     found = read(base)
     assert found.times == times_of(BATCHES[:2] + BATCHES[3:]) and found.complete
     assert ("an internal error (AttributeError)", 10) in losses(found) and running.store.dropped_samples == 10
-    assert faults.fault_status().state == "failed"
+    assert "writing the archive" in expect_fault()
 
 
 def test_samples_that_never_reach_a_file_are_all_counted(base, outside):
@@ -251,7 +250,7 @@ def test_samples_that_never_reach_a_file_are_all_counted(base, outside):
     assert (running.store.dropped_samples, running.store.failures, len(running.lines)) == (71, 1, 1)
 
 
-def test_the_threads_go_on_after_a_fault_in_their_loops(base, monkeypatch):
+def test_the_threads_go_on_after_a_fault_in_their_loops(base, monkeypatch, expect_fault):
     synthetic.write(base, BATCHES, synthetic.process(1))
     monkeypatch.setattr(housekeeper, "prune", failing_once(housekeeper.prune))
     monkeypatch.setattr(scheduler.WriteScheduler, "_sum_up", failing_once(scheduler.WriteScheduler._sum_up))
@@ -263,10 +262,10 @@ def test_the_threads_go_on_after_a_fault_in_their_loops(base, monkeypatch):
         running.put(queue, BATCHES[3:])
         running.until(lambda: synced and not (base / "pid-1").exists())
         assert read(base).times == times_of(BATCHES)
-    assert all(f"thread {name}" in faults.fault_status().reason for name in ("archive", "sync", "housekeeping"))
+    assert all(f"thread {name}" in expect_fault() for name in ("archive", "sync", "housekeeping"))
 
 
-def test_a_fault_that_comes_back_does_not_keep_the_store_from_closing(base, monkeypatch):
+def test_a_fault_that_comes_back_does_not_keep_the_store_from_closing(base, monkeypatch, expect_fault):
     monkeypatch.setattr(scheduler.WriteScheduler, "_round", lambda *_: 1 // 0)
     with Running(base) as running:
         running.store.put(running.open(), BATCHES[0])

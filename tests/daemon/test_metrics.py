@@ -138,6 +138,7 @@ def test_scrapes_past_their_share_of_the_cpu_get_the_last_answer_again(monkeypat
             used_s[0] += 1.5
             yield GaugeMetricFamily("used", "", used_s[0])
 
+    monkeypatch.setattr("hrrd.daemon.metrics.endpoint._OLDEST_ANSWER_S", 3600)
     used_s, registry = [0], CollectorRegistry()
     registry.register(Costly())
     monkeypatch.setattr(time, "thread_time", lambda: used_s[0])
@@ -145,9 +146,9 @@ def test_scrapes_past_their_share_of_the_cpu_get_the_last_answer_again(monkeypat
         endpoint.limit_cpu(0.001)
         endpoint.start()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        answers = [opener.open(f"{endpoint.url}/metrics", timeout=60).read().split()[-1] for _ in range(4)]
+        answers = [opener.open(f"{endpoint.url}/metrics", timeout=60).read().split()[-1] for _ in range(5)]
         endpoint.shutdown()
-    assert answers == [b"1.5", b"3.0", b"3.0", b"3.0"]
+    assert answers == [b"1.5", b"3.0", b"4.5", b"4.5", b"4.5"]
 
 
 def test_tls_admits_only_known_clients(serve, named, tmp_path):

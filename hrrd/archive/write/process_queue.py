@@ -154,6 +154,7 @@ class ProcessQueue:
     def _current_writer(self, base: Folder | OSError, options: WriterOptions) -> ProcessWriter:
         if self._writer and (cause := self._writer.displacement(None if isinstance(base, OSError) else base)):
             self._services.log.note_once(f"Writing a process's archive anew, since {cause}")
+            self._services.tally.add_loss(0, cause)  # what was in it had been written, so it is not counted
             self._drop_writer(cause)
         if isinstance(base, OSError):
             raise OSError(base.errno, base.strerror, base.filename)

@@ -33,7 +33,7 @@ MAX_REQUEST_BYTES = 8 << 10
 DEADLINE_S = 10.0
 _BURST_S = 2.0
 _ACCEPT_S = 0.0002  # what the listening thread spends on a connection
-_KEPT_ANSWERS = 7
+_OLDEST_ANSWER_S = 5
 _LONGEST_PAUSE_S = 0.1
 _TOO_LARGE = (
     b"HTTP/1.0 431 Request Header Fields Too Large\r\nContent-Type: text/plain\r\n\r\n"
@@ -115,7 +115,8 @@ class Endpoint(socketserver.ThreadingTCPServer):
         self.registry, self.check_health = registry, check_health
         self._tls: ssl.SSLContext | None = None
         self._rendering = threading.Lock()  # more at once would only take the interpreter from the drain
-        self._rendered: dict[tuple[str, bool], bytes] = {}
+        self._repeated: dict[bool, tuple[float, tuple[str, bytes]]] = {}
+        """The answer that is given past the allowance, compressed or not, with its time."""
         self._for_rendering, self._for_requests = Allowance(1, _BURST_S), Allowance(1, _BURST_S)
         self._this_request = threading.local()
         self._thread_slots = threading.BoundedSemaphore(2 * MAX_CONNECTIONS)  # one that was cut takes a moment to end
@@ -164,19 +165,24 @@ class Endpoint(socketserver.ThreadingTCPServer):
             allowance.set_rate(share / 2)
 
     def render(self, connection: socket.socket, accept: str, *, compress: bool) -> tuple[str, bytes]:
-        """The metrics, with their content type."""
-        encode, content_type = choose_encoder(accept)
+        """The metrics, with their content type. Past the allowance that is plain text, which all scrapers take."""
         with self._rendering:
             if not self.is_open(connection):
                 raise ConnectionAbortedError
-            if (key := (content_type, compress)) not in self._rendered or self._for_rendering.left > 0:
-                start_s = time.thread_time()
-                body = encode(self.registry)
-                kept = list(self._rendered.items())[-_KEPT_ANSWERS:]
-                self._rendered = dict(kept) | {key: gzip.compress(body, 1) if compress else body}
-                self._for_rendering.spend(cost_s := time.thread_time() - start_s)
-                self._this_request.rendering_s = cost_s
-            return content_type, self._rendered[key]
+            if self._for_rendering.left > 0:
+                self._repeated.clear()  # a counter must never seem to fall
+                return self._render_anew(accept, compress=compress)
+            rendered_s, answer = self._repeated.get(compress, (0, None))
+            if answer is None or time.monotonic() - rendered_s >= _OLDEST_ANSWER_S:
+                self._repeated[compress] = (time.monotonic(), answer := self._render_anew("", compress=compress))
+            return answer
+
+    def _render_anew(self, accept: str, *, compress: bool) -> tuple[str, bytes]:
+        start_s, (encode, content_type) = time.thread_time(), choose_encoder(accept)
+        body = gzip.compress(encode(self.registry), 1) if compress else encode(self.registry)
+        self._this_request.rendering_s = time.thread_time() - start_s
+        self._for_rendering.spend(self._this_request.rendering_s)
+        return content_type, body
 
     def note_request(self, connection: socket.socket) -> None:
         with self._lock:

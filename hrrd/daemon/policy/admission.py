@@ -25,7 +25,7 @@ from hrrd.host.system import System
 log = logging.getLogger(__name__)
 
 _ATTACH_FOR_AT_MOST_S = 0.25  # at a stretch, so that the rest goes on
-_SHARE_OF_MAX_CPU, _BURST_S = 0.25, 5
+_SHARE_OF_MAX_CPU, _BURST_S = 0.15, 5
 _WALK_COST_FACTOR = 1000  # cgroups are searched so seldom that it takes a thousandth of a CPU
 _LONGEST_BETWEEN_WALKS_S = 10
 

@@ -20,7 +20,7 @@ from hrrd.host.procfs import Stat
 from hrrd.host.system import System
 
 _POLL_S = 0.9
-_POLLING_SHARE_OF_MAX_CPU = 0.1  # for the main thread's part, which is about half
+_POLLING_SHARE_OF_MAX_CPU = 0.05  # for the main thread's part, which is about half
 _LONGEST_BETWEEN_POLLS_S = 10
 _RETRY_PERF_S = 15
 
