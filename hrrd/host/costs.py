@@ -9,7 +9,7 @@ from enum import Enum
 
 
 class Cause(Enum):
-    """A kind of work. The value completes "... goes on ..."."""
+    """A kind of work. The value completes "hrrd spends most on ..."."""
 
     SAMPLES = "reading its samples and context switches"
     STACKS = "unwinding its stacks"

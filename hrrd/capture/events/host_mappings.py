@@ -41,12 +41,8 @@ class HostMappingCache:
         self._leaving: set[int] = set()
         self._now_s, self._allowance = now_s, Allowance(_RECORDS_A_SECOND, _BURST_OF_RECORDS, now_s)
         self._paused_s: float | None = None
+        """Any process on the host can write these records, so they are turned off for a while when one overdoes it."""
         self._added_bytes = 0
-
-    @property
-    def is_paused(self) -> bool:
-        """Any process on the host can write these records, so they are turned off for a while when it overdoes it."""
-        return self._paused_s is not None
 
     @property
     def is_open(self) -> bool:
@@ -54,7 +50,7 @@ class HostMappingCache:
 
     def open(self, rings: RingSet) -> None:
         """Call it again when a CPU has come online. Raises PerfError."""
-        old, self._events = self._events, []
+        old, self._events, self._paused_s = self._events, [], None
         try:
             for cpu, ring in rings.by_cpu.items():
                 self._events.append(event := Event(self._attr, -1, cpu, name="the host's mapping records"))
@@ -67,7 +63,7 @@ class HostMappingCache:
 
     def on_record(self, kind: int, data: bytes) -> None:
         misc, pid, parent_pid = _head(data)  # only in a FORK record is the third field that
-        if self._allowance.spend(1) < 0 and not self.is_paused:
+        if self._allowance.spend(1) < 0 and self._paused_s is None:
             self._set_paused(self._now_s())
         if kind == RecordType.MMAP2:
             known = self._records.get(pid, ())
