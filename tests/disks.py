@@ -25,6 +25,7 @@ def loop_disk(folder, size="16M"):
 
 @contextlib.contextmanager
 def frozen(disk):
+    assert disk.is_mount(), "fsfreeze would freeze the filesystem around it"
     subprocess.run(["fsfreeze", "--freeze", disk], check=True)
     try:
         yield

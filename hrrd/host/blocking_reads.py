@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
-from hrrd.host.files import read_text
-from hrrd.host.threads import start_thread
+from hrrd.host.threads import start_thread, thread_state
 
 T = TypeVar("T")
 
@@ -37,9 +36,6 @@ class _CallThread:
 
     def cpu_ns(self) -> int:
         return time.clock_gettime_ns(self._clock)
-
-    def state(self) -> str:
-        return (read_text(f"/proc/self/task/{self.thread.native_id}/stat") or "").rpartition(") ")[2][:1]
 
     def _run(self) -> None:
         while call := self.calls.get():
@@ -129,7 +125,7 @@ class BlockingReads:
             try:
                 return caller.results.get(timeout=patience_s / 2)
             except queue.Empty:
-                state, before_ns, cpu_ns = caller.state(), cpu_ns, caller.cpu_ns()
+                state, before_ns, cpu_ns = thread_state(caller.thread), cpu_ns, caller.cpu_ns()
             still_for = still_for + 1 if cpu_ns == before_ns and state != "R" else 0
             is_late = state == "D" and time.monotonic() - started_s > self._deadline_s
             if (still_for >= 2 or is_late) and caller.results.empty():

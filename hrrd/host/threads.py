@@ -1,4 +1,4 @@
-"""Starting the threads that work beside the main one."""
+"""The threads that work beside the main one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from hrrd.host.faults import contain_faults
+from hrrd.host.files import read_text
 
 _RESTART_AFTER_S = 1.0
 
@@ -34,3 +35,8 @@ def start_supervised(name: str, loop: Callable[[], object]) -> threading.Thread:
             time.sleep(_RESTART_AFTER_S)
 
     return start_thread(name, run)
+
+
+def thread_state(thread: threading.Thread) -> str:
+    """The kernel's letter for one of our threads, such as R or D. Empty once it has ended."""
+    return (read_text(f"/proc/self/task/{thread.native_id}/stat") or "").rpartition(") ")[2][:1]

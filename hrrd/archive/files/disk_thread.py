@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from hrrd.host.faults import contain_faults
-from hrrd.host.files import read_text
-from hrrd.host.threads import start_supervised
+from hrrd.host.threads import start_supervised, thread_state
 
 HUNG_AFTER_S = 3.0
 CLOSE_PATIENCE_S = 8.0
@@ -54,7 +53,7 @@ class DiskThread:
         wanted_s = HUNG_AFTER_S if for_s is None else for_s
         if now_s - started_s < wanted_s:
             return False
-        state = (read_text(f"/proc/self/task/{self._thread.native_id}/stat") or "").rpartition(") ")[2][:1]
+        state = thread_state(self._thread)
         return state == "D" or (state != "R" and now_s - self._last_seen[1] >= wanted_s / 4)
 
     def join(self) -> bool:
