@@ -15,6 +15,7 @@ from hrrd.archive.format import layout
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.listing import find_entries, open_root
 from hrrd.errors import ArchiveError
+from hrrd.printable import printable
 from hrrd.records import ROLLUP_TID
 
 RECENT_S = 10
@@ -58,7 +59,9 @@ class HottestFunctions:
     def _read(self, pid: int, comm: str) -> Hottest | None:
         with contextlib.closing(open_root(os.path.join(self.path, layout.process_folder(pid)))) as root:
             entry = next(iter(find_entries(root, [])), None)
-            if not entry or not entry.is_being_written or not entry.summary or entry.summary.process.comm != comm:
+            if not entry or not entry.is_being_written or not entry.summary:
+                return None
+            if printable(entry.summary.process.comm) != comm:  # as its label spells it
                 return None  # an archive of another daemon, or of an earlier owner of the pid
             query = Query(Selected([root], [entry], Window(entry.summary.last_ns - RECENT_S * SECOND_NS), total=1))
             table = FunctionTable(query.names())

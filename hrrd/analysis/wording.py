@@ -1,20 +1,8 @@
-"""Wording that every output shares. It loads no library, as the failure to load one is told with it."""
-
-from __future__ import annotations
+"""Wording that every output shares."""
 
 import signal
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from hrrd.analysis.results import End
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a process's name cannot drive a terminal or start a line."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
+from hrrd.analysis.results import End
 
 PYTHON_MISSING = (
     "This is a Python interpreter, but no Python function was captured. That takes full stacks, no --no-python, "

@@ -16,7 +16,7 @@ from hrrd import __version__
 from hrrd.cli.failures import describe_failure
 from hrrd.cli.streams import flush_or_discard, replace_closed_streams
 from hrrd.errors import HrrdError, UsageError
-from hrrd.text.terminal import printable
+from hrrd.printable import printable
 
 if TYPE_CHECKING:
     from _typeshed import SupportsWrite

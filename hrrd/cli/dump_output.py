@@ -10,9 +10,10 @@ from hrrd.analysis.dump.results import GroupResult, process_result
 from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.analysis.stack_frames import StackFrames
 from hrrd.cli.stack_options import symbol_resolver
+from hrrd.printable import printable
 from hrrd.records import ProcessDump
 from hrrd.text.dump import render_job
-from hrrd.text.terminal import print_lines, printable
+from hrrd.text.terminal import print_lines
 
 
 def print_dump(dumps: list[list[ProcessDump]], remarks: list[str], args: argparse.Namespace) -> None:

@@ -18,7 +18,8 @@ from hrrd.iket import IketError
 from hrrd.iket.listing import find_nvdisasm
 from hrrd.iket.run import Kernel, Run
 from hrrd.iket.verify import PATCHED_CUBIN, REPORT, Verdict, verify, withdraw_reports
-from hrrd.text.terminal import plural, printable
+from hrrd.printable import printable
+from hrrd.text.terminal import plural
 
 log = logging.getLogger(__name__)
 

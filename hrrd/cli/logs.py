@@ -8,7 +8,7 @@ import sys
 import time
 from collections import OrderedDict
 
-from hrrd.text.terminal import printable
+from hrrd.printable import printable
 
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}
 _SAME_LINE_S = 3600

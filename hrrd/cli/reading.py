@@ -12,7 +12,8 @@ from hrrd.analysis.query import Query
 from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import RECORD_FOLDER
 from hrrd.cli.stack_options import symbol_resolver
-from hrrd.text.terminal import Progress, plural, printable
+from hrrd.printable import printable
+from hrrd.text.terminal import Progress, plural
 
 _MAX_PROBLEMS = 10
 

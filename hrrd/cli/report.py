@@ -14,8 +14,9 @@ from hrrd.cli.reading import OpenQuery, describe_pruned, open_query, warn
 from hrrd.cli.selection import add_selection_arguments, selection_from
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import UsageError
+from hrrd.printable import printable
 from hrrd.text.report import render
-from hrrd.text.terminal import print_lines, printable
+from hrrd.text.terminal import print_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

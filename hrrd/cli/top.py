@@ -18,8 +18,9 @@ from collections.abc import Iterator
 from hrrd.analysis.live import HottestFunctions
 from hrrd.cli.arguments import positive, service_folder, typed
 from hrrd.errors import HrrdError
+from hrrd.printable import printable
 from hrrd.quantities import parse_duration
-from hrrd.text.terminal import print_lines, printable, screen_size
+from hrrd.text.terminal import print_lines, screen_size
 from hrrd.top.scrape import Scraper
 from hrrd.top.screen import ORDERS, render
 

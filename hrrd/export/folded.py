@@ -11,7 +11,7 @@ import numpy as np
 
 from hrrd.analysis.query import SAMPLES, Query, owner_names, stacks_of, unknown_weight
 from hrrd.analysis.tree import CallTree, sum_by
-from hrrd.analysis.wording import printable
+from hrrd.printable import printable
 
 _MAX_NODES = 200_000
 _UNEVEN = 0.1

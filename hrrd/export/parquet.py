@@ -26,9 +26,9 @@ from hrrd.analysis.query import (
     wall_span,
 )
 from hrrd.analysis.tree import CallTree
-from hrrd.analysis.wording import printable
 from hrrd.archive.format.segment import Ints, Segment
 from hrrd.archive.read.process_reader import ProcessReader
+from hrrd.printable import printable
 from hrrd.records import ProcessInfo, StackEnd
 
 _DAY_NS = 86_400 * 10**9

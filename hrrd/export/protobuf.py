@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 
-from hrrd.analysis.wording import printable
+from hrrd.printable import printable
 
 _SMALL = [bytes([value]) for value in range(128)]
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hrrd.analysis.diff import Comparison, SideResult
+from hrrd.printable import printable
 from hrrd.text.functions import MODULE_WIDTH, estimate_note, function_table
-from hrrd.text.terminal import duration, more, printable, table
+from hrrd.text.terminal import duration, more, table
 
 _UNEQUAL_LENGTHS = 0.02
 

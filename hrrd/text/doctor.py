@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hrrd.text.terminal import printable, table
+from hrrd.printable import printable
+from hrrd.text.terminal import table
 
 
 def render_diagnosis(diagnosis: dict[str, Any]) -> Iterator[str]:

@@ -11,9 +11,10 @@ from hrrd.analysis.dump.groups import DumpedMember, ThreadGroup
 from hrrd.analysis.dump.results import DumpedProcess
 from hrrd.analysis.wording import signal_name
 from hrrd.archive.format.window import to_datetime
+from hrrd.printable import printable
 from hrrd.records import with_script
 from hrrd.text.stack import stack_lines
-from hrrd.text.terminal import duration, plural, printable
+from hrrd.text.terminal import duration, plural
 
 _MAX_GROUPS = 20
 _MAX_LISTED = 8

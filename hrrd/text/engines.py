@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from hrrd.text.terminal import printable, size, table
+from hrrd.printable import printable
+from hrrd.text.terminal import size, table
 
 
 def _percent(share: float | None) -> str:

@@ -10,8 +10,9 @@ from hrrd.analysis.names import shorten
 from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import PYTHON_MISSING
 from hrrd.archive.format.window import to_datetime
+from hrrd.printable import printable
 from hrrd.text.functions import CALL_WIDTH, MODULE_WIDTH, function_table
-from hrrd.text.terminal import duration, percent, plural, printable, table
+from hrrd.text.terminal import duration, percent, plural, table
 
 _LARGE_SHARE = 0.1
 _ROWS_WITHOUT_A_NOTABLE_ONE = 5

@@ -8,7 +8,7 @@ import time
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from hrrd.analysis.wording import printable as printable
+from hrrd.printable import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
 from hrrd.analysis.names import shorten
+from hrrd.printable import printable
 from hrrd.records import with_script
-from hrrd.text.terminal import plural, printable, size, table
+from hrrd.text.terminal import plural, size, table
 from hrrd.top.scrape import View
 
 ORDERS = ("cpu", "gpu", "memory", "faults")

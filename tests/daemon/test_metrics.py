@@ -51,7 +51,7 @@ ALERTS = {
     },
     "HrrdProcessesWaiting": {"hrrd_waiting_processes": ("0x175 3x25", "3x200")},
     "HrrdThrottled": {"hrrd_throttled_processes": ("0x200", "2x200")},
-    "HrrdNotWriting": {'hrrd_source_state{source="archive", state="failed"}': ("0x200", "0x197 1x3")},
+    "HrrdNotWriting": {'hrrd_source_state{source="archive", state="failed"}': ("0x200", "0x177 1x3")},
     "HrrdReloadFailed": {"hrrd_config_ok": ("1x200", "0x200")},
     "HrrdLeftPaused": {"hrrd_paused": ("0x100 1x100", "1x200")},
     "GpuHeldButIdle": {

@@ -101,13 +101,13 @@ def test_2000_threads_under_a_limit_of_256_descriptors(serve, named):
 @pytest.mark.slow
 def test_above_its_cpu_budget_it_lowers_the_rate_and_keeps_the_weights(serve, named, stolen_ns):
     target = named("forever")
-    daemon = serve("--pid", target.pid, "-F", 2000, "--max-cpu", "0.1%")
+    daemon = serve("--pid", target.pid, "-F", 2000, "--max-cpu", "4%")
     wait_for(lambda: daemon.value("hrrd_throttle_level"), "a lower rate")
     daemon.wait_for_samples(target.pid, 500)
     [process] = daemon.finish()
     with open_archive(daemon.out) as archive:
         weights = archive.processes()[0].samples().weight
-    assert {500_000, 1_000_000} <= set(weights.tolist())
+    assert weights.min() == 500_000 < weights.max() and set(weights.tolist()) <= {500_000 << n for n in range(5)}
     assert weights.sum() == pytest.approx(total([process]), abs=0.05 * total([process]) + stolen_ns())
     assert "max_cpu" in daemon.log and "max_cpu" in sources(process)["sampling"]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import NamedTuple
 from hrrd.capture.interfaces import CapturedProcess, Sink
 from hrrd.host.allowance import Allowance
 from hrrd.host.system import Clock
+from hrrd.printable import printable
 from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, RESIDENT, ROLLUP_TID, Batch, Note
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,6 @@ _SERIES_FOR_A_GPU_USER = 8
 _SHARE_WITHOUT_A_GPU = 0.8
 _REMEMBERED_WORKLOADS = 2000
 _RENAMES_A_SECOND, _BURST_OF_RENAMES = 1 / 600, 3
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")  # the formats escape only a line feed
 
 Labels = tuple[str, ...]
 
@@ -186,7 +185,7 @@ class MetricTotals(Sink):
 
 def _printable(labels: Mapping[str, str]) -> dict[str, str]:
     """A name must not drive the terminal of someone who looks at the metrics with curl."""
-    return {name: _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", value) for name, value in labels.items()}
+    return {name: printable(value) for name, value in labels.items()}
 
 
 def _amounts(process: CapturedProcess, batch: Batch) -> tuple[Counter[str], Counter[str]]:
