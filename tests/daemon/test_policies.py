@@ -166,6 +166,17 @@ def test_a_family_that_outgrows_the_event_budget_changes_strategy(fake_serve, pr
     assert len(daemon.sink.kept) == 1 and daemon.kept(target).cpu_ns() == target.cpu_ns
 
 
+@pytest.mark.parametrize("uses_gpu", [False, True])
+def test_a_family_that_bursts_the_event_budget_takes_no_other_familys_events(fake_serve, procfs, uses_gpu):
+    earlier, growing, later = (procfs.spawn("job", load=1) for _ in range(3))
+    daemon = fake_serve(JOBS + "max_events = 210")
+    daemon.gpu_pids.update([earlier.pid] * uses_gpu)
+    daemon.run(6)
+    daemon.replay(*(daemon.records(growing).fork(procfs.spawn_thread(growing)) for _ in range(100)))
+    daemon.run(6)
+    assert [daemon.plan(p).strategy for p in (earlier, growing, later)] == ["group-read", "threads", "group-read"]
+
+
 def test_on_a_wide_host_a_service_gets_cgroup_events_and_a_login_session_does_not(fake_serve, system, procfs):
     system.set_cpus(64)
     service = procfs.spawn("job", cgroup=system.make_cgroup("/system.slice/a.service"))

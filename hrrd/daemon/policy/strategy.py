@@ -140,7 +140,7 @@ class StrategyPolicy:
         self.review(now=True)
 
     def review(self, *, now: bool = False) -> None:
-        """Compare each family with what is wanted and what fits. GPU users go first, and so get the room."""
+        """Compare each family with what is wanted and what fits."""
         for old, new in self._recorder.follow_cpus().items():
             self._note_reopened(old, new)
         now_s = self._system.clock.now_s()
@@ -150,7 +150,7 @@ class StrategyPolicy:
         self._choices = {strategy: choice for strategy, choice in self._choices.items() if not strategy.is_closed}
         self.events = sum(strategy.event_count() for strategy in self._choices)
         families = [(choice, self._family_of(choice)) for choice in self._choices.values()]
-        for choice, family in sorted(families, key=lambda pair: not pair[1].uses_gpu):
+        for choice, family in sorted(families, key=lambda pair: _review_order(pair[0].strategy, pair[1])):
             try:
                 if not choice.strategy.is_closed:
                     self._review(choice, family, elapsed_s)
@@ -180,6 +180,7 @@ class StrategyPolicy:
             if members:
                 self._recorder.release(strategy)
         elif wanted != choice.wanted or self._should_choose_again(choice, family):
+            self.events -= strategy.event_count()
             self._move(members, self._choose(family, leaving=strategy))
         elif strategy.inherits and wanted.strategy == "auto" and births / elapsed_s >= _MANY_BIRTHS_A_SECOND:
             cgroup = family.cgroup(self._system)
@@ -226,7 +227,6 @@ class StrategyPolicy:
         if wanted.strategy not in _MAY_USE_A_CGROUP:
             return self._make(wanted, wanted.strategy, why or (None if cuts.samples else cuts.why), cuts)
         if wanted.strategy == "auto":
-            self.events -= leaving.event_count() if leaving else 0
             try:
                 plan = self._planner.plan(wanted)
             except PerfError as error:
@@ -351,6 +351,12 @@ class StrategyPolicy:
         if told and (choice.why or choice.cuts.why) and status != choice.logged and not is_logged_elsewhere:
             choice.logged = status
             log.warning("Process %d (%s): %s", told[0].pid, told[0].comm, status.reason)
+
+
+def _review_order(strategy: Strategy, family: Family) -> tuple[bool, bool, int]:
+    """Those that have outgrown their share give it back before the others are judged. Then GPU users get the room."""
+    events = strategy.event_count()
+    return events <= strategy.max_events, not family.uses_gpu, -events
 
 
 def _is_in(process: CapturedProcess, cgroup: Cgroup) -> bool:
