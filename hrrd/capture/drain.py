@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hrrd.capture.rings.ring_set import Drained
 from hrrd.capture.sources.registry import Sources
-from hrrd.capture.strategies.base import StrategyContext
+from hrrd.capture.strategies.base import Strategy, StrategyContext
 from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tracker import Tracker
 from hrrd.host.faults import report_fault
@@ -13,6 +13,7 @@ from hrrd.records import Note, SourceStatus, gap
 _READ_LOST_EVERY_NS = 5 * 10**9
 _READ_LOST_COST_FACTOR = 2000  # it takes a read of every group
 _LOSS_REPORTED_FOR_NS = 30 * 10**9
+_OVERFLOW = "a ring overflowed"
 
 
 class Drainer:
@@ -25,6 +26,10 @@ class Drainer:
         self._table, self._system, self._rings = context.table, context.system, context.registry.rings
         self._strategies, self._sources, self._tracker = strategies, sources, tracker
         self._has_lost_records = False
+        self._unexplained = 0
+        """What LOST records have told beyond the families' own counts. Those can be ahead, so it can be negative."""
+        self._full_since_ns: int | None = None
+        """The start of an overflow whose LOST record is yet to come."""
         self._read_lost_ns = self.horizon_ns + _READ_LOST_EVERY_NS
         self._last_loss: tuple[int, str] | None = None
 
@@ -41,7 +46,10 @@ class Drainer:
         if drained.overflowed or self._tracker.lost_records > lost_records:
             self._has_lost_records = True
             self.overflows += 1
-            self._charge_losses(horizon_ns, "a ring overflowed")
+            self._unexplained += self._tracker.lost_records - lost_records - self._charge_losses(horizon_ns, _OVERFLOW)
+            if self._unexplained > 0:
+                self._share_out_unexplained(horizon_ns)
+            self._full_since_ns = self.horizon_ns if drained.overflowed else None
         if drained.was_corrupt:
             self._tell_all_that_ran(gap(horizon_ns, horizon_ns, "the kernel wrote two records to one place in a ring"))
         self.horizon_ns = horizon_ns
@@ -97,13 +105,33 @@ class Drainer:
             if process.clock.has_run or self._system.procfs.cpu_ns(process.pid) != process.clock.cpu_ns:
                 process.batch.notes.append(loss)
 
-    def _charge_losses(self, until_ns: int, why: str) -> None:
-        """The kernel counts lost records for a family, not a process; the one with most samples is charged."""
+    def _charge_losses(self, until_ns: int, why: str) -> int:
+        """Those that the families have counted themselves. Gives their sum."""
+        before = self.lost
         for strategy in self._strategies.all:
             if lost := strategy.take_lost():
-                self.lost += lost
-                self._has_lost_records, self._last_loss = True, (until_ns, why)
-                wanted = (process for process in strategy.members if not process.is_ignored)
-                busiest = max(wanted, key=lambda process: len(process.batch.samples), default=strategy.pseudo_process)
-                if busiest:
-                    busiest.batch.notes.append(gap(self.horizon_ns, until_ns, why, lost))
+                self._charge(strategy, gap(self.horizon_ns, until_ns, why, lost))
+        return self.lost - before
+
+    def _share_out_unexplained(self, until_ns: int) -> None:
+        """A LOST record is for a whole ring. Families that may hide losses share it by their latest samples."""
+        hiding = [strategy for strategy in self._strategies.all if strategy.may_hide_losses]
+        weights = {strategy: sum(len(process.batch.samples) for process in strategy.members) for strategy in hiding}
+        if not any(weights.values()):
+            weights = dict.fromkeys(hiding, 1)
+        why = _OVERFLOW if len(hiding) == 1 else f"{_OVERFLOW}, and this family's share of the loss is an estimate"
+        left, self._unexplained, weight_left = self._unexplained, 0, sum(weights.values())
+        for strategy, weight in weights.items():
+            if weight and (lost := left * weight // weight_left):
+                strategy.events.note_estimated_loss(lost)
+                self._charge(strategy, gap(self._full_since_ns or self.horizon_ns, until_ns, why, lost))
+                left -= lost
+            weight_left -= weight
+
+    def _charge(self, strategy: Strategy, loss: Note) -> None:
+        """The kernel counts lost records for a family, not a process; the one with most samples is charged."""
+        self.lost += loss.details["lost"]
+        self._has_lost_records, self._last_loss = True, (loss.time_ns, loss.details["reason"])
+        wanted = (process for process in strategy.members if not process.is_ignored)
+        if busiest := max(wanted, key=lambda process: len(process.batch.samples), default=strategy.pseudo_process):
+            busiest.batch.notes.append(loss)

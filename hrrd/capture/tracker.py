@@ -32,6 +32,7 @@ _THROTTLED = SourceStatus(
     "sampling rate", "failed", "the kernel throttled sampling, so some time went unsampled; choose a lower rate"
 )
 _sample_head = struct.Struct("8xQ8xII").unpack_from  # the event's id, the pid and the tid
+_lost_count = struct.Struct("16xQ").unpack_from
 _TRAILER = struct.Struct("II8xQ")  # the pid, the tid and the event's id
 _trailer, _TRAILER_BYTES = _TRAILER.unpack_from, _TRAILER.size
 
@@ -44,7 +45,7 @@ class Tracker:
     ) -> None:
         self.records = 0
         self.lost_records = 0
-        """How many LOST records there have been."""
+        """The sum of what LOST records have told."""
         self._table, self._procfs, self._events = context.table, context.system.procfs, context.registry.by_id
         self._strategies, self._host_mappings = strategies, host_mappings
         self._costs, self._cpu_ns = context.costs, context.system.clock.thread_cpu_ns
@@ -148,13 +149,12 @@ class Tracker:
                 self._on_side_band(time_ns, cpu, event.owner, event.owner.plan.decoder.decode(data))
         elif event_id in self._host_mappings.ids:
             if kind == RecordType.LOST:
-                self.lost_records += 1
+                self.lost_records += _lost_count(data)[0]
             self._host_mappings.on_record(kind, data)
 
     def _on_side_band(self, time_ns: int, cpu: int, strategy: Strategy, record: Record) -> None:
         if isinstance(record, Lost):
-            strategy.events.note_lost_record(record.lost)
-            self.lost_records += 1
+            self.lost_records += record.lost
             return
         pid, tid = record.pid or 0, record.tid or 0
         if isinstance(record, Fork):

@@ -151,6 +151,18 @@ def test_lost_records_are_counted(tmp_path, workload, spawn, stolen_ns):
     assert 0.9 * (counted_ns - stolen_ns()) < sampled_ns < 1.1 * counted_ns
 
 
+def test_lost_records_are_counted_while_a_child_that_inherited_the_events_lives(tmp_path, workload, spawn):
+    target = spawn("sh", "-c", f"read _; {workload} obey; true")
+    recorder = attach(spawn, tmp_path / "out", target.pid, "-F", 10000)
+    assert ask(target) == "ready\n"
+    recorder.send_signal(signal.SIGSTOP)
+    ask(target, 1200)
+    recorder.send_signal(signal.SIGCONT)
+    wait_for(lambda: ask(target, 20) and sum(p["lost"] for p in report(tmp_path / "out")["processes"]) > 3000, "a gap")
+    recorder.terminate()
+    assert recorder.wait(60) == 0
+
+
 def test_an_ordinary_user_gets_names_and_no_false_zero(shared_path, workload):
     prefix = as_user(NOBODY)
     with open("/proc/sys/kernel/perf_event_paranoid") as setting:

@@ -99,6 +99,20 @@ def test_a_child_whose_fork_was_lost_is_found_by_its_sample_or_else_counted_as_l
     assert rig.recorder.counts().lost == 4
 
 
+def test_losses_that_the_kernel_hides_are_shared_out_by_samples_and_not_counted_again(rig, shell, procfs):
+    other, alone = procfs.spawn("other"), procfs.spawn("alone")
+    for process in (other, alone):
+        rig.attach(process)
+    rig.replay(*(rig.records(process).fork(procfs.spawn_thread(process)) for process in (shell, other)))
+    samples = [rig.records(process).sample(CODE) for process in (shell, shell, shell, other, alone)]
+    rig.replay(*samples, rig.records(alone).lost(40))
+    rig.run(1)
+    rig.kernel.lost = 32  # the shell's own count, which can be read again
+    rig.run(7)
+    lost = [[gap["lost"] for gap in rig.kept(process).notes("gap")] for process in (shell, other, alone)]
+    assert lost == [[30, 2], [10], []] and "estimate" in rig.kept(other).notes("gap")[0]["reason"]
+
+
 def test_a_thread_whose_exit_was_lost_is_retired_after_the_overflow(rig, shell, procfs):
     tid = procfs.spawn_thread(shell)
     rig.replay(rig.records(shell).fork(tid))

@@ -54,8 +54,8 @@ class EventSet(Generic[Owner]):
         self._plan, self._registry = plan, registry
         self._targets: list[_TargetEvents] = []
         self._counted_by_closed = [0] * len(plan.counters)
-        self._lost_by_closed = self._lost_in_records = self._lost_reported = 0
-        self._lost_is_readable = plan.counts_lost
+        self._lost_by_closed = self._lost_reported = 0
+        self.lost_is_readable = plan.counts_lost
 
     @property
     def count_for_a_target(self) -> int:
@@ -181,15 +181,13 @@ class EventSet(Generic[Owner]):
         except PerfError:
             return None
 
-    def note_lost_record(self, lost: int) -> None:
-        """LOST records are what is left to go by on a kernel without PERF_FORMAT_LOST."""
-        self._lost_in_records += lost
+    def note_estimated_loss(self, lost: int) -> None:
+        """`take_lost` will not give these again."""
+        self._lost_reported += lost
 
     def take_lost(self) -> int:
         """How many records the kernel has dropped since the last call."""
         total = self._lost_by_closed + sum(map(self._read_lost, self._targets))
-        if not self._lost_is_readable:
-            total = max(total, self._lost_in_records)
         before, self._lost_reported = self._lost_reported, max(total, self._lost_reported)
         return self._lost_reported - before
 
@@ -239,7 +237,7 @@ class EventSet(Generic[Owner]):
                 opened.lost = sum(count.lost or 0 for group in opened.groups for count in group.events[0].read().counts)
             except PerfError:
                 # A thread inherited a group that was not yet whole (kernel/events/core.c, __perf_read_group_add).
-                self._lost_is_readable = False
+                self.lost_is_readable = False
         return opened.lost
 
     def _read_and_close(self, opened: _TargetEvents) -> None:

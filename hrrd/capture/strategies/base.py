@@ -144,6 +144,15 @@ class Strategy:
         """How many records have been lost since the last call."""
         return self.events.take_lost()
 
+    @property
+    def may_hide_losses(self) -> bool:
+        """Whether `take_lost` can be too low.
+
+        While an inherited copy lives, a group read gives that copy's count of lost records, which is always zero
+        (kernel/events/core.c, __perf_read_group_add).
+        """
+        return self.plan.samples and (not self.events.lost_is_readable or (self.inherits and self.births > 0))
+
     def step(self, now_ns: int) -> None:
         """Work that cannot wait for the next round."""
 
