@@ -104,6 +104,17 @@ def test_a_family_that_overflows_the_rings_is_stopped_within_a_step(fake_serve, 
     assert {status.state for status in daemon.recorder.statuses()} == {"working"}
 
 
+@pytest.mark.parametrize(("steps", "left"), [(3, 64), (5, 16)])
+def test_rings_that_keep_overflowing_within_the_budget_lower_the_largest_writers_rates(fake_serve, procfs, steps, left):
+    first, second, bystander = (procfs.spawn("job", load=1) for _ in range(3))
+    daemon = fake_serve(JOBS)
+    costs = {first: (Cause.SAMPLES, 0.05), second: (Cause.SAMPLES, 0.04), bystander: (Cause.SAMPLES, 0.005)}
+    for _ in range(steps):
+        daemon.rings.flags = {"overflowed": True}
+        spend(daemon, 0.1, costs)
+    assert [rate(daemon, process) for process in costs] == [left, left, 64]
+
+
 def test_a_loss_without_a_record_is_found_within_seconds(fake_serve, procfs):
     target = procfs.spawn("job", load=1)
     daemon = fake_serve(JOBS)

@@ -19,8 +19,10 @@ _TARGET_SHARE = 0.7  # of the budget
 _FAMILIES_LEAST_SHARE = 0.3  # what cannot be blamed on a family does not take their all
 _GPU_WEIGHT = 4
 _FALLS_WITH_THE_RATE = (Cause.SAMPLES, Cause.STACKS, Cause.ARCHIVE)
-_ON_THE_MAIN_THREAD = (Cause.SAMPLES, Cause.MAPPINGS, Cause.TASKS, Cause.ROUNDS)
+_FOR_RECORDS = (Cause.SAMPLES, Cause.MAPPINGS, Cause.TASKS)
+_ON_THE_MAIN_THREAD = (*_FOR_RECORDS, Cause.ROUNDS)
 _MAX_EXCESS_S = 0.5
+_OVERFLOWS_A_SECOND, _OVERFLOWS_IN_A_BURST = 0.1, 3
 
 
 class FamilyUse(NamedTuple):
@@ -41,6 +43,7 @@ class CpuThrottle:
         self._window: dict[FamilyCuts, Counter[Cause]] = {}
         self._excess_s: dict[FamilyCuts, float] = {}
         """What each family alone has lately taken of the main thread, beyond the whole budget."""
+        self._overflows = Allowance(_OVERFLOWS_A_SECOND, _OVERFLOWS_IN_A_BURST, self._clock.now_s)
         self._budget = 0.0
         self.set_budget(budget)
 
@@ -56,6 +59,8 @@ class CpuThrottle:
             if use.costs_ns:
                 self._window.setdefault(cuts, Counter()).update(use.costs_ns)
         if self._stop_flood(families, step_s, 0 if has_overflowed else _MAX_EXCESS_S):
+            return True
+        if has_overflowed and self._overflows.spend(1) < 0 and self._relieve_rings(families):
             return True
         if (window_s := now_s - self._window_s) < _WINDOW_S:
             return False
@@ -80,6 +85,20 @@ class CpuThrottle:
         _cut_once(worst, _shares(self._window.pop(worst, {}), 1), self._updated_s)
         del self._excess_s[worst]
         return True
+
+    def _relieve_rings(self, families: Mapping[FamilyCuts, FamilyUse]) -> bool:
+        """Rings can keep overflowing well within the budget. The families that write most to them are then cut."""
+        self._overflows.spend(-1)  # a debt would outlast the overflows
+        shares = {
+            cuts: _shares({cause: use.costs_ns[cause] for cause in _FOR_RECORDS}, 1)
+            for cuts, use in families.items()
+            if cuts.samples
+        }
+        most = max((sum(by_cause.values()) for by_cause in shares.values()), default=0)
+        for cuts, by_cause in shares.items():
+            if 2 * sum(by_cause.values()) > most:
+                _cut_once(cuts, by_cause, self._updated_s, "hrrd keeps losing records")
+        return most > 0
 
     def _cut(
         self, shares: dict[FamilyCuts, dict[Cause, float]], families: Mapping[FamilyCuts, FamilyUse], now_s: float
@@ -124,7 +143,9 @@ def _shares(costs_ns: Mapping[Cause, int], span_s: float) -> dict[Cause, float]:
     return {cause: cpu_ns / 1e9 / span_s for cause, cpu_ns in costs_ns.items() if cause is not Cause.NAMES}
 
 
-def _cut_once(cuts: FamilyCuts, shares: dict[Cause, float], now_s: float) -> dict[Cause, float]:
+def _cut_once(
+    cuts: FamilyCuts, shares: dict[Cause, float], now_s: float, trouble: str = "hrrd is above max_cpu"
+) -> dict[Cause, float]:
     """Make the mildest cut that saves much, and give what the family should then cost."""
     falling = {cause: share for cause, share in shares.items() if cause in _FALLS_WITH_THE_RATE}
     if cuts.samples and 2 * sum(falling.values()) >= sum(shares.values()):
@@ -134,5 +155,5 @@ def _cut_once(cuts: FamilyCuts, shares: dict[Cause, float], now_s: float) -> dic
     else:
         kind, left = CutKind.COUNT_SELDOM, {}
     cause = max(shares, key=shares.__getitem__, default=Cause.SAMPLES)
-    cuts.add(Cut(kind, f"hrrd is above max_cpu, and spends most on {cause.value}"), now_s)
+    cuts.add(Cut(kind, f"{trouble}, and spends most on {cause.value}"), now_s)
     return left
