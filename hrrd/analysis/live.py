@@ -61,7 +61,7 @@ class HottestFunctions:
             entry = next(iter(find_entries(root, [])), None)
             if not entry or not entry.is_being_written or not entry.summary:
                 return None
-            if printable(entry.summary.process.comm) != comm:  # as its label spells it
+            if printable(entry.summary.process.comm) != printable(comm):
                 return None  # an archive of another daemon, or of an earlier owner of the pid
             query = Query(Selected([root], [entry], Window(entry.summary.last_ns - RECENT_S * SECOND_NS), total=1))
             table = FunctionTable(query.names())

@@ -184,8 +184,8 @@ class MetricTotals(Sink):
 
 
 def _printable(labels: Mapping[str, str]) -> dict[str, str]:
-    """A name must not drive the terminal of someone who looks at the metrics with curl."""
-    return {name: printable(value) for name, value in labels.items()}
+    """A name must not drive the terminal of someone who runs curl. The format itself escapes newlines."""
+    return {name: "\n".join(map(printable, value.split("\n"))) for name, value in labels.items()}
 
 
 def _amounts(process: CapturedProcess, batch: Batch) -> tuple[Counter[str], Counter[str]]:
