@@ -1,8 +1,11 @@
 """Calls that never return, and threads that fail."""
 
+import contextlib
+import gc
 import os
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -30,6 +33,24 @@ def test_a_blocked_key_takes_one_thread_until_its_call_returns(gate):
     gate.set()
     wait_for(lambda: not reads.blocked_count, "the call to return")
     assert reads.call("stuck", gate.wait)
+
+
+def test_an_error_does_not_keep_the_callers_variables_alive():
+    """Those of a drain are views of a ring, which cannot be unmapped while they last."""
+    reads = BlockingReads(1)
+
+    def caller():
+        variable = {1}
+        with contextlib.suppress(ZeroDivisionError):
+            reads.call("key", lambda: 1 / 0)
+        return weakref.ref(variable)
+
+    gc.disable()
+    try:
+        variable = caller()
+        wait_for(lambda: variable() is None, "it to be freed", timeout=10)
+    finally:
+        gc.enable()
 
 
 def test_a_call_that_computes_is_not_given_up():

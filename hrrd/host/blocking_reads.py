@@ -84,9 +84,12 @@ class BlockingReads:
                 self._blocked[caller] = whose
             raise BlockedError
         self._idle.append(caller)
-        if outcome[1]:
-            raise outcome[1]
-        return cast("T", outcome[0])
+        try:
+            if outcome[1]:
+                raise outcome[1]
+            return cast("T", outcome[0])
+        finally:
+            del outcome  # or the error and this frame would keep each other, and all their callers' variables, alive
 
     def depend_on(self, key: Hashable) -> None:
         """For a call that goes from one key to the next. Raises BlockedError, also if the call has been given up."""

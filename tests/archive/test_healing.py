@@ -138,7 +138,8 @@ def test_pruning_follows_a_new_base_and_leaves_the_moved_one_alone(base, tmp_pat
 
 
 @pytest.mark.parametrize("obstacle", ["link", "linked parent", "foreign"])
-def test_a_base_is_not_followed_to_where_the_user_never_pointed(tmp_path, outside, obstacle):
+def test_a_base_is_not_followed_to_where_the_user_never_pointed(tmp_path, outside, monkeypatch, obstacle):
+    monkeypatch.setattr(tally, "_REPORTED_FOR_S", 0)
     base = tmp_path / "parent/base"
     planted = tmp_path / "planted"
     if obstacle == "foreign":

@@ -107,3 +107,13 @@ def test_a_corrupt_record_costs_only_its_neighbours_and_is_told(faults, is_stall
         ring._head_address = ctypes.addressof(frozen)
     wait_for(lambda: drain() >= total - 2, "the other samples")
     assert drain.met_corruption and bool(ring.stalled_ns) == is_stalled
+
+
+def test_a_ring_closes_although_garbage_holds_a_view_of_it(may_count_kernel):
+    rings = RingSet()
+    rings.open([cpu := min(os.sched_getaffinity(0))])
+    garbage = [rings.by_cpu[cpu].peek()[0][:8]]
+    garbage.append(garbage)
+    del garbage
+    rings.close()
+    assert not len(rings)

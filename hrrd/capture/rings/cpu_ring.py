@@ -11,6 +11,7 @@ record must then be searched for.
 from __future__ import annotations
 
 import contextlib
+import gc
 import mmap
 import struct
 import time
@@ -127,6 +128,13 @@ class CpuRing(Ring):
         """A stalled ring wakes nobody, so it cannot stay. But a replacement loses a moment, so a calm one is best."""
         is_calm = bool(self.stalled_ns) and not self._new_record_size(0, now_ns + 2 * WRITE_NS)
         return is_calm or 0 < self.stalled_ns < now_ns - _LONGEST_STALL_NS
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except BufferError:  # the traceback of an error in a drain can hold views of its records
+            gc.collect()
+            super().close()
 
     def replace(self) -> CpuRing:
         """Unmapping detaches all writers at once; to move them one by one would take a grace period each."""
