@@ -161,7 +161,8 @@ def test_no_answer_shows_one(base, tmp_path, make):
     for suffix in ("folded", "html", "pftrace", "pprof", "parquet"):
         path = tmp_path / f"a.{suffix}"
         assert command("export", old, "-o", path).code == 0
-        data = str(duckdb.sql(f"from '{path}'").fetchall()).encode() if suffix == "parquet" else path.read_bytes()
+        as_text = f"select columns(*)::varchar from '{path}'"
+        data = str(duckdb.sql(as_text).fetchall()).encode() if suffix == "parquet" else path.read_bytes()
         answers.append(gzip.decompress(data) if suffix == "pprof" else data)
     in_hex, in_decimal, in_varint = b"7fffffff9a4", str(TEXT)[:12].encode(), b"\xf9\xff\xff\xff\x7f"
     for answer in answers:

@@ -57,7 +57,7 @@ time.sleep(1)
 def test_a_long_wait_has_its_own_stack_beside_threads_that_poll(tmp_path, stolen_ns):
     flags = ("--off-cpu", "--waits", "sampled", "-F", 19)
     [process], printed = record(tmp_path, *flags, "--", sys.executable, "-c", POLLER)
-    assert_slept(process, "nap", printed, stolen_ns())
+    assert_slept(process, "nap", printed, stolen_ns(), rel=0.09)  # a sampling period is 4%, and a whole wait 14%
 
 
 @pytest.mark.slow
