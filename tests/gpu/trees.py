@@ -29,17 +29,18 @@ class Host:
         self.proc, self.sys = root / "proc", root / "sys"
         self.proc.mkdir()
         (self.sys / "class/drm").mkdir(parents=True)
+        (self.sys / "bus/pci/drivers/nvidia").mkdir(parents=True)  # or this machine's own NVML would be asked
         self.roots = {"proc_root": self.proc, "sys_root": self.sys}
         self._minors = iter(range(64))
 
-    def add_card(self, address, driver, files=None, *, render=True):
-        """`files` are relative to the card's folder, as in device/power/control. Gives that folder."""
-        device, minor = self.sys / "devices/pci0000:00" / address, next(self._minors)
+    def add_card(self, address, driver, files=None, *, render=True, behind=""):
+        """Gives the card's folder, to which `files` are relative. `behind` is a path of bridges."""
+        device, minor = self.sys / "devices/pci0000:00" / behind / address, next(self._minors)
         on_pci = f"\nPCI_ID=8086:56A0\nPCI_SLOT_NAME={address}" * address.startswith("0000:")
         write(device / "uevent", f"DRIVER={driver}{on_pci}")
         nodes = {f"card{minor}": minor} | ({f"renderD{128 + minor}": 128 + minor} if render else {})
         for name, number in nodes.items():
-            write(device / "drm" / name / "dev", f"226:{number}")
+            write(device / "drm" / name / "dev", f"4095:{number}")  # no real node has such a number
             (device / "drm" / name / "device").symlink_to(device)
         for name, text in (files or {}).items():
             write(device / f"drm/card{minor}" / name, text)

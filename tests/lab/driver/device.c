@@ -6,16 +6,16 @@
 #include <linux/version.h>
 #include <drm/drm_drv.h>
 #include <drm/drm_file.h>
-#include <drm/drm_ioctl.h>
 
 #include "lab_gpu.h"
 
 /* Each is read when a device is bound. */
-static int gts = 1, functions;
+static int gts = 1, functions, lump_ms;
 static bool prelim, pmu = true;
 static long missing = -1;
 module_param(gts, int, 0644);
 module_param(functions, int, 0644);
+module_param(lump_ms, int, 0644);
 module_param(prelim, bool, 0644);
 module_param(pmu, bool, 0644);
 module_param(missing, long, 0644);
@@ -25,6 +25,11 @@ static const char *const long_class_names[CLASSES] = { "render", "copy", "video"
 
 static const struct lab_engine i915_engines[] = {
 	{ "rcs0", 0, 0 }, { "bcs0", 1, 0 }, { "vcs0", 2, 0 }, { "vcs1", 2, 1 }, { "vecs0", 3, 0 }, { "ccs0", 4, 0 },
+};
+
+/* The out-of-tree driver with two GTs stands for a card of two tiles. */
+static const struct lab_engine two_tile_engines[] = {
+	{ "bcs0", 1, 0, 0 }, { "bcs1", 1, 1, 1 }, { "ccs0", 4, 0, 0 }, { "ccs1", 4, 1, 1 },
 };
 
 /* Media is on a GT of its own, and instance 1 is fused off in two classes. */
@@ -41,6 +46,7 @@ struct lab_job {
 struct lab_client {
 	struct list_head link;
 	int id;
+	struct kobject *folder;
 	struct lab_job jobs[MAX_FUNCTIONS][MAX_ENGINES];
 };
 
@@ -60,6 +66,26 @@ u64 engine_busy(struct lab_gpu *gpu, int function, int engine, u64 now)
 	list_for_each_entry(client, &gpu->clients, link)
 		busy += job_busy(&client->jobs[function][engine], now);
 	raw_spin_unlock_irqrestore(&gpu->lock, flags);
+	return busy;
+}
+
+/* With lump_ns, the count moves only when the context is switched out: so often, and when its work ends. */
+u64 client_busy(struct lab_gpu *gpu, struct lab_client *client, int class, int *capacity)
+{
+	u64 busy = 0, now;
+	int i;
+
+	raw_spin_lock_irq(&gpu->lock);
+	now = ktime_get_ns();
+	for (i = *capacity = 0; i < gpu->engine_count; i++) {
+		const struct lab_job *job = &client->jobs[0][i];
+
+		if (gpu->engines[i].class != class)
+			continue;
+		busy += job_busy(job, gpu->lump_ns && now < job->end ? now - (now - job->start) % gpu->lump_ns : now);
+		++*capacity;
+	}
+	raw_spin_unlock_irq(&gpu->lock);
 	return busy;
 }
 
@@ -126,6 +152,8 @@ static int client_open(struct drm_device *drm, struct drm_file *file)
 		return -ENOMEM;
 	client->id = atomic_inc_return(&ids);
 	file->driver_priv = client;
+	if (gpu->prelim)
+		client->folder = lab_sysfs_add_client(gpu, client, client->id);
 	raw_spin_lock_irq(&gpu->lock);
 	list_add(&client->link, &gpu->clients);
 	raw_spin_unlock_irq(&gpu->lock);
@@ -140,6 +168,8 @@ static void client_close(struct drm_device *drm, struct drm_file *file)
 	struct lab_client *client = file->driver_priv;
 	int function, i;
 
+	if (client->folder && !gpu->removed)
+		kobject_del(client->folder);
 	raw_spin_lock_irq(&gpu->lock);
 	for (function = 0; function < MAX_FUNCTIONS; function++)
 		for (i = 0; i < gpu->engine_count; i++)
@@ -183,17 +213,15 @@ static void client_fdinfo(struct seq_file *out, struct file *file)
 	struct lab_gpu *gpu = drm_file->minor->dev->dev_private;
 	struct lab_client *client = drm_file->driver_priv;
 	const char *region = gpu->xe ? "vram0" : "system0";
-	u64 busy[CLASSES] = {}, now;
-	int capacity[CLASSES] = {}, i;
+	u64 busy[CLASSES], now;
+	int capacity[CLASSES], i;
 
+	if (gpu->prelim) /* the out-of-tree driver has no fdinfo */
+		return;
 	touch_hardware(gpu, gpu->xe);
-	raw_spin_lock_irq(&gpu->lock);
 	now = ktime_get_ns();
-	for (i = 0; i < gpu->engine_count; i++) {
-		busy[gpu->engines[i].class] += job_busy(&client->jobs[0][i], now);
-		capacity[gpu->engines[i].class]++;
-	}
-	raw_spin_unlock_irq(&gpu->lock);
+	for (i = 0; i < CLASSES; i++)
+		busy[i] = client_busy(gpu, client, i, &capacity[i]);
 
 	seq_printf(out, "drm-driver:\t%s\ndrm-client-id:\t%d\n", gpu->drm->driver->name, client->id);
 	seq_printf(out, "drm-pdev:\t%s\n", pci_name(gpu->pci));
@@ -217,7 +245,7 @@ static const struct file_operations client_operations = {
 	.owner = THIS_MODULE,
 	.open = drm_open,
 	.release = drm_release,
-	.unlocked_ioctl = drm_ioctl,
+	.unlocked_ioctl = lab_ioctl,
 	.write = client_submit,
 	.show_fdinfo = client_fdinfo,
 #ifdef FOP_UNSIGNED_OFFSET
@@ -273,11 +301,17 @@ static int probe(struct pci_dev *pci, bool xe)
 	gpu->pci = pci_dev_get(pci);
 	gpu->xe = xe;
 	gpu->prelim = prelim;
+	gpu->ticks_only = prelim && functions;
+	gpu->lump_ns = (u64)lump_ms * NSEC_PER_MSEC;
 	gpu->missing = missing;
 	gpu->gts = xe ? 2 : clamp(gts, 1, 2);
 	gpu->functions = xe ? clamp(functions, 0, MAX_FUNCTIONS - 1) : 0;
 	gpu->engines = xe ? xe_engines : i915_engines;
 	gpu->engine_count = xe ? ARRAY_SIZE(xe_engines) : ARRAY_SIZE(i915_engines);
+	if (prelim && gpu->gts == 2) {
+		gpu->engines = two_tile_engines;
+		gpu->engine_count = ARRAY_SIZE(two_tile_engines);
+	}
 	gpu->born = gpu->gt[0].at = gpu->gt[1].at = ktime_get_ns();
 	raw_spin_lock_init(&gpu->lock);
 	INIT_LIST_HEAD(&gpu->clients);

@@ -13,16 +13,21 @@
 #define ACTUAL_MHZ 900
 #define REQUESTED_MHZ 1200
 #define WATTS 15
+#define VRAM_BYTES (12ULL << 30)
+#define VRAM_USED_BYTES (1ULL << 30)
 
 struct lab_engine {
 	const char *name;
 	u8 class, instance, gt;
 };
 
+struct lab_client;
+
 struct lab_gpu {
 	struct pci_dev *pci;
 	struct drm_device *drm;
-	bool xe, prelim, removed;
+	bool xe, prelim, ticks_only, removed;
+	u64 lump_ns;
 	int gts, functions, engine_count;
 	long missing;
 	const struct lab_engine *engines;
@@ -39,7 +44,7 @@ struct lab_gpu {
 	bool blocked, throttled;
 	wait_queue_head_t unblocked;
 
-	struct kobject *folders[48];
+	struct kobject *folders[256];
 	int folder_count;
 };
 
@@ -52,6 +57,7 @@ static inline u64 xe_ticks(u64 ns)
 
 u64 engine_busy(struct lab_gpu *gpu, int function, int engine, u64 now);
 u64 gt_asleep(struct lab_gpu *gpu, int gt, int forcewake_change);
+u64 client_busy(struct lab_gpu *gpu, struct lab_client *client, int class, int *capacity);
 int find_engine(struct lab_gpu *gpu, const char *name);
 void wake_get(struct lab_gpu *gpu);
 void wake_put(struct lab_gpu *gpu);
@@ -62,3 +68,5 @@ void lab_pmu_unregister(struct lab_gpu *gpu);
 int lab_rapl_register(void);
 void lab_sysfs_add(struct lab_gpu *gpu);
 void lab_sysfs_remove(struct lab_gpu *gpu);
+struct kobject *lab_sysfs_add_client(struct lab_gpu *gpu, struct lab_client *client, int id);
+long lab_ioctl(struct file *file, unsigned int command, unsigned long argument);

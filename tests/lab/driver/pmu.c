@@ -7,6 +7,7 @@
 
 #define I915_OTHER 0x100000
 enum { I915_ACTUAL, I915_REQUESTED, I915_INTERRUPTS, I915_RC6, I915_AWAKE, PRELIM_RENDER_GROUP = 7 };
+enum { I915_BUSY, PRELIM_BUSY_TICKS = 8, PRELIM_TOTAL_TICKS };
 enum { XE_C6 = 1, XE_ACTIVE, XE_TOTAL, XE_ACTUAL, XE_REQUESTED };
 #define RAPL_GPU 4
 #define BITS(config, first, last) (((config) & GENMASK_ULL(last, first)) >> (first))
@@ -27,12 +28,24 @@ static int engine_index(struct lab_gpu *gpu, u64 gt, u64 class, u64 instance)
 
 static int i915_engine(struct lab_gpu *gpu, u64 config)
 {
-	return engine_index(gpu, 0, BITS(config, 12, 19), BITS(config, 4, 11));
+	int class = BITS(config, 12, 19), instance = BITS(config, 4, 11);
+
+	return max(engine_index(gpu, 0, class, instance), engine_index(gpu, 1, class, instance));
 }
 
 static int xe_engine(struct lab_gpu *gpu, u64 config)
 {
 	return engine_index(gpu, GT(config), BITS(config, 20, 27), BITS(config, 12, 19));
+}
+
+/* In SR-IOV mode, the out-of-tree driver hides an engine's busy time, and leaves its ticks. */
+static int sample_status(struct lab_gpu *gpu, int sample)
+{
+	if (sample == I915_BUSY)
+		return gpu->ticks_only ? -ENODEV : 0;
+	if (sample == PRELIM_BUSY_TICKS || sample == PRELIM_TOTAL_TICKS)
+		return gpu->prelim ? 0 : -ENOENT;
+	return sample > 2 ? -ENOENT : 0;
 }
 
 static int i915_check(struct lab_gpu *gpu, struct perf_event *event)
@@ -44,7 +57,7 @@ static int i915_check(struct lab_gpu *gpu, struct perf_event *event)
 	if (event->cpu != 0)
 		return -EINVAL;
 	if (config < I915_OTHER)
-		return i915_engine(gpu, config) < 0 ? -ENODEV : BITS(config, 0, 3) > 2 ? -ENOENT : 0;
+		return i915_engine(gpu, config) < 0 ? -ENODEV : sample_status(gpu, BITS(config, 0, 3));
 	if (GT(config) >= gpu->gts || (counter == I915_INTERRUPTS && GT(config)))
 		return -ENOENT;
 	return counter <= (gpu->prelim ? 10 : I915_AWAKE) ? 0 : -ENOENT;
@@ -55,6 +68,8 @@ static u64 i915_value(struct lab_gpu *gpu, u64 config)
 	u64 now = ktime_get_ns(), age = now - gpu->born;
 	int engine = i915_engine(gpu, config);
 
+	if (config < I915_OTHER && BITS(config, 0, 3) >= PRELIM_BUSY_TICKS)
+		return xe_ticks(BITS(config, 0, 3) == PRELIM_BUSY_TICKS ? engine_busy(gpu, 0, engine, now) : now);
 	if (config < I915_OTHER)
 		return BITS(config, 0, 3) ? 0 : engine_busy(gpu, 0, engine, now) + gpu->skew[engine];
 	switch (BITS(config, 0, 59) - I915_OTHER) {
@@ -193,7 +208,7 @@ struct text_file {
 
 struct folder {
 	struct attribute_group group;
-	struct attribute *files[96];
+	struct attribute *files[128];
 	int count;
 };
 
@@ -240,7 +255,9 @@ static struct description *describe(void)
 
 static void describe_i915(struct lab_gpu *gpu, struct description *pmu)
 {
-	static const char *const samples[] = { "busy", "wait", "sema" };
+	static const char *const samples[] = {
+		"busy", "wait", "sema", [PRELIM_BUSY_TICKS] = "busy-ticks", "total-active-ticks",
+	};
 	static const char *const others[][2] = {
 		{ "actual-frequency", "M" }, { "requested-frequency", "M" }, { "interrupts", NULL },
 		{ "rc6-residency", "ns" }, { "software-gt-awake-time", "ns" },
@@ -252,6 +269,8 @@ static void describe_i915(struct lab_gpu *gpu, struct description *pmu)
 		for (sample = 0; sample < ARRAY_SIZE(samples); sample++) {
 			const struct lab_engine *engine = &gpu->engines[i];
 
+			if (sample_status(gpu, sample))
+				continue;
 			add_event(pmu, text("%s-%s", engine->name, samples[sample]),
 				  text("config=0x%llx", engine->class << 12 | engine->instance << 4 | sample), "ns");
 		}

@@ -4,13 +4,14 @@
 
 #include "lab_gpu.h"
 
-enum quantity { ZERO, ACTUAL, REQUESTED, ASLEEP_MS, THROTTLED, ENERGY_UJ, CONTROL };
+enum quantity { ZERO, ACTUAL, REQUESTED, ASLEEP_MS, THROTTLED, ENERGY_UJ, CONTROL, CLIENT_BUSY, CLIENT_PID };
 
 struct lab_file {
 	struct kobj_attribute attribute;
 	struct lab_gpu *gpu;
 	enum quantity quantity;
-	int gt;
+	int gt; /* of a client's file: its class of engines, or its pid */
+	struct lab_client *client;
 };
 
 static ssize_t show(struct kobject *folder, struct kobj_attribute *attribute, char *page)
@@ -18,7 +19,12 @@ static ssize_t show(struct kobject *folder, struct kobj_attribute *attribute, ch
 	struct lab_file *file = container_of(attribute, struct lab_file, attribute);
 	struct lab_gpu *gpu = file->gpu;
 	u64 value = 0;
+	int capacity;
 
+	if (file->quantity == CLIENT_BUSY)
+		return sysfs_emit(page, "%llu\n", client_busy(gpu, file->client, file->gt, &capacity));
+	if (file->quantity == CLIENT_PID)
+		return sysfs_emit(page, "%d\n", file->gt);
 	if (file->quantity == CONTROL)
 		return sysfs_emit(page, "{\"events\": %d, \"refusals\": %d, \"resumes\": %d}\n", atomic_read(&gpu->events),
 				  atomic_read(&gpu->refusals), atomic_read(&gpu->resumes));
@@ -67,8 +73,8 @@ static struct kobject *folder(struct lab_gpu *gpu, struct kobject *parent, const
 	return gpu->folders[gpu->folder_count++] = kobject_create_and_add(name, parent);
 }
 
-static __printf(5, 6) void add(struct lab_gpu *gpu, struct kobject *parent, enum quantity quantity, int gt,
-			       const char *format, ...)
+static __printf(5, 6) struct lab_file *add(struct lab_gpu *gpu, struct kobject *parent, enum quantity quantity, int gt,
+					   const char *format, ...)
 {
 	struct lab_file *file = kzalloc(sizeof(*file), GFP_KERNEL | __GFP_NOFAIL);
 	va_list arguments;
@@ -81,12 +87,30 @@ static __printf(5, 6) void add(struct lab_gpu *gpu, struct kobject *parent, enum
 		parent = folder(gpu, parent, strsep(&path, "/"));
 	*file = (struct lab_file){ { { path, quantity == CONTROL ? 0644 : 0444 }, show, control }, gpu, quantity, gt };
 	WARN_ON(sysfs_create_file(parent, &file->attribute.attr));
+	return file;
+}
+
+struct kobject *lab_sysfs_add_client(struct lab_gpu *gpu, struct lab_client *client, int id)
+{
+	struct kobject *clients = folder(gpu, &gpu->drm->primary->kdev->kobj, "clients");
+	struct kobject *own = kobject_create_and_add(kasprintf(GFP_KERNEL | __GFP_NOFAIL, "%d", id), clients);
+	int class, capacity;
+
+	for (class = 0; class < CLASSES; class++) {
+		client_busy(gpu, client, class, &capacity);
+		if (capacity)
+			add(gpu, own, CLIENT_BUSY, class, "busy/%d", class)->client = client;
+	}
+	add(gpu, own, CLIENT_PID, task_tgid_nr(current), "pid");
+	return own;
 }
 
 static void add_i915(struct lab_gpu *gpu, struct kobject *card)
 {
 	int i;
 
+	if (gpu->prelim)
+		folder(gpu, card, "clients");
 	for (i = 0; i < gpu->engine_count; i++)
 		add(gpu, card, ZERO, 0, "engine/%s/heartbeat_interval_ms", gpu->engines[i].name);
 	for (i = 0; i < gpu->gts; i++) {

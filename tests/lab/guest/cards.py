@@ -9,7 +9,7 @@ from tests.support import as_user, hrrd
 INTEGRATED, FIRST, SECOND, THIRD = "0000:00:02.0", "0000:01:00.0", "0000:02:00.0", "0000:03:00.0"
 I915_ENGINES = ["rcs0", "bcs0", "vcs0", "vcs1", "vecs0", "ccs0"]
 XE_ENGINES = ["rcs0", "bcs0", "ccs0", "ccs2", "vcs0", "vcs2", "vecs0"]
-_DEFAULTS = {"gts": 1, "functions": 0, "prelim": 0, "pmu": 1, "missing": -1}
+_DEFAULTS = {"gts": 1, "functions": 0, "prelim": 0, "pmu": 1, "missing": -1, "lump_ms": 0}
 _FOR_EVER_MS = 3_600_000
 
 
