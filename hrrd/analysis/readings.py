@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from hrrd.analysis.results import SeriesResult
 from hrrd.archive.read.arrays import Readings
-from hrrd.records import Series
+from hrrd.records import GPU_PROCESS_BUSY, Series
 
 MAX_SERIES = 10_000
 
@@ -33,13 +35,22 @@ class ReadingTable:
         for series, readings in by_series.items():
             if series in self._rows or len(self._rows) < MAX_SERIES:
                 row = self._rows.setdefault(series, _SeriesSums())
-                row.covered_ns += int(readings.span_ns.sum())
+                row.covered_ns += _covered_ns(series, readings)
                 row.total += int(readings.value.sum())
                 row.weighted += float(readings.value.astype(float) @ readings.span_ns.astype(float))
                 row.peak, row.last = max(row.peak, int(readings.value.max())), int(readings.value[-1])
 
     def results(self) -> list[SeriesResult]:
         return [_describe(series, self._rows[series]) for series in sorted(self._rows)]
+
+
+def _covered_ns(series: Series, readings: Readings) -> int:
+    """A lump of a process's GPU time can overlap the readings of zero that were made before it came."""
+    if series.name != GPU_PROCESS_BUSY:
+        return int(readings.span_ns.sum())
+    order = np.argsort(starts := readings.time_ns - readings.span_ns)
+    ends = np.maximum.accumulate(readings.time_ns[order])
+    return int((ends - np.maximum(starts[order], np.append(0, ends[:-1]))).sum())
 
 
 def _describe(series: Series, row: _SeriesSums) -> SeriesResult:

@@ -159,9 +159,11 @@ class Daemon:
             self._notifier.ready()
         elif number == signal.SIGUSR1:
             self._policies.strategies.pause(True)
+            self._gpu.pause(True)
             log.info("Paused: no perf event is open on any process", extra=_ALWAYS)
         else:
             self._policies.strategies.pause(False)
+            self._gpu.pause(False)
             log.info("Resumed", extra=_ALWAYS)
 
     def _reload(self) -> None:

@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from hrrd.analysis.curves import Floats, Levels, Steps
+from hrrd.analysis.gpu_idle.results import unit_name
 from hrrd.analysis.gpu_idle.use import Use
 from hrrd.analysis.query import SECOND_NS, grouped, is_time, owner_of
 from hrrd.archive.format.hip_calls import HipCall
@@ -127,7 +128,7 @@ class Lanes:
         levels.add(None, _BUSY, Readings(activity.edges[1:], activity.spans, busy_ns), offset_ns)
         name = "Busy" if use.rank is None else f"Busy, rank {use.rank}"
         detail = "the job's own" if use.is_own else "whole device"
-        self._uses.append(Lane(f"GPU {use.pci_bdf}", name, "share", levels.curves()[None], detail))
+        self._uses.append(Lane(f"GPU {unit_name(*use.unit)}", name, "share", levels.curves()[None], detail))
 
     def gpu_busy(self) -> Floats | None:
         """The mean over the GPUs in use."""

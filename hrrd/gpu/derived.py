@@ -1,21 +1,16 @@
-"""The readings that are worked out from others: sysman groups, processes' sums, and the unattributed remainder."""
+"""The readings that are worked out from the engines': sysman groups, and the unattributed remainder."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
-from hrrd.gpu.engines import Engine, Handle, handles_of
+from hrrd.gpu.engines import Engine, Handle, busy_series, handles_of
 from hrrd.gpu.processes.clients import Client
-from hrrd.gpu.series import (
-    ENGINE_BUSY,
-    GROUP_ACTIVE,
-    PROCESS_BUSY,
-    PROCESS_MEMORY,
-    SECOND_NS,
-    UNATTRIBUTED_BUSY,
-)
+from hrrd.gpu_series import GROUP_ACTIVE, SECOND_NS, UNATTRIBUTED_BUSY
 from hrrd.records import Reading, Series
+
+ByEngine = Mapping[str, list[Reading]]
 
 
 class EngineLayout:
@@ -23,54 +18,39 @@ class EngineLayout:
 
     def __init__(self, pci_bdf: str, engines: Sequence[Engine]) -> None:
         self.engines = list(engines)
-        self.busy = {engine.name: ENGINE_BUSY.series(pci_bdf, engine=engine.name) for engine in engines}
+        self.busy = {engine.name: busy_series(pci_bdf, engine) for engine in engines}
         self.groups: dict[Handle, Series] = {
             handle: GROUP_ACTIVE.series(pci_bdf, group=handle.group.name, engine=handle.engine, tile=handle.tile)
             for handle in handles_of(engines)
         }
+        self._names = {series: name for name, series in self.busy.items()}
+        self._latest: dict[str, list[Reading]] = {}
 
-    def by_engine(self, readings: Iterable[Reading]) -> dict[str, Reading]:
-        by_series = {reading.series: reading for reading in readings}
-        return {name: by_series[series] for name, series in self.busy.items() if series in by_series}
+    def by_engine(self, readings: Iterable[Reading]) -> ByEngine:
+        found: dict[str, list[Reading]] = {}
+        for reading in readings:
+            if name := self._names.get(reading.series):
+                found.setdefault(name, []).append(reading)
+        return found
 
-    def group_readings(self, by_engine: Mapping[str, Reading]) -> list[Reading]:
-        """Each group is as active as its busiest engine. A mean would show one saturated engine of nine as 11%."""
+    def group_readings(self, by_engine: ByEngine, failing: Container[str]) -> list[Reading]:
+        """Each group is as active as its busiest engine. A mean would show one saturated engine of nine as 11%.
+
+        Sampled engines are read at different times, so a group keeps the times of its first engine that works.
+        """
+        self._latest |= by_engine
         readings = []
         for handle, series in self.groups.items():
-            if members := [by_engine[name] for name in handle.engines if name in by_engine]:
-                span_ns = min(member.span_ns for member in members)
-                value = max(member.value * span_ns // member.span_ns for member in members)
-                readings.append(Reading(members[0].time_ns, span_ns, series, value))
+            names = [name for name in handle.engines if name in self._latest and name not in failing]
+            for time_ns, span_ns, _, _ in by_engine.get(names[0], ()) if names else ():
+                nearest = [_nearest(self._latest[name], time_ns) for name in names]
+                values = (r.value * span_ns // r.span_ns for r in nearest if abs(r.time_ns - time_ns) <= 2 * SECOND_NS)
+                readings.append(Reading(time_ns, span_ns, series, max(values)))
         return readings
 
 
-def process_busy(pci_bdf: str, now_ns: int, clients: Iterable[Client]) -> dict[int, list[Reading]]:
-    """The latest busy time of each process, summed over its clients."""
-    sums: dict[tuple[int, str, int], tuple[int, int]] = {}
-    for client in clients:
-        for engine_class, engine in client.engines.items():
-            if engine.latest:
-                key = (client.pid, engine_class, engine.capacity)
-                busy_ns, span_ns = sums.get(key, (0, 0))
-                sums[key] = (busy_ns + engine.latest.busy_ns, max(span_ns, engine.latest.observed_ns))
-    readings: dict[int, list[Reading]] = {}
-    for (pid, engine_class, capacity), (busy_ns, span_ns) in sums.items():
-        series = PROCESS_BUSY.series(pci_bdf, engine_class=engine_class, capacity=capacity)
-        readings.setdefault(pid, []).append(Reading(now_ns, span_ns, series, min(busy_ns, span_ns * capacity)))
-    return readings
-
-
-def process_memory(pci_bdf: str, now_ns: int, span_ns: int, clients: Iterable[Client]) -> dict[int, list[Reading]]:
-    sums: Counter[tuple[int, str]] = Counter()
-    for client in clients:
-        for region, kinds in client.memory.items():
-            if (size := kinds.get("resident", kinds.get("total"))) is not None:
-                sums[client.pid, region] += size
-    readings: dict[int, list[Reading]] = {}
-    for (pid, region), size in sums.items():
-        series = PROCESS_MEMORY.series(pci_bdf, region=region)
-        readings.setdefault(pid, []).append(Reading(now_ns, span_ns, series, min(size, 2**63 - 1)))
-    return readings
+def _nearest(readings: list[Reading], time_ns: int) -> Reading:
+    return readings[0] if len(readings) == 1 else min(readings, key=lambda reading: abs(reading.time_ns - time_ns))
 
 
 class UnattributedBusy:
@@ -79,22 +59,25 @@ class UnattributedBusy:
     def __init__(self, pci_bdf: str) -> None:
         self._pci_bdf = pci_bdf
         self._balance: Counter[str] = Counter()
+        self._largest_lump_ns: Counter[str] = Counter()
         self._covered: dict[str, tuple[int, int, int]] = {}
 
-    def add(self, engines: Sequence[Engine], by_engine: Mapping[str, Reading], clients: Iterable[Client]) -> None:
-        classes: dict[str, list[Reading | None]] = {}
+    def add(self, engines: Sequence[Engine], by_engine: ByEngine, clients: Iterable[Client]) -> None:
+        classes: dict[str, list[list[Reading]]] = {}
         for engine in engines:
             if engine.engine_class != "gpu":  # amdgpu's one figure matches none of its clients' classes
-                classes.setdefault(engine.engine_class, []).append(by_engine.get(engine.name))
+                classes.setdefault(engine.engine_class, []).append(by_engine.get(engine.name, []))
         for engine_class, members in classes.items():
-            if len(readings := list(filter(None, members))) == len(members):  # or the class's total is unknown
-                self._balance[engine_class] += sum(reading.value for reading in readings)
-                span_ns = self._covered.get(engine_class, (0, 0, 0))[1] + readings[0].span_ns
-                self._covered[engine_class] = (readings[0].time_ns, span_ns, len(members))
+            if all(members):  # or the class's total is unknown
+                self._balance[engine_class] += sum(reading.value for readings in members for reading in readings)
+                span_ns = self._covered.get(engine_class, (0, 0, 0))[1] + sum(r.span_ns for r in members[0])
+                self._covered[engine_class] = (members[0][-1].time_ns, span_ns, len(members))
         for client in clients:
             for engine_class, used in client.engines.items():
                 if used.latest and engine_class in self._covered:
                     self._balance[engine_class] -= used.latest.busy_ns
+                    lump_ns = used.latest.busy_ns - used.latest.observed_ns * used.capacity
+                    self._largest_lump_ns[engine_class] = max(self._largest_lump_ns[engine_class], lump_ns)
 
     def take(self) -> list[Reading]:
         readings = []
@@ -102,7 +85,7 @@ class UnattributedBusy:
             series = UNATTRIBUTED_BUSY.series(self._pci_bdf, engine_class=engine_class, capacity=capacity)
             balance = self._balance[engine_class]
             readings.append(Reading(time_ns, span_ns, series, min(max(balance, 0), span_ns * capacity)))
-            # Clients are read a moment after the engines. Forgetting what that overdraws would bias the remainder.
-            self._balance[engine_class] = min(max(balance, -SECOND_NS // 10), 0)
+            # A client's time comes a moment or a lump later. Forgetting what that overdraws would bias the remainder.
+            self._balance[engine_class] = min(max(balance, -SECOND_NS // 10 - self._largest_lump_ns[engine_class]), 0)
         self._covered = {}
         return readings

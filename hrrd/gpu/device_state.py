@@ -6,14 +6,16 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 
+from hrrd.gpu.call_costs import CallCost
 from hrrd.gpu.counters import Usage
 from hrrd.gpu.derived import EngineLayout
 from hrrd.gpu.devices import Device
-from hrrd.gpu.drivers.base import WORKING, Driver, DriverState, part_name
+from hrrd.gpu.drivers.base import WORKING, Driver, DriverState
+from hrrd.gpu.engines import Engine, Handle
 from hrrd.gpu.processes.clients import Client
 from hrrd.gpu.processes.scanner import WatchedProcess
-from hrrd.gpu.series import SECOND_NS
 from hrrd.gpu.snapshot import EngineStats, Gpu, GroupStats, Total
+from hrrd.gpu_series import RESOLUTION, SECOND_NS, UNATTRIBUTED_BUSY
 from hrrd.records import Reading, Series, SourceStatus
 
 BLOCKED_AFTER_NS = 3 * SECOND_NS
@@ -48,7 +50,10 @@ class DeviceState:
         self._lock = threading.Lock()
         self._layout = EngineLayout(device.pci_bdf, [])
         self._health = self._process_health = _STARTING
-        self._problems: dict[str, str] = {}
+        self._problems: dict[str, DriverState] = {}
+        self._stale: set[Series] = set()
+        self._costs: dict[str, CallCost] = {}
+        self._latest: dict[Series, Usage] = {}
         self._ever_failed: dict[str, None] = {}
         self._pause: str | None = None
         self._clients: list[Client] = []
@@ -69,6 +74,12 @@ class DeviceState:
     ) -> None:
         with self._lock:
             self._health, self._problems, self._pause = driver.health, dict(driver.problems), driver.pause
+            self._stale, self._costs = set(driver.stale), dict(driver.costs.by_name)
+            if layout is not self._layout:  # MIG instances and partitions come and go
+                gone = {*self._layout.busy.values(), *self._layout.groups.values()}
+                gone |= {series for series in self._totals if series.name == UNATTRIBUTED_BUSY.name}
+                gone -= {*layout.busy.values(), *layout.groups.values()}
+                self._totals = {series: total for series, total in self._totals.items() if series not in gone}
             self._process_health, self._layout, self._clients = process_health, layout, clients
             # When all engines fail, the device's own status has the reason.
             self._ever_failed |= {p: None for p in self._problems if self._health == WORKING or p not in layout.busy}
@@ -80,10 +91,12 @@ class DeviceState:
         """A `slow` step brings every gauge that still holds, so the others go."""
         with self._lock:
             if slow:
-                self._totals = _counters(self._totals) if suspended else self._totals
+                kept = _counters(self._totals) if suspended else self._totals
+                self._totals = {series: total for series, total in kept.items() if series.name != RESOLUTION.name}
                 watched = (item for item in self._process_totals.items() if item[0].until_ns is None)
                 self._process_totals = {watch: _counters(totals) for watch, totals in watched}
             _accumulate(self._totals, readings)
+            self._latest |= {reading.series: Usage(reading.value, reading.span_ns) for reading in readings}
             for watch, mine in own.items():
                 _accumulate(self._process_totals.setdefault(watch, {}), mine)
 
@@ -103,7 +116,7 @@ class DeviceState:
                 return [SourceStatus(source_name(pci_bdf), *trouble)]
             parts = {"processes": self._process_health}
             for part in self._ever_failed:  # one that recovers stays listed, so that its recovery is seen
-                parts[part] = DriverState("failed", self._problems[part]) if part in self._problems else WORKING
+                parts[part] = self._problems.get(part, WORKING)
             return [
                 SourceStatus(source_name(pci_bdf), *self._health),
                 *(SourceStatus(source_name(pci_bdf, part), *health) for part, health in parts.items()),
@@ -116,21 +129,21 @@ class DeviceState:
             if trouble := self._present_trouble():
                 engines = [EngineStats(engine, None, trouble.reason) for engine in layout.engines]
                 return Gpu(self._device, SourceStatus(name, *trouble), engines)
-            failures = {engine: self._problems.get(engine) or self._health.reason for engine in layout.busy}
+            failures = {engine: self._problems.get(engine, self._health).reason for engine in layout.busy}
             # A counter that can no longer be read must vanish: left standing, it would say idle.
-            hidden = {layout.busy[engine] for engine, failure in failures.items() if failure}
+            hidden = self._stale | {layout.busy[engine] for engine, failure in failures.items() if failure}
             hidden |= {series for handle, series in layout.groups.items() if all(map(failures.get, handle.engines))}
             totals = {
                 series: total
                 for series, total in self._totals.items()
-                if series not in hidden
-                and part_name(series) not in self._problems
-                and (self._health == WORKING or not series.name.endswith("_busy"))
+                if series not in hidden and (self._health == WORKING or not series.name.endswith("_busy"))
             }
 
             def usage(series: Series) -> Usage | None:
                 return Usage(*totals[series]) if series in totals else None
 
+            sampled: dict[Engine | Handle, Series] = {e: layout.busy[e.name] for e in layout.engines if e.sampled}
+            sampled |= layout.groups.items() if sampled else ()
             return Gpu(
                 self._device,
                 SourceStatus(name, *self._health),
@@ -139,4 +152,6 @@ class DeviceState:
                 self._clients,
                 totals,
                 {watch.pid: dict(mine) for watch, mine in self._process_totals.items() if watch.until_ns is None},
+                {key: self._latest[series] for key, series in sampled.items() if series in totals and not self._pause},
+                self._costs,
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class Device:
 
     `pci_bdf` is its PCI address or, for a GPU that is not on PCI, its name on its own bus.
     `physical_function` is the address of the card that an SR-IOV virtual function belongs to.
+    `nvml_index` is set for a GPU that sysfs does not show.
     """
 
     pci_bdf: str
@@ -52,6 +54,7 @@ class Device:
     node: Path = field(repr=False)
     node_inode: int | None = field(repr=False)
     device_numbers: frozenset[int] = field(repr=False, default=frozenset())
+    nvml_index: int | None = field(repr=False, default=None)
 
     def is_present(self) -> bool:
         return inode(self.node) == self.node_inode
@@ -114,3 +117,12 @@ def _device(facts: dict[str, str], path: Path, node: Path, numbers: frozenset[in
 def virtual_functions(device: Device) -> dict[int, str]:
     """The addresses of a card's SR-IOV functions, by the number that its PMU knows them by."""
     return {index + 1: _target_name(link) for index, link in numbered(device.path, "virtfn").items()}
+
+
+def render_node(device: Device) -> str | None:
+    """The card's render node, if /dev/dri has it. Its other node would make whoever opens it first its master."""
+    for path in (f"/dev/dri/{name}" for name in list_folder(device.path / "drm") if name.startswith("renderD")):
+        with contextlib.suppress(OSError):
+            if os.stat(path).st_rdev in device.device_numbers:
+                return path
+    return None

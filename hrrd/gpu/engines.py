@@ -6,6 +6,9 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hrrd.gpu_series import ENGINE_BUSY
+from hrrd.records import Series
+
 # Both Intel drivers number the classes in this order. Xe uses the short names everywhere; i915 only for engines.
 INTEL_CLASSES = {"rcs": "render", "bcs": "copy", "vcs": "video", "vecs": "video-enhance", "ccs": "compute"}
 
@@ -13,7 +16,8 @@ INTEL_CLASSES = {"rcs": "render", "bcs": "copy", "vcs": "video", "vecs": "video-
 class Engine(NamedTuple):
     """One of a GPU's engines, which runs work independently of the others.
 
-    `tile` is set on devices with more than one. A `sampled` engine has percentages in place of a counter.
+    `tile` is its sub-device, if the GPU has any: a tile, a partition or a MIG instance.
+    A `sampled` engine has percentages in place of a counter.
     """
 
     name: str
@@ -21,6 +25,10 @@ class Engine(NamedTuple):
     gt: int | None = None
     tile: int | None = None
     sampled: bool = False
+
+
+def busy_series(pci_bdf: str, engine: Engine) -> Series:
+    return ENGINE_BUSY.series(pci_bdf, engine=engine.name, tile=engine.tile)
 
 
 class EngineGroup(enum.IntEnum):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 from pathlib import Path
 from typing import Any
 
-from hrrd.gpu.devices import Device, list_folder
+from hrrd.gpu.devices import Device, list_folder, render_node
 from hrrd.gpu.drivers.intel import pmu_name
 from hrrd.host.files import read_bytes, read_text, to_text
 from hrrd.host.threads import start_thread
@@ -17,6 +17,7 @@ _MAX_FILES = 512
 # Only these are read. Other files hold serial numbers, or do something when they are read.
 _NODE_FILES = (
     "prelim_uapi_version",
+    "lmem_*_bytes",
     "engine/*/class",
     "gt_*_freq_mhz",
     "gt/gt*/*_freq_mhz",
@@ -25,13 +26,22 @@ _NODE_FILES = (
 )
 _DEVICE_FILES = (
     "sriov_numvfs",
-    "gpu_busy_percent",
+    "*_link_speed",
+    "*_link_width",
+    "*_busy_percent",
+    "current_compute_partition",
+    "pp_dpm_?clk",
     "mem_info_*_used",
+    "mem_info_*_total",
     "hwmon/*/name",
     "hwmon/*/energy*",
     "hwmon/*/power1_average",
     "hwmon/*/power1_input",
-    "hwmon/*/freq1_input",
+    "hwmon/*/power?_max",
+    "hwmon/*/power?_cap",
+    "hwmon/*/temp*_input",
+    "hwmon/*/temp*_label",
+    "hwmon/*/freq?_input",
     "tile*/gt*/engines/*/job_timeout_max",
     "tile*/gt*/freq0/*_freq",
     "tile*/gt*/freq0/throttle/*",
@@ -59,6 +69,8 @@ def gather_evidence(device: Device, proc_root: Path, sys_root: Path) -> dict[str
             return
         _read_files(evidence["files"], device.node, "", _NODE_FILES)
         _read_files(evidence["files"], device.path, "device/", _DEVICE_FILES)
+        with contextlib.suppress(OSError):
+            evidence["files"]["device/gpu_metrics"] = read_bytes(device.path / "gpu_metrics").hex()
         evidence["fdinfo"], evidence["incomplete"] = _own_fdinfo(device, proc_root)
 
     start_thread("hrrd-gpu-evidence", gather).join(_TIMEOUT_S)
@@ -75,17 +87,15 @@ def _read_files(files: dict[str, str], folder: Path, prefix: str, patterns: tupl
 
 
 def _own_fdinfo(device: Device, proc_root: Path) -> tuple[dict[str, str] | None, str | None]:
-    """The keys of a client that we open ourselves. Only a render node, since a card's first opener is its master."""
+    """The keys of a client that we open ourselves."""
     if device.driver == "nvidia":
         return None, None
-    for name in list_folder(device.path / "drm"):
-        path = f"/dev/dri/{name}"
-        try:
-            if name.startswith("renderD") and os.stat(path).st_rdev in device.device_numbers:
-                with open(path, "rb", buffering=0) as node:
-                    text = read_text(proc_root / f"self/fdinfo/{node.fileno()}") or ""
-                lines = (line.partition(":") for line in text.split("\n"))
-                return {key: value.strip() for key, _, value in lines if key.startswith(("drm-", "amd-"))}, None
-        except OSError as error:
-            return None, f"fdinfo keys were not seen, since {path} cannot be opened: {error.strerror}"
-    return None, "fdinfo keys were not seen, since the device has no render node in /dev/dri"
+    if (path := render_node(device)) is None:
+        return None, "fdinfo keys were not seen, since the device has no render node in /dev/dri"
+    try:
+        with open(path, "rb", buffering=0) as node:
+            text = read_text(proc_root / f"self/fdinfo/{node.fileno()}") or ""
+    except OSError as error:
+        return None, f"fdinfo keys were not seen, since {path} cannot be opened: {error.strerror}"
+    lines = (line.partition(":") for line in text.split("\n"))
+    return {key: value.strip() for key, _, value in lines if key.startswith(("drm-", "amd-"))}, None

@@ -13,6 +13,7 @@ from hrrd.gpu.device_state import BLOCKED_AFTER_NS, REMOVED, source_name
 from hrrd.gpu.devices import Device, find_devices
 from hrrd.gpu.drivers.base import DriverSettings
 from hrrd.gpu.hotplug import Hotplug
+from hrrd.gpu.nvml import Nvml, find_hidden_devices
 from hrrd.gpu.processes.scanner import DrmOpener, DrmScanner, WatchedProcess
 from hrrd.gpu.routing import GpuUpdate, Router
 from hrrd.gpu.sampler import GpuSampler
@@ -48,7 +49,7 @@ class GpuMonitor:
     ) -> None:
         if not MIN_INTERVAL_S <= interval_s <= MAX_INTERVAL_S:
             raise UsageError(f"the GPU interval must be from {MIN_INTERVAL_S} to {MAX_INTERVAL_S} s, not {interval_s}")
-        self._settings = DriverSettings(interval_s, proc_root, sys_root, hold_xe)
+        self._settings = DriverSettings(interval_s, proc_root, sys_root, hold_xe, Nvml())
         self._router = Router(interval_s)
         self._watches: dict[int, WatchedProcess] = {}
         self._ended: deque[WatchedProcess] = deque(maxlen=_MAX_ENDED)
@@ -90,11 +91,19 @@ class GpuMonitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def watch(self, pid: int) -> None:
-        """Follow a process's own use of the GPUs. No other process is ever looked at."""
+    def pause(self, is_paused: bool) -> None:
+        """Let go of NVML, so that a GPU can be reset or its driver replaced; or take it up again."""
+        self._settings.nvml.pause(is_paused)
+        self.request_read()
+
+    def watch(self, pid: int, *, full_rate: bool = False) -> None:
+        """Follow a process's own use of the GPUs. No other process is ever looked at.
+
+        With `full_rate`, it gets every reading of every GPU, as if it used them all.
+        """
         if pid not in self._watches:
             now_ns = time.monotonic_ns()
-            self._watches[pid] = WatchedProcess(pid, now_ns, due_ns=now_ns + _FIRST_SCAN_NS)
+            self._watches[pid] = WatchedProcess(pid, now_ns, due_ns=now_ns + _FIRST_SCAN_NS, full_rate=full_rate)
 
     def unwatch(self, pid: int) -> None:
         """The next `take` still holds the process's last readings, unless its pid is watched again first."""
@@ -121,11 +130,13 @@ class GpuMonitor:
                 pass
         self._release = True
 
+    def request_read(self) -> list[threading.Event]:
+        """Have every GPU that answers read now, without waiting. Each event is set when one has been."""
+        answering = (s for s in self._samplers if not (s.has_stopped or s.device_state.is_blocked))
+        return [sampler.request() for sampler in answering]
+
     def _read_now(self, deadline: float) -> None:
-        answering = [
-            sampler for sampler in self._samplers if not (sampler.has_stopped or sampler.device_state.is_blocked)
-        ]
-        for done in [sampler.request() for sampler in answering]:
+        for done in self.request_read():
             done.wait(max(deadline - time.monotonic(), 0))
 
     def take(self) -> GpuUpdate:
@@ -146,7 +157,7 @@ class GpuMonitor:
         return bool(self._devices)
 
     def named_pids(self) -> set[int]:
-        """The processes that amdkfd and NVML list as their users."""
+        """The processes that the drivers themselves list as their users."""
         return {pid for sampler in self._samplers for pid in sampler.named_pids}
 
     def statuses(self) -> list[SourceStatus]:
@@ -167,8 +178,11 @@ class GpuMonitor:
     def _follow_devices(self) -> None:
         hotplug = self._hotplug
         assert hotplug is not None
+        hidden = find_hidden_devices(self._settings.nvml, self._settings.sys_root)
         while True:
             devices = find_devices(self._settings.sys_root)
+            if not any(device.driver == "nvidia" for device in devices):
+                devices += hidden
             with self._lock:
                 if self._closed:
                     hotplug.close()

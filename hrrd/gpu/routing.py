@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from hrrd.gpu.devices import Device
 from hrrd.gpu.processes.scanner import WatchedProcess
-from hrrd.gpu.series import SECOND_NS, merge
+from hrrd.gpu_series import DETAILS, SECOND_NS, merge
 from hrrd.records import Note, Reading, gap
 
 MAX_PENDING_READINGS = 100_000
+_DETAILS_EVERY_S = 10
 _STALE_NS = 2 * SECOND_NS
 
 
@@ -43,21 +44,57 @@ class Tick(NamedTuple):
 
 
 @dataclass
-class _Second:
-    """One device's readings in the present second, and the processes that have had them unmerged."""
+class _Period:
+    """One device's readings since they were last merged, and the processes that have had them unmerged."""
 
     last_ns: int = 0
+    seconds: int = 0
     readings: list[Reading] = field(default_factory=list)
     full_rate: set[WatchedProcess] = field(default_factory=set)
+
+
+class _Merger:
+    """Gives readings to a GPU's users at once, and to all other processes merged over so many seconds.
+
+    A process that starts to use a GPU is given the whole of that period at full rate, and one that stops keeps
+    that rate until the period ends. So its readings neither overlap nor leave a hole.
+    """
+
+    def __init__(self, seconds: int) -> None:
+        self._seconds = seconds
+        self.periods: dict[Device, _Period] = {}
+
+    def add(
+        self,
+        update: GpuUpdate,
+        tick: Tick,
+        readings: list[Reading],
+        users: set[WatchedProcess],
+        watches: set[WatchedProcess],
+    ) -> None:
+        period = self.periods.setdefault(tick.device, _Period())
+        _deliver(update, users - period.full_rate, period.readings)
+        period.full_rate = (period.full_rate | users) & watches
+        _deliver(update, period.full_rate, readings)
+        period.readings += readings
+        period.last_ns, period.seconds = tick.time_ns, period.seconds + tick.ends_second
+        if period.seconds >= self._seconds:
+            _deliver(update, watches - period.full_rate, merge(self.periods.pop(tick.device).readings))
+
+    def end_early(self, update: GpuUpdate, now_ns: int, watches: set[WatchedProcess], *, release: bool) -> None:
+        """For the processes that have ended, and for all on `release` or if a device has fallen silent."""
+        ended = {watch for watch in watches if watch.until_ns is not None}
+        for device, period in list(self.periods.items()):
+            if release or now_ns - period.last_ns > _STALE_NS:
+                _deliver(update, watches - period.full_rate, merge(self.periods.pop(device).readings))
+            elif ended:
+                _deliver(update, ended - period.full_rate, merge(period.readings))
 
 
 class Router:
     """Sends each GPU's readings to the processes that use it, at full rate or merged.
 
     Devices' threads `put`; one other thread takes.
-
-    A process that starts to use a GPU is given the whole of that second at full rate, and one that stops keeps
-    that rate until the second ends. So its readings neither overlap nor leave a hole.
     """
 
     def __init__(self, interval_s: float) -> None:
@@ -66,7 +103,7 @@ class Router:
         self._ticks: deque[Tick] = deque()
         self._pending = 0
         self._dropped: tuple[int, int] | None = None
-        self._seconds: dict[Device, _Second] = {}
+        self._main, self._details = _Merger(1), _Merger(_DETAILS_EVERY_S)
         self._told: dict[WatchedProcess, tuple[Sequence[Device], str | None]] = {}
 
     def put(self, tick: Tick) -> None:
@@ -80,7 +117,7 @@ class Router:
                 self._dropped = (start_ns, oldest.time_ns)
 
     def is_empty(self) -> bool:
-        return not (self._ticks or self._seconds or self._told)
+        return not (self._ticks or self._main.periods or self._details.periods or self._told)
 
     def take(
         self, now_ns: int, watches: Collection[WatchedProcess], devices: Sequence[Device], *, release: bool
@@ -93,27 +130,19 @@ class Router:
         # A process that came and went between two readings gains nothing from them.
         lasting = {w for w in watches if w.until_ns is None or w.until_ns - w.since_ns >= self._interval_ns}
         refused = {watch for watch in lasting if watch.refusal}
+        always = {watch for watch in lasting if watch.full_rate}
         for tick in ticks:
-            second = self._seconds.setdefault(tick.device, _Second())
-            # Where use is unknown, detail is kept while there is some to see.
+            # Where use is unknown, the full rate is kept while there is something to see.
             unknown = refused if tick.users_known else lasting
-            perhaps = unknown if tick.busy else set()
-            newcomers = ((tick.users & lasting) | perhaps) - second.full_rate
-            _deliver(update, newcomers, second.readings)
-            second.full_rate = (second.full_rate | newcomers) & lasting
-            _deliver(update, second.full_rate, tick.readings)
-            second.readings += tick.readings
-            second.last_ns = tick.time_ns
+            users = (tick.users & lasting) | always | (unknown if tick.busy else set())
+            details = [reading for reading in tick.readings if reading.series.name in DETAILS]
+            others = [reading for reading in tick.readings if reading.series.name not in DETAILS]
+            self._main.add(update, tick, others, users, lasting)
+            self._details.add(update, tick, details, (tick.users & lasting) | always, lasting)
             for watch in lasting.intersection(tick.own):
                 update.by_pid.setdefault(watch.pid, []).extend(tick.own[watch])
-            if tick.ends_second:
-                _deliver(update, lasting - second.full_rate, merge(self._seconds.pop(tick.device).readings))
-        ended = {watch for watch in lasting if watch.until_ns is not None}
-        for device, second in list(self._seconds.items()):
-            if release or now_ns - second.last_ns > _STALE_NS:
-                _deliver(update, lasting - second.full_rate, merge(self._seconds.pop(device).readings))
-            elif ended:
-                _deliver(update, ended - second.full_rate, merge(second.readings))
+        for merger in (self._main, self._details):
+            merger.end_early(update, now_ns, lasting, release=release)
         self._add_notes(update, now_ns, lasting, devices, dropped)
         return update
 

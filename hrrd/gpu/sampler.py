@@ -5,24 +5,24 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from hrrd.gpu.derived import EngineLayout, UnattributedBusy, process_busy, process_memory
+from hrrd.gpu.derived import EngineLayout, UnattributedBusy
 from hrrd.gpu.device_state import REMOVED, DeviceState
 from hrrd.gpu.devices import Device
-from hrrd.gpu.drivers.amdgpu import Amdgpu
+from hrrd.gpu.drivers.amd.driver import Amdgpu
 from hrrd.gpu.drivers.base import WORKING, Driver, DriverSettings, DriverState
 from hrrd.gpu.drivers.i915 import I915
-from hrrd.gpu.drivers.nvidia import Nvidia
+from hrrd.gpu.drivers.nvidia.driver import Nvidia
 from hrrd.gpu.drivers.power import PowerGate
 from hrrd.gpu.drivers.xe import Xe
 from hrrd.gpu.processes.clients import Client, ClientTable
+from hrrd.gpu.processes.readings import ProcessReadings
 from hrrd.gpu.processes.scanner import DrmOpener, WatchedProcess
 from hrrd.gpu.routing import Tick
-from hrrd.gpu.series import CORRECTIONS, FUNCTION_BUSY, SECOND_NS, SLEEP, SUSPENDED, merge
 from hrrd.gpu.threads import PeriodicThread
+from hrrd.gpu_series import CORRECTIONS, ENGINE_BUSY, SECOND_NS, SLEEP, SUSPENDED, merge
 from hrrd.records import Reading
 
 DRIVERS: dict[str, type[Driver]] = {"i915": I915, "xe": Xe, "amdgpu": Amdgpu, "nvidia": Nvidia}
-_SILENT = DriverState("absent", "this kernel's driver prints no engine time in fdinfo; a newer kernel may")
 _LONGEST_REFRESH_NS = 10 * SECOND_NS
 _BUSY_SHARE = 0.01  # of an engine, above which the device counts as in use
 _AWAKE_SHARE = 0.05  # the same for time out of C6, which our own reads add a little to
@@ -46,12 +46,12 @@ class GpuSampler(PeriodicThread):
         self._started_ns = self._second_ns = self._engines_ns = time.monotonic_ns()
         self._second_is_due_ns = self._refresh_is_due_ns = 0
         self._gate = PowerGate(device, self._started_ns)
-        self._client_table = ClientTable(device, self._driver.corrections)
+        self._client_table = ClientTable(device, self._driver.corrections, self._driver.costs)
+        self._process_readings = ProcessReadings(device.pci_bdf, settings.interval_s)
         self._remainder = UnattributedBusy(device.pci_bdf)
         self._held: set[DrmOpener] = set()
         self._slow_readings: list[Reading] = []
         self._drm_clients: list[Client] = []
-        self._other_clients: list[Client] = []
         self._layout = EngineLayout(device.pci_bdf, [])
         self.device_state = DeviceState(device)
 
@@ -71,34 +71,33 @@ class GpuSampler(PeriodicThread):
         self.device_state.post_trouble(REMOVED)
         self.stop()
 
+    def next_interval_s(self) -> float:
+        return self._interval_s if self._driver.needs_every_step else 1
+
     def finish(self) -> None:
         self._driver.close()
 
     def _read(self, now_ns: int, forced: bool) -> None:
-        driver, gate, pci_bdf = self._driver, self._gate, self.device.pci_bdf
+        driver, gate = self._driver, self._gate
         slow = forced or now_ns >= self._second_is_due_ns
         openers = [opener for opener in self._openers() if opener.watch.until_ns is None]
         self._prepare(now_ns, openers, slow=slow, forced=forced)
 
-        counted = driver.read_engines(time.monotonic_ns(), gate)
+        counted = driver.read_engines(time.monotonic_ns(), gate, slow=slow)
         if driver.engines != self._layout.engines:
-            self._layout = EngineLayout(pci_bdf, driver.engines)
+            self._layout = EngineLayout(self.device.pci_bdf, driver.engines)
         by_engine = self._layout.by_engine(counted)
         now_ns = time.monotonic_ns()
-        fresh = self._read_clients(now_ns, openers, slow=slow)
-        clients = self._drm_clients + self._other_clients
-        own = process_busy(pci_bdf, now_ns, fresh)
-        self._remainder.add(self._layout.engines, by_engine, fresh)
+        clients = self._read_clients(now_ns, openers, slow=slow, forced=forced)
+        own = self._process_readings.busy(now_ns, clients)
+        self._remainder.add(self._layout.engines, by_engine, clients)
 
-        # Only ALL, the first group, is archived at full rate: the others would repeat the engines.
-        groups = self._layout.group_readings(by_engine)
-        readings = [*by_engine.values(), *groups[:1]]
-        seldom = [*groups[1:], *(reading for reading in counted if reading.series.name == FUNCTION_BUSY.name)]
+        readings, seldom = self._by_rate(counted, self._layout.group_readings(by_engine, driver.problems))
         if slow:
             span_ns, self._second_ns = now_ns - self._second_ns, now_ns
             self._second_is_due_ns = now_ns + SECOND_NS - int(self._interval_s * SECOND_NS / 2)
             readings += self._read_slow(now_ns, span_ns)
-            for pid, memory in process_memory(pci_bdf, now_ns, span_ns, clients).items():
+            for pid, memory in self._process_readings.memory(now_ns, span_ns, clients).items():
                 own.setdefault(pid, []).extend(memory)
         if self._shows_use(counted, own.values(), readings):
             gate.note_use(now_ns)
@@ -109,19 +108,30 @@ class GpuSampler(PeriodicThread):
             self._note_removed()
             return
         by_watch = {watch: mine for pid, mine in own.items() if (watch := self._watch_of(pid, now_ns))}
-        silent = self._client_table.found_silent_client and driver.process_health == WORKING
         self.device_state.post_readings([*readings, *seldom], by_watch, slow=slow, suspended=bool(gate.suspended))
-        self.device_state.post_state(driver, _SILENT if silent else driver.process_health, self._layout, clients)
+        self.device_state.post_state(driver, self._process_health(), self._layout, clients)
         self._slow_readings += seldom
         if slow:
             readings += merge(self._slow_readings)
             self._slow_readings = []
         users = {opener.watch for opener in openers}
-        users.update(filter(None, (self._watch_of(client.pid, now_ns) for client in self._other_clients)))
-        busy = any(reading.value for reading in by_engine.values())
-        self._publish(
-            Tick(self.device, now_ns, readings, by_watch, users, driver.process_health == WORKING, busy, slow)
-        )
+        users.update(filter(None, (self._watch_of(client.pid, now_ns) for client in clients)))
+        busy = any(reading.value for reading in counted)
+        self._publish(Tick(self.device, now_ns, readings, by_watch, users, driver.knows_users, busy, slow))
+
+    def _by_rate(self, counted: list[Reading], groups: list[Reading]) -> tuple[list[Reading], list[Reading]]:
+        """Those that are archived at full rate, and the others. Of the groups, all but ALL would repeat the engines."""
+        whole = next(iter(self._layout.groups.values()), None)
+        fast: list[Reading] = []
+        seldom: list[Reading] = []
+        for reading in (*counted, *groups):
+            (fast if reading.series.name == ENGINE_BUSY.name or reading.series is whole else seldom).append(reading)
+        return fast, seldom
+
+    def _process_health(self) -> DriverState:
+        driver = self._driver
+        is_silent = driver.has_fdinfo and self._client_table.found_silent_client and driver.process_health == WORKING
+        return DriverState("absent", driver.why_fdinfo_is_silent) if is_silent else driver.process_health
 
     def _prepare(self, now_ns: int, openers: list[DrmOpener], *, slow: bool, forced: bool) -> None:
         if not self._held.issuperset(openers):  # a process that has just opened the GPU is about to use it
@@ -131,24 +141,23 @@ class GpuSampler(PeriodicThread):
         if slow and now_ns >= self._refresh_is_due_ns:
             self._refresh_is_due_ns = now_ns + min(now_ns - self._started_ns, _LONGEST_REFRESH_NS)
             self._driver.refresh(self._gate)
+        self._driver.prepare(now_ns, self._gate)
 
     @property
     def named_pids(self) -> set[int]:
         return self._driver.named_pids
 
-    def _read_clients(self, now_ns: int, openers: list[DrmOpener], *, slow: bool) -> list[Client]:
-        """Those that were read in this step. The others stay as they were last seen."""
-        fresh: list[Client] = []
-        if self._gate.may_touch or not self._driver.fdinfo_wakes_device:
-            self._drm_clients = self._client_table.read(now_ns, openers, verify=slow)
-            fresh += self._drm_clients
+    def _read_clients(self, now_ns: int, openers: list[DrmOpener], *, slow: bool, forced: bool) -> list[Client]:
+        """Those that were not read in this step stay as they were last seen, with no `latest` usage."""
+        driver = self._driver
+        if not driver.has_fdinfo:
+            self._drm_clients = []
+        elif self._gate.may_touch or not driver.fdinfo_wakes_device:
+            self._drm_clients = self._client_table.read(now_ns, openers, slow=slow, forced=forced)
         else:
             holding = {opener.watch.pid for opener in openers}
-            self._drm_clients = [client for client in self._drm_clients if client.pid in holding]
-        if slow:
-            self._other_clients = self._driver.read_processes(now_ns, self._watches, self._gate)
-            fresh += self._other_clients
-        return fresh
+            self._drm_clients = [client.unread() for client in self._drm_clients if client.pid in holding]
+        return driver.read_processes(now_ns, self._watches, self._drm_clients, slow=slow)
 
     def _watch_of(self, pid: int, read_ns: int) -> WatchedProcess | None:
         watch = self._watches.get(pid)
@@ -157,6 +166,7 @@ class GpuSampler(PeriodicThread):
     def _read_slow(self, now_ns: int, span_ns: int) -> list[Reading]:
         pci_bdf, corrections = self.device.pci_bdf, self._driver.corrections
         readings = self._driver.read_sensors(time.monotonic_ns(), span_ns, self._gate) + self._remainder.take()
+        readings += [Reading(now_ns, span_ns, series, ns) for series, ns in self._driver.resolutions().items()]
         if self._gate.suspended is not None:
             readings.append(Reading(now_ns, span_ns, SUSPENDED.series(pci_bdf), int(self._gate.suspended)))
         for kind, count in corrections.items():

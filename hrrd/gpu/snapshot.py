@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hrrd.gpu.call_costs import CallCost
 from hrrd.gpu.counters import Usage
 from hrrd.gpu.devices import Device
 from hrrd.gpu.engines import Engine, Handle
@@ -45,6 +46,7 @@ class Gpu:
     """One GPU. While it is blocked, it has no figures at all, so that it cannot pass for idle.
 
     `status` is that of its engines. `totals` holds the device-wide series and `process_totals` those of each pid.
+    `latest` has the last reading of each sampled engine and of its groups, whose period may outlast an update.
     """
 
     device: Device
@@ -54,3 +56,5 @@ class Gpu:
     clients: list[Client] = field(default_factory=list)
     totals: dict[Series, Total] = field(default_factory=dict)
     process_totals: dict[int, dict[Series, Total]] = field(default_factory=dict)
+    latest: dict[Engine | Handle, Usage] = field(default_factory=dict)
+    call_costs: dict[str, CallCost] = field(default_factory=dict)

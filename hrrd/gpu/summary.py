@@ -8,8 +8,8 @@ from typing import Any
 from hrrd.gpu.counters import Usage
 from hrrd.gpu.drivers.intel import pmu_name
 from hrrd.gpu.processes.clients import Client
-from hrrd.gpu.series import ENGINE_BUSY, GROUP_ACTIVE, SECOND_NS
 from hrrd.gpu.snapshot import Gpu, Total
+from hrrd.gpu_series import DETAILS, ENGINE_BUSY, GROUP_ACTIVE, SECOND_NS
 from hrrd.records import Series
 
 
@@ -21,9 +21,12 @@ def summarise(
     return [_device(gpu, before.get(gpu.device) or Gpu(gpu.device, gpu.status), comm_of) for gpu in gpus]
 
 
-def _share(usage: Usage | None, earlier: Usage | None, capacity: int = 1) -> float | None:
+def _share(usage: Usage | None, earlier: Usage | None, capacity: int = 1, latest: Usage | None = None) -> float | None:
+    """`latest` stands in where no period has ended since. A lump of earlier work can take a share past 1."""
     share = usage.share_since(earlier) if usage else None
-    return None if share is None else round(share / capacity, 6)
+    if share is None and latest:
+        share = latest.share_since()
+    return None if share is None else round(min(share / capacity, 1), 6)
 
 
 def _device(gpu: Gpu, earlier: Gpu, comm_of: Callable[[int], str | None]) -> dict[str, Any]:
@@ -39,7 +42,7 @@ def _device(gpu: Gpu, earlier: Gpu, comm_of: Callable[[int], str | None]) -> dic
             "sampled": engine.sampled,
             "busy_ns": usage.busy_ns if usage else None,
             "observed_ns": usage.observed_ns if usage else None,
-            "busy_share": _share(usage, engines_before.get(engine)),
+            "busy_share": _share(usage, engines_before.get(engine), latest=gpu.latest.get(engine)),
             "reason": reason,
         }
         for engine, usage, reason in gpu.engines
@@ -52,7 +55,7 @@ def _device(gpu: Gpu, earlier: Gpu, comm_of: Callable[[int], str | None]) -> dic
             "subdevice": handle.tile,
             "active_ns": usage.busy_ns if usage else None,
             "timestamp_ns": usage.observed_ns if usage else None,
-            "busy_share": _share(usage, groups_before.get(handle)),
+            "busy_share": _share(usage, groups_before.get(handle), latest=gpu.latest.get(handle)),
         }
         for handle, usage in gpu.groups
     ]
@@ -69,8 +72,15 @@ def _device(gpu: Gpu, earlier: Gpu, comm_of: Callable[[int], str | None]) -> dic
             for series, total in gpu.totals.items()
             if series.name not in (ENGINE_BUSY.name, GROUP_ACTIVE.name)
         ],
+        "without_readings": _without_readings(gpu),
         "clients": [_client(client, clients_before.get(_identity(client)), comm_of) for client in gpu.clients],
     }
+
+
+def _without_readings(gpu: Gpu) -> list[str]:
+    """The details of which the GPU has given no reading. Those of trouble may begin only when there is some."""
+    present = {series.name for series in gpu.totals}
+    return [name for name, quantity in DETAILS.items() if name not in present and not quantity.is_trouble]
 
 
 def _series(series: Series, total: Total, earlier: Total) -> dict[str, Any]:
@@ -81,8 +91,8 @@ def _series(series: Series, total: Total, earlier: Total) -> dict[str, Any]:
     return entry | {"per_second": (total.value - earlier.value) * SECOND_NS // observed_ns if observed_ns > 0 else None}
 
 
-def _identity(client: Client) -> tuple[int | None, int | None]:
-    return client.client_id, client.pid if client.client_id is None else None
+def _identity(client: Client) -> tuple[int | None, ...]:
+    return client.client_id, client.pid if client.client_id is None else None, client.tile
 
 
 def _client(client: Client, earlier: Client | None, comm_of: Callable[[int], str | None]) -> dict[str, Any]:
@@ -105,6 +115,7 @@ def _client(client: Client, earlier: Client | None, comm_of: Callable[[int], str
         "pid": client.pid,
         "comm": comm_of(client.pid),
         "client_id": client.client_id,
+        "tile": client.tile,
         "shared_with": client.shared_with,
         "engines": engines,
         "memory_bytes": client.memory,

@@ -24,6 +24,9 @@ class PeriodicThread:
     def step(self, forced: bool) -> None:
         raise NotImplementedError
 
+    def next_interval_s(self) -> float:
+        return self._interval_s
+
     def finish(self) -> None:
         """Runs on the thread, last of all."""
 
@@ -57,7 +60,8 @@ class PeriodicThread:
                     request.set()
                 now = time.monotonic()
                 if due <= now:  # missed steps are not made up
-                    due += self._interval_s * (1 + (now - due) // self._interval_s)
+                    interval_s = self.next_interval_s()
+                    due += interval_s * (1 + (now - due) // interval_s)
                 self._wake.wait(due - now)
                 self._wake.clear()
         finally:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hrrd.analysis.gpu_idle.results import GpuIdleResult, JobIdleResult, TableName, gpu_name
-from hrrd.analysis.gpu_idle.verdict import ACTIVITIES, NOTABLE_SHARE, describe_straggler, notable_functions
+from hrrd.analysis.gpu_idle.results import GpuIdleResult, JobIdleResult, TableName, gpu_name, unit_name
+from hrrd.analysis.gpu_idle.verdict import ACTIVITIES, NOTABLE_SHARE, TOO_SHORT, describe_straggler, notable_functions
 from hrrd.analysis.names import shorten
 from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import PYTHON_MISSING
@@ -48,7 +48,7 @@ def _ranks(job: JobIdleResult) -> Iterator[str]:
     rows = [
         [
             gpu["rank"] or "-",
-            gpu["pci_bdf"],
+            unit_name(gpu["pci_bdf"], gpu["tile"]) + {"guessed": " (a guess)"}.get(gpu["assignment"], ""),
             "own" if gpu["figure"] == "process" else "device",
             f"{gpu['idle_share']:.1%}",
             f"{gpu['stalls']:,}",
@@ -60,6 +60,8 @@ def _ranks(job: JobIdleResult) -> Iterator[str]:
     yield from table(["rank", "GPU", "figure", "idle", "stalls", "longest", "filled by"], rows, "><<>>><", "  ")
     if job["straggler"]:
         yield printable(f"  {describe_straggler(job['straggler'])}")
+    elif any(gpu["assignment"] == "unknown" for gpu in job["gpus"]):
+        yield "  No straggler can be named: some of these GPUs may be other jobs'."
     else:
         yield "  No straggler: no GPU is clearly idler than the others."
 
@@ -67,6 +69,8 @@ def _ranks(job: JobIdleResult) -> Iterator[str]:
 def _filled_by(gpu: GpuIdleResult) -> str:
     if gpu["cause"]:
         return shorten(gpu["cause"]["name"])
+    if any(reason.startswith(TOO_SHORT) for reason in gpu["too_thin"]):
+        return TOO_SHORT
     return "too thin to tell" if gpu["too_thin"] else "-"
 
 
@@ -77,13 +81,17 @@ def _gpu(job: JobIdleResult, gpu: GpuIdleResult, top: int) -> Iterator[str]:
     if (outside_ns := gpu["idle_ns"] - gpu["stalled_ns"]) > _LARGE_SHARE * gpu["observed_ns"]:
         lines.append(f"About {duration(outside_ns)} of the idle time lay outside any stall, in shorter pauses.")
     yield from (f"  {printable(line)}" for line in [*lines, *gpu["verdict"]])
-    tables = [_table(gpu, name, top) for name in ACTIVITIES] if gpu["idle_share"] >= NOTABLE_SHARE else []
+    tables = [_table(gpu, name, top) for name in ACTIVITIES] if _has_tables(gpu) else []
     for rows in filter(None, tables):
         yield from ["", *rows]
     yield ""
     if any(tables):
-        yield "  100% is one thread for all of the GPU's idle, or busy, time."
+        yield "  100% is one thread for all of the GPU's busy time, or of its idle time in stalls that can be resolved."
     yield from (f"  {printable(line)}" for line in _remarks(gpu))
+
+
+def _has_tables(gpu: GpuIdleResult) -> bool:
+    return gpu["idle_share"] >= NOTABLE_SHARE and gpu["resolved_idle_ns"] > 0 and gpu["assignment"] != "unknown"
 
 
 def _stalls(job: JobIdleResult, gpu: GpuIdleResult) -> str:
@@ -107,7 +115,7 @@ def _table(gpu: GpuIdleResult, name: TableName, top: int) -> list[str]:
     rows = [
         [
             "",
-            percent(function["idle_ns"], gpu["idle_ns"]),
+            percent(function["idle_ns"], gpu["resolved_idle_ns"]),
             percent(function["busy_ns"], busy_ns),
             function["name"],
             function["module"][:MODULE_WIDTH],
@@ -123,7 +131,12 @@ def _table(gpu: GpuIdleResult, name: TableName, top: int) -> list[str]:
 
 
 def _remarks(gpu: GpuIdleResult) -> Iterator[str]:
-    yield f"The figure is {_FIGURES[gpu['figure']]}, read every {gpu['interval_ns'] / 1e6:,.0f} ms."
+    yield f"The figure is {_FIGURES[gpu['figure']]}, and resolves {gpu['resolution_ns'] / 1e6:,.0f} ms."
+    if gpu["sm_share"] is not None:
+        tensor = (
+            "" if gpu["tensor_share"] is None else f", and the tensor cores for {gpu['tensor_share']:.0%} of the time"
+        )
+        yield f"On average {gpu['sm_share']:.0%} of its SMs were active{tensor}."
     if (unknown_ns := gpu["end_ns"] - gpu["start_ns"] - gpu["observed_ns"]) > NOTABLE_SHARE * gpu["observed_ns"]:
         yield f"For {duration(unknown_ns)} more there are no readings; that time is left out."
     yield from gpu["remarks"]

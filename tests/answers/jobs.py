@@ -23,11 +23,13 @@ squeeze(str(list(range(50_000))).encode())
 """
 
 
-def write_rank(base, *, rank=0, idle_tenths=6, seconds=20, own=True, loader="decode", comm="train", sampled_s=None):
+def write_rank(
+    base, *, rank=0, idle_tenths=6, seconds=20, own=True, loader="decode", comm="train", sampled_s=None, engine="ccs0"
+):
     """In each second the loader works and the GPU idles for `idle_tenths`; then the trainer launches kernels."""
     pid, bdf, stacks = 100 + 10 * rank, f"0000:0{rank + 1}:00.0", Stacks()
     trainer, child = Thread(pid, comm), Thread(pid + 1, comm)
-    series = [Series("gpu_engine_busy", "counter", "ns", (("pci_bdf", bdf), ("engine", "ccs0")))]
+    series = [Series("gpu_engine_busy", "counter", "ns", (("pci_bdf", bdf), ("engine", engine)))]
     series += [Series("gpu_process_busy", "counter", "ns", (("pci_bdf", bdf), ("engine_class", "compute")))] * own
     ours, theirs, idle_ns = [], [], idle_tenths * SECOND // 10
     for start in range(START_NS, START_NS + seconds * SECOND, SECOND):

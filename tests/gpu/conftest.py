@@ -1,12 +1,13 @@
+import _ctypes
 import contextlib
-import subprocess
-from pathlib import Path
+import ctypes
 
 import pytest
 
 from hrrd.gpu import GpuMonitor
+from tests.gpu import nvml
+from tests.gpu.simulation import Simulation
 from tests.gpu.trees import Host
-from tests.support import require_program
 
 
 @pytest.fixture
@@ -30,9 +31,25 @@ def start_monitor(host):
 
 
 @pytest.fixture(scope="session")
-def nvml_folder(tmp_path_factory):
-    """A folder for LD_LIBRARY_PATH, with a stand-in for NVIDIA's library."""
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).parent / "nvml.c"
-    subprocess.run([require_program("cc"), "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
-    return folder
+def nvml_library(tmp_path_factory):
+    return nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def nvidia(host, nvml_library, monkeypatch):
+    """One NVIDIA GPU. This process finds the stand-in library too, since it has one of that name loaded."""
+    driver = nvml.NvidiaDriver(host, nvml_library)
+    monkeypatch.setenv("NVML_STAND_IN", str(driver.folder))
+    library = ctypes.CDLL(nvml_library)
+    yield driver
+    _ctypes.dlclose(library._handle)
+
+
+@pytest.fixture
+def simulate(host, request, monkeypatch):
+    """Starts a monitor of the host's files on a fake clock, watching these pids."""
+    driver = request.getfixturevalue("nvidia") if "nvidia" in request.fixturenames else None
+    with contextlib.ExitStack() as stack:
+        yield lambda *pids, **options: stack.enter_context(
+            contextlib.closing(Simulation(host, monkeypatch, driver, pids, **options))
+        )

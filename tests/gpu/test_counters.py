@@ -9,10 +9,10 @@ from hrrd.gpu.counters import BusyCounter
 MS = 1_000_000
 
 
-def feed(reads, *, may_restart=True, capacity=1):
+def feed(reads, *, is_client=False, capacity=1):
     """Reads are (busy, clock), 100 ms apart. Gives each interval's busy time, and the corrections."""
     corrections = Counter()
-    counter = BusyCounter(corrections, may_restart=may_restart)
+    counter = BusyCounter(corrections, is_client=is_client)
     results = [
         counter.update(i * 100 * MS, busy % 2**64, clock % 2**64, capacity) for i, (busy, clock) in enumerate(reads)
     ]
@@ -58,7 +58,7 @@ def test_a_count_that_starts_over_costs_one_interval():
 
 
 def test_fdinfo_keeps_its_highest_value_however_deep_the_dip():
-    assert feed(in_ns(9000 * MS, 10 * MS, 9030 * MS), may_restart=False)[0] == [0, 30 * MS]
+    assert feed(in_ns(9000 * MS, 10 * MS, 9030 * MS), is_client=True)[0] == [0, 30 * MS]
 
 
 def test_a_class_may_be_as_busy_as_it_has_engines():
@@ -72,11 +72,11 @@ def test_a_share_is_unknown_without_observed_time_and_survives_a_restart():
 
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 2**64 - 1), st.integers(0, 2**64 - 1)), min_size=1), st.booleans())
-def test_any_reads_give_a_share_from_0_to_1(reads, may_restart):
-    counter = BusyCounter(Counter(), may_restart=may_restart)
+def test_any_reads_give_no_more_busy_time_than_has_passed(reads, is_client):
+    counter = BusyCounter(Counter(), is_client=is_client)
     for i, (busy, clock) in enumerate(reads):
         usage = counter.update(i * MS, busy, clock)
-        assert usage is None or 0 <= usage.busy_ns <= usage.observed_ns <= i * MS
+        assert usage is None or 0 <= usage.busy_ns <= (i * MS if is_client else usage.observed_ns) <= i * MS
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -1,6 +1,7 @@
 """What each driver's sysfs files give. The PMUs themselves are tested in the lab."""
 
 from hrrd.gpu.devices import find_devices
+from tests.gpu.simulation import share
 from tests.gpu.trees import fdinfo, status, values, write
 from tests.support import wait_for
 
@@ -138,42 +139,115 @@ def test_a_suspended_xe_is_left_alone_until_it_resumes(host, start_monitor):
     assert seen() == ({(): 0}, {("0", "actual"): 700}, 5)
 
 
-def add_rocm_host(host):
-    files = {"gpu_busy_percent": 75, "mem_info_vram_used": 1 << 33, "hwmon/hwmon1/power1_average": 310_000_000}
-    host.add_card("0000:c1:00.0", "amdgpu", {f"device/{name}": text for name, text in files.items()})
-    kfd = host.sys / "class/kfd/kfd"
-    for node, (gpu_id, location) in enumerate([(0, 0), (4101, 0xC100), (4102, 0xC101), (777, 0x2100)]):
-        write(kfd / f"topology/nodes/{node}/gpu_id", gpu_id)
-        write(kfd / f"topology/nodes/{node}/properties", f"cpu_cores_count 0\nlocation_id {location}\ndomain 0")
-    usage = {
-        "5/vram_4101": 1000,
-        "5/vram_4102": 200,
-        "5/vram_777": 9,
-        "5/sdma_4101": 10,
-        "6/vram_4101": 0,
-        "7/vram_4101": 1,
+# From LACT's snapshot of an Arc B580 (MIT licence; tests/snapshots/intel/b580 at 238e315).
+B580 = {
+    "energy1_input": 11031745544,
+    "energy1_label": "card",
+    "energy2_input": 19014248107,
+    "energy2_label": "pkg",
+    "name": "xe",
+    "power1_cap": 190000000,
+    "power1_crit": 380000000,
+    "temp2_input": 54000,
+    "temp2_label": "pkg",
+    "temp3_input": 56000,
+    "temp3_label": "vram",
+    "temp6_input": 52000,
+    "temp6_label": "vram_ch_0",
+}
+
+
+def test_a_published_battlemage_and_its_energy_read_that_fails(host, simulate):
+    files = {f"device/hwmon/hwmon2/{name}": text for name, text in B580.items()}
+    files |= {f"device/tile0/gt0/freq0/{name}_freq": mhz for name, mhz in (("rpn", 400), ("rp0", 2850), ("max", 2000))}
+    card = host.add_card(B, "xe", files)
+
+    def hardware(elapsed_ns):
+        has_failed = elapsed_ns // 10**9 in (0, 3)
+        write(card / "device/hwmon/hwmon2/energy1_input", 0 if has_failed else B580["energy1_input"] + elapsed_ns // 10)
+
+    assert simulate(hardware=hardware).run(6).figures() == {
+        "energy card": 100e6,
+        "energy pkg": 0,
+        "power_limit card": 190e6,
+        "temperature pkg": 54_000,
+        "temperature vram": 56_000,
+        "frequency_limit 0 min": 400,
+        "frequency_limit 0 max": 2850,
+        "frequency_limit 0 allowed": 2000,
     }
-    for name, value in usage.items():
-        write(kfd / "proc" / name, value)
-    return kfd
 
 
-def test_amdgpu_and_rocm(host, start_monitor):
-    kfd = add_rocm_host(host)
-    monitor = start_monitor(5, 6)
-    write(kfd / "proc/5/sdma_4101", 13)
-    monitor.flush(10)
-    [gpu] = monitor.snapshot()
-    assert round(gpu.groups[0].usage.share_since(), 3) == 0.75
-    assert (values(gpu, "gpu_memory_used"), values(gpu, "gpu_power")) == ({("vram",): 1 << 33}, {(): 310_000_000})
-    [client] = gpu.clients
-    assert (client.pid, client.memory) == (5, {"kfd-vram": {"resident": 1200}})
-    assert client.engines["kfd-sdma"].usage.busy_ns == 3000
+def test_the_link_is_that_of_the_slot_and_not_the_one_inside_the_card(host, simulate):
+    """The published Arc cards all show one lane of 2.5 GT/s at the GPU itself."""
+    card = host.add_card(B, "xe", behind="0000:00:01.0/0000:01:00.0/0000:02:01.0")
+    gpu = (card / "device").resolve()
+    for port in (gpu, *list(gpu.parents)[:3]):
+        speed, width = ("16.0", 8) if port.name == "0000:01:00.0" else ("2.5", 1)
+        write(port / "vendor", "0x8086")
+        for prefix in ("current", "max"):
+            write(port / f"{prefix}_link_speed", f"{speed} GT/s PCIe")
+            write(port / f"{prefix}_link_width", width)
+    upstream = gpu.parents[1]
+    for name, text in (("correctable", "RxErr 3\nTOTAL_ERR_COR 3"), ("nonfatal", "TOTAL_ERR_NONFATAL 0")):
+        write(upstream / f"aer_dev_{name}", text)
+    write(upstream / "aer_dev_fatal", "TOTAL_ERR_FATAL 0")
+    run = simulate().run(1)
+    write(upstream / "aer_dev_fatal", "DLP 1\nTOTAL_ERR_FATAL 1")
+    write(upstream / "current_link_width", 4)
+    assert run.run(3).figures() == {
+        "pcie_speed actual": 16_000,
+        "pcie_speed max": 16_000,
+        "pcie_width actual": 4,
+        "pcie_width max": 8,
+        "errors pcie correctable": 0,
+        "errors pcie uncorrectable": 1,
+        "earlier_errors pcie correctable": 3,
+    }
 
 
-def test_rocm_pids_are_not_trusted_in_another_pid_namespace(host, start_monitor):
-    add_rocm_host(host)
-    host.enter_pid_namespace()
-    monitor = start_monitor(5)
-    assert monitor.snapshot()[0].clients == []
-    assert "pid namespace" in status(monitor, "gpu:0000:c1:00.0:processes").reason
+def test_the_out_of_tree_i915_has_its_clients_memory_and_errors_in_sysfs(host, simulate):
+    files = {f"engine/ccs{n}/class": 4 for n in range(8)} | {
+        "lmem_total_bytes": 128 << 30,
+        "lmem_avail_bytes": 100 << 30,
+    }
+    files |= {f"gt/gt{gt}/mem_RP0_freq_mhz": 1600 for gt in (0, 1)}
+    errors = (
+        "correctable_l3bank",
+        "gsc_correctable_sram_ecc",
+        "soc_fatal_hbm_ss0_0",
+        "sgunit_nonfatal",
+        "engine_reset",
+    )
+    files |= {f"gt/gt1/error_counter/{name}": 0 for name in (*errors, "driver_ggtt")}
+    files |= {"clients/3/pid": 5, "clients/4/pid": "<6>", "clients/9/pid": 7}
+    files |= {"clients/3/total_device_memory_buffer_objects/prelim_resident_created_bytes": 1 << 30}
+    card = host.add_card(B, "i915", files)
+    host.set_fd(5, 3, "pos:\t0")
+    (host.proc / "5/fd").mkdir()
+    (host.proc / "5/fd/3").symlink_to("/dev/dri/renderD191")
+    run = simulate(5, 6, hardware=lambda elapsed_ns: write(card / "clients/3/busy/4", elapsed_ns // 2)).run(1)
+    for name in (*errors, "driver_ggtt"):
+        write(card / "gt/gt1/error_counter" / name, 1)
+    assert run.run(3).figures() == {
+        "memory_total vram": 128 << 30,
+        "memory_used vram": 28 << 30,
+        "memory_frequency 0 max": 1600,
+        "memory_frequency 1 max": 1600,
+        "errors 1 ras correctable": 2,
+        "errors 1 ras uncorrectable": 2,
+        "errors 1 engine_reset": 1,
+    }
+    assert [stats.engine.tile for stats in run.gpu.engines] == [0, 0, 0, 0, 1, 1, 1, 1]
+    [client] = run.gpu.clients
+    assert (client.pid, client.memory, run.monitor.named_pids()) == (5, {"local": {"resident": 1 << 30}}, {5, 7})
+    assert share(run.of(5, "gpu_process_busy", engine_class="compute", capacity=8)) == 0.5
+    assert list(run.problems()) == [f"gpu:{B}"], "only the PMU is missing"
+
+
+def test_an_xe_virtual_function_does_not_promise_engine_time(host, start_monitor):
+    card = host.add_card("0000:03:00.1", "xe")
+    (card / "device/physfn").symlink_to(f"../{B}")
+    host.set_fd(5, 3, fdinfo("0000:03:00.1", 1, "xe"))
+    reason = status(start_monitor(5), "gpu:0000:03:00.1:processes").reason
+    assert "virtual function" in reason and "newer kernel" not in reason

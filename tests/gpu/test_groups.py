@@ -15,12 +15,15 @@ LAYOUT = EngineLayout(GPU, ENGINES)
 def by_engine(time_ns=100, **busy):
     values = dict.fromkeys(LAYOUT.busy, 0) | busy
     return {
-        name: Reading(time_ns, 100, LAYOUT.busy[name], value) for name, value in values.items() if value is not None
+        name: [Reading(time_ns, 100, LAYOUT.busy[name], value)] for name, value in values.items() if value is not None
     }
 
 
 def groups(readings):
-    return {tuple(v for _, v in r.series.labels[1:]): r.value for r in LAYOUT.group_readings(readings)}
+    return {
+        tuple(v for _, v in r.series.labels[1:]): r.value
+        for r in EngineLayout(GPU, ENGINES).group_readings(readings, ())
+    }
 
 
 def test_a_ten_engine_card_has_level_zeros_handles_and_the_codec_ones():
@@ -69,3 +72,13 @@ def test_the_remainder_is_what_no_client_explains():
     assert step(100, 80, 30) == {"copy": 0, "video": 50, "video-enhance": 0, "compute": 0}
     # The client was read a little later than its engine, and then a little earlier.
     assert [step(200, 50, 55)["video"], step(300, 50, 45)["video"]] == [0, 0]
+
+
+def test_time_that_comes_in_lumps_is_not_left_over_again_and_again():
+    remainder, second_ns, left_over = UnattributedBusy(GPU), 10**9, []
+    for second in range(1, 9):
+        engine = {name: [Reading(second * second_ns, second_ns, LAYOUT.busy[name], second_ns)] for name in ["rcs0"]}
+        used = ClientEngine("render", 1, Usage(), Usage(2 * second_ns * (second % 2 == 0), second_ns // 10))
+        remainder.add(ENGINES, engine, [Client(1, 1, {"render": used}, {})])
+        left_over += [reading.value for reading in remainder.take()]
+    assert left_over == [second_ns] + [0] * 7

@@ -8,7 +8,7 @@ from hrrd.gpu import routing
 from hrrd.gpu.devices import Device
 from hrrd.gpu.processes.scanner import WatchedProcess
 from hrrd.gpu.routing import Router, Tick
-from hrrd.gpu.series import ENGINE_BUSY, FREQUENCY, PROCESS_BUSY, merge
+from hrrd.gpu_series import ENGINE_BUSY, FREQUENCY, PROCESS_BUSY, TEMPERATURE, merge
 from hrrd.records import Reading
 
 STEP = 100_000_000
@@ -109,3 +109,10 @@ def test_however_use_changes_the_readings_tile_the_time(steps):
             readings += update.by_pid.get(1, ())
     assert all(a.time_ns == b.time_ns - b.span_ns for a, b in itertools.pairwise(readings))
     assert sum(reading.value for reading in readings) == sum(range(len(steps) + 1))
+
+
+def test_details_reach_the_others_every_ten_seconds():
+    user, other, heat = WatchedProcess(1, 0), WatchedProcess(2, 0), TEMPERATURE.series(DEVICE.pci_bdf)
+    ticks = [tick(n, [user])._replace(readings=[Reading(n * STEP, 10 * STEP, heat, 60)]) for n in range(10, 251, 10)]
+    update = route(Router(0.1), ticks, user, other, release=True)
+    assert (spans(update, 1), spans(update, 2)) == ([10] * 25, [100, 100, 50])

@@ -19,8 +19,8 @@ from hrrd.config.options import SERVE
 from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.gpu import Gpu
 from hrrd.gpu.devices import find_devices
-from hrrd.gpu.series import QUANTITIES
 from hrrd.gpu.snapshot import Total
+from hrrd.gpu_series import QUANTITIES
 from hrrd.records import Counts, Note, SourceStatus, Thread, gap
 from tests.answers.jobs import write_rank
 from tests.archive import fake_hrr, synthetic

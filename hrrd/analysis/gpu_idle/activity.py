@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hrrd.analysis.curves import Floats
 from hrrd.archive.format.segment import Ints
 from hrrd.archive.read.arrays import Readings
 
-_FAST_NS = 500_000_000
 _AT_REST = 0.02
+_PERIODS_TO_RESOLVE = 1.95  # two, less the jitter of the readings
 
 
 def joined(parts: Sequence[Readings]) -> Readings:
@@ -38,11 +39,13 @@ def _rows(readings: Readings, chosen: Ints) -> Readings:
 class Activity:
     """How busy one GPU was over time, as a step function.
 
-    `busy` is the share of each interval between `edges`, or NaN where it is unknown.
+    `busy` is the share of each interval between `edges`, or NaN where it is unknown. If `resolved` is set, only
+    the intervals that it marks count for `split`'s idle time.
     """
 
     edges: Ints
     busy: Floats
+    resolved: NDArray[np.bool_] | None = None
 
     @classmethod
     def of(cls, readings: Readings, *, add: bool = False) -> Activity:
@@ -59,11 +62,9 @@ class Activity:
     @classmethod
     def finest(cls, readings: Readings) -> Activity:
         """A user of a GPU has its readings at full rate, and another process the same ones merged."""
-        fast, slow = (
-            cls.of(_rows(readings, np.flatnonzero((readings.span_ns <= _FAST_NS) == wanted)))
-            for wanted in (True, False)
-        )
-        return fast.filled_from(slow)
+        sizes = np.log2(np.maximum(readings.span_ns, 1) ** 2.0).astype(int)  # a factor of 1.4 apart
+        layers = (cls.of(_rows(readings, np.flatnonzero(sizes == size))) for size in np.unique(sizes))
+        return reduce(cls.filled_from, layers)
 
     @classmethod
     def busiest(cls, activities: Iterable[Activity]) -> Activity:
@@ -81,6 +82,14 @@ class Activity:
         edges = np.unique(np.clip(self.edges, start_ns, end_ns))
         return Activity(edges, self.at(edges[1:]))
 
+    def during(self, other: Activity) -> Activity:
+        return self.within(int(other.edges[0]), int(other.edges[-1]))
+
+    def distance_to(self, other: Activity) -> float:
+        """For how long the two differ, by a whole share."""
+        edges = np.union1d(self.edges, other.edges)
+        return float(np.nansum(abs(self.at(edges[1:]) - other.at(edges[1:])) * np.diff(edges)))
+
     def at(self, time_ns: Ints) -> Floats:
         """An interval includes its end."""
         return self._padded[np.searchsorted(self.edges, time_ns)]
@@ -89,8 +98,8 @@ class Activity:
         """For how much of each span, or of the interval around each instant, the GPU was idle, and busy."""
         if not len(self.busy):
             return np.zeros(len(time_ns)), np.zeros(len(time_ns))
-        busy = self.at(time_ns)
-        shares = [np.nan_to_num(1 - busy), np.nan_to_num(busy)]
+        at = np.searchsorted(self.edges, time_ns)
+        shares = [share[at] for share in self._idle_and_busy]
         if len(long := np.flatnonzero(span_ns > 0)):
             places, *running = self._running
             end = time_ns[long] - self.edges[0]
@@ -104,8 +113,14 @@ class Activity:
         return np.concatenate(([np.nan], self.busy, [np.nan]))
 
     @cached_property
+    def _idle_and_busy(self) -> list[Floats]:
+        """With 0 where nothing is known, and before and after the edges."""
+        idle = 1 - self.busy if self.resolved is None else (1 - self.busy) * self.resolved
+        return [np.pad(np.nan_to_num(share), 1) for share in (idle, self.busy)]
+
+    @cached_property
     def _running(self) -> list[Floats]:
-        sums = (np.append(0, np.nancumsum(share * self.spans)) for share in (1 - self.busy, self.busy))
+        sums = (np.append(0, np.cumsum(share[1:-1] * self.spans)) for share in self._idle_and_busy)
         return [(self.edges - self.edges[0]).astype(float), *sums]
 
     @cached_property
@@ -126,18 +141,43 @@ class Activity:
         return self.observed_ns - self.busy_ns
 
     @property
-    def interval_ns(self) -> int:
-        """The spacing of the readings for most of the time."""
-        return int(self._quantile(self.spans.astype(float), 0.5))
+    def resolved_idle_ns(self) -> int:
+        return round(float(self._running[1][-1]))
 
-    def _quantile(self, values: Floats, share: float) -> float:
-        if not self.observed_ns:
-            return 0
-        order = np.argsort(values)
-        return float(values[order[np.searchsorted(self.spans[order].cumsum(), share * self.observed_ns)]])
+    @property
+    def interval_ns(self) -> int:
+        """The spacing of the readings for most of the busy time. A long reading of no work at all blurs nothing."""
+        busy_ns = (np.nan_to_num(self.busy) * self.spans).astype(np.int64)
+        return int(_quantile(self.spans, busy_ns if busy_ns.any() else self.spans, 0.5))
+
+    @cached_property
+    def _is_stalled(self) -> NDArray[np.bool_]:
+        return self.busy < max(_AT_REST, _quantile(np.nan_to_num(self.busy), self.spans, 0.95) / 2)
 
     def stalls(self) -> tuple[Ints, Ints]:
         """The start and the end of each stretch in which the GPU did less than half of what it does at work."""
-        is_stalled = self.busy < max(_AT_REST, self._quantile(np.nan_to_num(self.busy), 0.95) / 2)
-        changes = self.edges[np.flatnonzero(np.diff(is_stalled, prepend=False, append=False))]
-        return changes[::2], changes[1::2]
+        starts, ends = _runs(self._is_stalled)
+        return self.edges[starts], self.edges[ends]
+
+    def resolving(self, resolution_ns: int) -> tuple[Activity, int]:
+        """The same, with the stalls marked that are long enough to match with stacks, and the number of those."""
+        is_blurred = (self.spans > 2 * resolution_ns) & (self.busy >= _AT_REST)
+        starts, ends = _runs(self._is_stalled & ~is_blurred)
+        is_long = self.edges[ends] - self.edges[starts] >= _PERIODS_TO_RESOLVE * resolution_ns
+        changes = np.zeros(len(self.edges), np.int8)
+        changes[starts[is_long]], changes[ends[is_long]] = 1, -1
+        return Activity(self.edges, self.busy, changes.cumsum()[:-1] > 0), int(is_long.sum())
+
+
+def _runs(marks: NDArray[np.bool_]) -> tuple[Ints, Ints]:
+    """Where each run of marks starts, and where it is over."""
+    changes = np.flatnonzero(np.diff(marks, prepend=False, append=False))
+    return changes[::2], changes[1::2]
+
+
+def _quantile(values: Ints | Floats, weights: Ints, share: float) -> float:
+    if not weights.sum():
+        return 0
+    order = np.argsort(values)
+    running = weights[order].cumsum()
+    return float(values[order[np.searchsorted(running, share * running[-1])]])

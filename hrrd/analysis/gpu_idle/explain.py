@@ -11,7 +11,7 @@ from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.gpu_idle.activity import Activity
 from hrrd.analysis.gpu_idle.results import GpuIdleResult, IdleFunction, JobIdleResult, TableName
 from hrrd.analysis.gpu_idle.use import Job, Use, find_uses
-from hrrd.analysis.gpu_idle.verdict import find_cause, find_straggler, verdict_of
+from hrrd.analysis.gpu_idle.verdict import TOO_SHORT, find_cause, find_straggler, verdict_of
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.names import Callee, Names
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, StackRows, stacks_of
@@ -29,6 +29,12 @@ _BUSY_ENOUGH = 0.02
 _MAX_PROCESS_NAMES = 100
 _STACKS_KEPT = 100
 _CALLERS_KEPT = 12
+_RECURRING_STALLS = 3
+_LUMP_NS = 250_000_000
+_NO_FINER = (
+    "Larger batches would make the pauses longer; hrrd report on a recording with --off-cpu shows what the job waits "
+    "for; and torch.profiler traces single kernels"
+)
 
 
 def explain_idle_time(query: Query, gpus: Collection[str] = ()) -> Iterator[JobIdleResult]:
@@ -94,7 +100,8 @@ class _IdleFunctions:
         callers: dict[Callee, list[str]] = {}
         for (leaf, *above), _ in self._stacks.most_common():
             callers.setdefault(callees[leaf], [callees[function].name for function in above])
-        ratio = activity.idle_ns / activity.busy_ns if activity.busy_ns > _BUSY_ENOUGH * activity.observed_ns else 0
+        is_busy_enough = activity.busy_ns > _BUSY_ENOUGH * activity.observed_ns
+        ratio = activity.resolved_idle_ns / activity.busy_ns if is_busy_enough else 0
         for callee, own, total, call, _ in self._functions.rows():
             function: IdleFunction = {
                 "name": callee.name,
@@ -117,6 +124,7 @@ class _GpuIdleSums:
 
     def __init__(self, query: Query, use: Use) -> None:
         self._use, self._names = use, query.names()
+        self._activity, self._resolved_stalls = use.activity.resolving(use.resolution.ns)
         self._tables: dict[tuple[str, str], _IdleFunctions] = defaultdict(lambda: _IdleFunctions(self._names))
         self._idle_samples = 0.0
         self._lost = self._counted_ns = self._sampled_ns = 0
@@ -132,7 +140,7 @@ class _GpuIdleSums:
             if times is None:
                 self._has_untimed_samples = True
                 continue
-            idle, busy = self._use.activity.split(rows.time_ns, rows.span_ns)
+            idle, busy = self._activity.split(rows.time_ns, rows.span_ns)
             if rows.kind == SAMPLES:
                 self._sampled_ns += int(times.sum())
             if rows.kind == SAMPLES or (rows.kind == PYTHON and not segment.python_is_derived):
@@ -142,7 +150,7 @@ class _GpuIdleSums:
             self._tables[rows.kind, comm if has_room else "[other]"].add(segment, rows, columns)
 
     def result(self) -> GpuIdleResult:
-        use, activity = self._use, self._use.activity
+        use, activity = self._use, self._activity
         starts, ends = activity.stalls()
         lengths = ends - starts
         tables: dict[TableName, list[IdleFunction]] = {"functions": []}
@@ -152,15 +160,21 @@ class _GpuIdleSums:
             rows.sort(key=lambda row: (-row["excess_ns"], -row["total_idle_ns"], row["name"]))
         gpu: GpuIdleResult = {
             "rank": use.rank,
-            "pci_bdf": use.pci_bdf,
+            "pci_bdf": use.unit.pci_bdf,
+            "tile": use.unit.tile or None,
+            "assignment": use.assignment,
             "pids": [member.process.id.pid for member in use.members],
             "figure": "process" if use.is_own else "device",
             "start_ns": int(activity.edges[0]),
             "end_ns": int(activity.edges[-1]),
             "interval_ns": activity.interval_ns,
+            "resolution_ns": use.resolution.ns,
             "observed_ns": activity.observed_ns,
             "idle_ns": activity.idle_ns,
             "idle_share": round(activity.idle_ns / activity.observed_ns, 4),
+            "resolved_idle_ns": activity.resolved_idle_ns,
+            "sm_share": use.sm_share,
+            "tensor_share": use.tensor_share,
             "stalls": len(lengths),
             "stalled_ns": int(lengths.sum()),
             "median_stall_ns": int(np.median(lengths)) if len(lengths) else None,
@@ -189,7 +203,10 @@ class _GpuIdleSums:
 
     def _doubts(self, tables: dict[TableName, list[IdleFunction]]) -> Iterator[str]:
         """Why the data cannot tell what filled the idle time."""
-        activity = self._use.activity
+        activity = self._activity
+        if self._use.assignment == "unknown":
+            yield "it is not known which of the GPUs the job used; name it with --gpu ADDRESS"
+            return
         if (readings := np.count_nonzero(activity.spans)) < _FEWEST_READINGS:
             yield f"there are only {readings} GPU readings; record for longer"
             return
@@ -197,14 +214,11 @@ class _GpuIdleSums:
             return
         if activity.busy_ns <= _BUSY_ENOUGH * activity.observed_ns:
             yield "the GPU was hardly ever busy, so there is nothing to compare the idle time with"
-        # The share of the variance between idle and busy that the readings resolve: 1 if each is one or the other.
-        mean = activity.busy_ns / activity.observed_ns
-        variance = np.nansum((activity.busy - mean) ** 2 * activity.spans) / activity.observed_ns
-        if mean > _BUSY_ENOUGH and variance < 0.1 * mean * (1 - mean):
-            interval_ms = activity.interval_ns / 1e6
-            advice = "; try --gpu-interval 10ms when recording" if interval_ms > 15 else ""
-            yield f"the pauses are shorter than the {interval_ms:.0f} ms between GPU readings{advice}"
-        waited = any(row["excess_ns"] > 0.1 * activity.idle_ns for row in tables.get("waits", ()))
+        # One long stall, such as the job's start, says nothing of many short ones.
+        if activity.resolved_idle_ns < activity.idle_ns * (0.1 if self._resolved_stalls >= _RECURRING_STALLS else 0.5):
+            yield self._too_short()
+            return
+        waited = any(row["excess_ns"] > 0.1 * activity.resolved_idle_ns for row in tables.get("waits", ()))
         if self._has_untimed_samples and not tables["functions"]:
             yield "the samples were not taken on a clock; record without -e"
         elif self._idle_samples < _FEWEST_SAMPLES and not waited:
@@ -214,3 +228,17 @@ class _GpuIdleSums:
                 else "the job may have been waiting: add --off-cpu"
             )
             yield f"only {round(self._idle_samples)} samples fell in the idle time; {advice}"
+
+    def _too_short(self) -> str:
+        resolution = self._use.resolution
+        if resolution.is_nvml:
+            whose = "its share of a GPU that others use too" if self._use.is_own else "a GPU's load"
+            advice = f"NVML tells {whose} no more finely, whatever --gpu-interval is. {_NO_FINER}"
+        elif resolution.source == "percentage":
+            advice = f"The driver gives a percentage of unknown age; hrrd doctor --gpu-test measures it. {_NO_FINER}"
+        elif self._use.is_own and resolution.ns > _LUMP_NS:
+            advice = "The job's own time comes in lumps, or --gpu-interval was long; the engines' counters are finer"
+        else:
+            advice = "Try --gpu-interval 10ms when recording" if resolution.ns > 15e6 else _NO_FINER
+        limit = f"under {2 * resolution.ns / 1e6:,.0f} ms, twice what the readings resolve"
+        return f"{TOO_SHORT} why: most of the idle time lay in pauses of {limit}. {advice}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 TableName = Literal["functions", "python_functions", "waits"]
+Assignment = Literal["known", "guessed", "unknown"]
+"""How sure it is that these processes used this GPU."""
 
 
 class _IdleFunctionRequiredKeys(TypedDict):
@@ -43,14 +45,20 @@ class _GpuIdleResultRequiredKeys(TypedDict):
 
     rank: str | None
     pci_bdf: str
+    tile: str | None
+    assignment: Assignment
     pids: list[int]
     figure: Literal["process", "device"]
     start_ns: int
     end_ns: int
     interval_ns: int
+    resolution_ns: int
     observed_ns: int
     idle_ns: int
     idle_share: float
+    resolved_idle_ns: int
+    sm_share: float | None
+    tensor_share: float | None
     stalls: int
     stalled_ns: int
     median_stall_ns: int | None
@@ -73,12 +81,16 @@ class GpuIdleResult(_GpuIdleResultRequiredKeys, total=False):
 
 
 class Straggler(TypedDict):
-    """The rank, or the GPU, that the others wait for."""
+    """The rank, or the GPU, that the others wait for. The shares of SMs are given if it stands out only by those."""
 
     rank: str | None
     pci_bdf: str
+    tile: str | None
+    assignment: Assignment
     idle_share: float
     others_idle_share: float
+    sm_share: float | None
+    others_sm_share: float | None
 
 
 class JobIdleResult(TypedDict):
@@ -93,5 +105,10 @@ class JobIdleResult(TypedDict):
     straggler: Straggler | None
 
 
+def unit_name(pci_bdf: str, tile: str | None) -> str:
+    return f"{pci_bdf} tile {tile}" if tile else pci_bdf
+
+
 def gpu_name(gpu: GpuIdleResult | Straggler) -> str:
-    return f"GPU {gpu['pci_bdf']}" if gpu["rank"] is None else f"GPU {gpu['pci_bdf']} (rank {gpu['rank']})"
+    name = f"GPU {unit_name(gpu['pci_bdf'], gpu['tile'])}"
+    return name if gpu["rank"] is None else f"{name} (rank {gpu['rank']})"

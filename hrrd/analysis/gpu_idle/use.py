@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-
-from hrrd.analysis.gpu_idle.activity import Activity, joined, without_repeats
+from hrrd.analysis.gpu_idle.activity import Activity
+from hrrd.analysis.gpu_idle.evidence import IN_USE, Evidence, Holding, Resolution, Unit
+from hrrd.analysis.gpu_idle.results import Assignment
 from hrrd.analysis.jobs import Member, find_jobs, with_descendants
 from hrrd.analysis.query import Query
-from hrrd.archive.read.arrays import Readings, join_readings
-from hrrd.records import GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, Series
+from hrrd.gpu_series import SM_ACTIVE, TENSOR_ACTIVE
 
-_MAX_SERIES = 4096
-_IN_USE = 0.01
 _SOLE_USER = 0.9
-_SUSPENDED = "suspended"
-_GROUP = "ALL"
-_NOTHING = Activity(np.zeros(0, np.int64), np.zeros(0))
+_AS_MUCH = 0.9
+_NOTABLE_MEMORY = 0.1  # of the most that a process has on any GPU
+_FOOTPRINT = 0.01  # of the most that any process of the job has
 
 
 @dataclass
 class Use:
-    """One GPU, and the processes that feed it. `is_own` is False where the figure is the whole device's."""
+    """One unit, and the processes that feed it. `is_own` is False where the figure is the whole unit's."""
 
-    pci_bdf: str
+    unit: Unit
     rank: str | None
     members: list[Member]
+    assignment: Assignment
     activity: Activity
+    resolution: Resolution
     is_own: bool
-    remarks: list[str] = field(default_factory=list)
+    remarks: list[str]
+    sm_share: float | None
+    tensor_share: float | None
 
 
 @dataclass
@@ -42,82 +44,14 @@ class Job:
     uses: list[Use]
 
 
-class _Evidence:
-    """The GPU readings in one job's archives."""
+class _Claim(NamedTuple):
+    """That these processes feed this unit, and how sure that is."""
 
-    def __init__(self, query: Query, members: list[Member], wanted: Collection[str]) -> None:
-        self.own: dict[Member, dict[tuple[str, str], list[Readings]]] = defaultdict(lambda: defaultdict(list))
-        self.held: dict[Member, set[str]] = defaultdict(set)
-        self.without_compute: set[str] = set()
-        self.refusal = ""
-        self._device: dict[str, dict[str, list[Readings]]] = defaultdict(lambda: defaultdict(list))
-        self._devices: dict[str, Activity] = {}
-        sources = query.narrowed([member.entry for member in members]).read()
-        for member, (_, segments) in zip(members, sources, strict=True):
-            for segment in segments:
-                found = join_readings([segment])
-                grouped = {dict(series.labels).get("pci_bdf") for series in found if _is_whole_device(series)}
-                for series in list(found)[:_MAX_SERIES]:
-                    bdf = dict(series.labels).get("pci_bdf")
-                    if bdf and (not wanted or bdf in wanted):
-                        self._add(member, bdf, series, found[series], bdf in grouped)
-                for status in (
-                    *(s._asdict() for s in segment.head.process.sources),
-                    *(n.details for n in segment.notes),
-                ):
-                    if status.get("source") == "gpu:fdinfo" and status.get("state") == "failed":
-                        self.refusal = str(status.get("reason"))
-
-    def _add(self, member: Member, bdf: str, series: Series, readings: Readings, has_group: bool) -> None:
-        labels = dict(series.labels)
-        if series.name == GPU_PROCESS_BUSY:
-            self.held[member].add(bdf)
-            self.own[member][bdf, labels.get("engine_class", "")].append(readings)
-        elif series.name == GPU_PROCESS_MEMORY and readings.value.any():
-            self.held[member].add(bdf)
-            if labels.get("region") == "kfd-vram":
-                self.without_compute.add(bdf)
-        elif series.name == "gpu_suspended":
-            spans = readings.span_ns * (readings.value > 0)
-            self._add_device(bdf, _SUSPENDED, Readings(readings.time_ns, spans, np.zeros_like(spans)))
-        elif _is_whole_device(series) or (series.name == "gpu_engine_busy" and not has_group):
-            self._add_device(bdf, labels.get("engine", _GROUP), readings)
-
-    def _add_device(self, bdf: str, engine: str, readings: Readings) -> None:
-        parts = self._device[bdf][engine]
-        parts.append(readings)
-        if len(parts) > 256 or sum(len(part.value) for part in parts) > 2 * len(parts[0].value) + 10_000:
-            parts[:] = [without_repeats(joined(parts))]
-
-    @property
-    def gpus(self) -> list[str]:
-        return sorted(bdf for bdf, engines in self._device.items() if engines.keys() - {_SUSPENDED})
-
-    def device(self, bdf: str) -> Activity | None:
-        if bdf not in self._devices and (engines := self._device.get(bdf)):
-            self._devices[bdf] = Activity.busiest(Activity.finest(joined(parts)) for parts in engines.values())
-        return self._devices.get(bdf)
-
-    def worked_on(self, member: Member) -> set[str]:
-        own = self.own.get(member, {})
-        busy = {bdf for (bdf, _), parts in own.items() if any(part.value.any() for part in parts)}
-        return busy | (self.held.get(member, set()) & self.without_compute)
-
-    def own_activity(self, members: list[Member], bdf: str) -> Activity | None:
-        """The busiest class of engines."""
-        classes: dict[str, list[Readings]] = defaultdict(list)
-        for member in members:
-            for (gpu, engine_class), parts in self.own.get(member, {}).items():
-                if gpu == bdf:
-                    classes[engine_class] += parts
-        if not classes or bdf in self.without_compute:
-            return None
-        return Activity.busiest(Activity.of(joined(parts), add=True) for parts in classes.values())
-
-
-def _is_whole_device(series: Series) -> bool:
-    labels = dict(series.labels)
-    return series.name == "gpu_group_active" and labels.get("group") == _GROUP and "tile" not in labels
+    unit: Unit
+    rank: str | None
+    members: list[Member]
+    assignment: Assignment = "known"
+    remarks: tuple[str, ...] = ()
 
 
 def find_uses(query: Query, gpus: Collection[str] = ()) -> Iterator[Job]:
@@ -125,18 +59,65 @@ def find_uses(query: Query, gpus: Collection[str] = ()) -> Iterator[Job]:
     doubtful: list[list[Member]] = []
     has_certain = False
     for members in find_jobs(query.entries):
-        evidence = _Evidence(query, members, gpus)
-        if evidence.held or evidence.refusal:
-            has_certain |= bool(evidence.held)
+        evidence = Evidence(query, members, gpus)
+        if evidence.holdings or evidence.refusal:
+            has_certain |= bool(evidence.holdings)
             yield _job(members, evidence)
-        elif evidence.gpus:
+        elif evidence.units:
             doubtful.append(members)
     if not has_certain:
         for members in doubtful:
-            yield _job(members, _Evidence(query, members, gpus))
+            yield _job(members, Evidence(query, members, gpus))
 
 
-def _job(members: list[Member], evidence: _Evidence) -> Job:
+def _job(members: list[Member], evidence: Evidence) -> Job:
+    worked_on = _units_worked_on(evidence.holdings)
+    teams = _teams(members, worked_on)
+    claims: list[_Claim] = []
+    unknown: dict[Unit, _Claim] = {}
+    for rank, team in teams.items():
+        for claim in _claims(rank, team, len(teams), worked_on, evidence):
+            if claim.assignment == "unknown":  # it is listed once, and not for each rank
+                unknown.setdefault(claim.unit, claim._replace(rank=None, members=[])).members.extend(team)
+            else:
+                claims.append(claim)
+    taken = {claim.unit for claim in claims}
+    claims += [claim for unit, claim in unknown.items() if unit not in taken]
+    uses = (_measure(claim, evidence) for claim in claims)
+    return Job(members, [use for use in uses if use and use.activity.observed_ns])
+
+
+def _units_worked_on(holdings: Mapping[Member, Mapping[Unit, Holding]]) -> dict[Member, set[Unit]]:
+    """By engine time or, where the driver counts none, by memory.
+
+    ROCm leaves a little on every GPU that a process can see, and a rank may open its peers' GPUs. So a process keeps
+    a unit besides its main one only if that is no other process's main one.
+    """
+    has_device_memory = any(held.device_bytes for mine in holdings.values() for held in mine.values())
+    sizes = {
+        member: {
+            unit: held.device_bytes if has_device_memory else held.memory.total()
+            for unit, held in mine.items()
+            if held.busy_ns is None
+        }
+        for member, mine in holdings.items()
+    }
+    footprint = _FOOTPRINT * max((size for mine in sizes.values() for size in mine.values()), default=0)
+    weights: dict[Member, dict[Unit, int]] = {}
+    for member, mine in holdings.items():
+        least = max(footprint, _NOTABLE_MEMORY * max(sizes[member].values(), default=0))
+        by_time = {unit: busy_ns for unit, held in mine.items() if (busy_ns := held.busy_ns)}
+        by_memory = {unit: size for unit, size in sizes[member].items() if size > least}
+        weights[member] = by_memory if any(held.is_rocm for held in mine.values()) else by_time or by_memory
+    main = {
+        member: {unit for unit, weight in mine.items() if weight >= _AS_MUCH * max(mine.values())}
+        for member, mine in weights.items()
+    }
+    taken = {unit for units in main.values() for unit in units}
+    return {member: main[member] | (mine.keys() - taken) for member, mine in weights.items()}
+
+
+def _teams(members: list[Member], worked_on: Mapping[Member, set[Unit]]) -> dict[str | None, list[Member]]:
     teams: dict[str | None, list[Member]] = defaultdict(list)
     for member in members:
         teams[member.process.labels.get("rank")].append(member)
@@ -146,56 +127,99 @@ def _job(members: list[Member], evidence: _Evidence) -> Job:
             teams[rank] = with_descendants(teams[rank], (m for m in members if "rank" in m.process.labels))
         ranked = {member for rank, team in teams.items() if rank is not None for member in team}
         teams[None] = [member for member in teams[None] if member not in ranked]
-        if not any(map(evidence.worked_on, teams[None])):
+        if not any(map(worked_on.get, teams[None])):
             del teams[None]  # the launcher
-    ranks = sorted(teams, key=lambda rank: (len(rank or ""), rank or ""))
-    uses = [use for rank in ranks for use in _uses_of_team(rank, teams[rank], evidence)]
-    return Job(members, [use for use in uses if use.activity.observed_ns])
+    return {rank: teams[rank] for rank in sorted(teams, key=lambda rank: (len(rank or ""), rank or ""))}
 
 
-def _uses_of_team(rank: str | None, team: list[Member], evidence: _Evidence) -> Iterator[Use]:
-    users: dict[str, list[Member]] = defaultdict(list)
+def _claims(
+    rank: str | None, team: list[Member], teams: int, worked_on: Mapping[Member, set[Unit]], evidence: Evidence
+) -> Iterator[_Claim]:
+    users: dict[Unit, list[Member]] = defaultdict(list)
     for member in team:
-        for bdf in evidence.worked_on(member):
-            users[bdf].append(member)
-    held = {bdf for member in team for bdf in evidence.held.get(member, ())}
-    gpus, remarks = (sorted(users or held), []) if held else _guess_gpus(team, evidence)
-    for bdf in gpus:
-        others = (member for gpu, members in users.items() if gpu != bdf for member in members)
-        members = with_descendants(users[bdf], others) if len(users) > 1 else team
-        if use := _measure(Use(bdf, rank, members, _NOTHING, False, [*remarks]), evidence):
-            yield use
+        for unit in worked_on.get(member, ()):
+            users[unit].append(member)
+    held = {unit for member in team for unit in evidence.holdings.get(member, ())}
+    if not users and len(held) != 1:
+        others = {unit for units in worked_on.values() for unit in units}
+        why = f"The job's own figures could not be read: {evidence.refusal}." if evidence.refusal else ""
+        remark = why or "Nothing in the archive shows that the job used this GPU."
+        candidates = sorted(held) or evidence.units
+        yield from (c for c in _guess(rank, team, teams, candidates, remark, evidence) if c.unit not in others)
+        return
+    for unit in sorted(users or held):
+        others_users = (member for other, members in users.items() if other != unit for member in members)
+        members = with_descendants(users[unit], others_users) if len(users) > 1 else team
+        if teams > 1 and not unit.tile and evidence.tiles_of(unit.pci_bdf) and not evidence.own(members, unit):
+            remark = "The driver does not say on which part of the GPU each process ran."
+            tiles = [tile for tile in evidence.units if any(Unit(tile.pci_bdf) in u for u in worked_on.values())]
+            guesses = _guess(rank, members, teams, tiles or evidence.tiles_of(unit.pci_bdf), remark, evidence)
+            yield from (claim for claim in guesses if claim.unit.pci_bdf == unit.pci_bdf)
+        else:
+            yield _Claim(unit, rank, members)
 
 
-def _guess_gpus(team: list[Member], evidence: _Evidence) -> tuple[list[str], list[str]]:
-    activities = {bdf: evidence.device(bdf) or _NOTHING for bdf in evidence.gpus}
-    gpus = [bdf for bdf, found in activities.items() if found.busy_ns > _IN_USE * found.observed_ns] or evidence.gpus
-    why = f"The job's own figures could not be read: {evidence.refusal}." if evidence.refusal else ""
-    remarks = [why or "Nothing in the archive shows that the job used this GPU."]
+def _guess(
+    rank: str | None, team: list[Member], teams: int, units: list[Unit], remark: str, evidence: Evidence
+) -> Iterator[_Claim]:
+    """A guess is made only where no GPU of another job can be taken for this one's."""
     local_rank = team[0].process.labels.get("local_rank", "")
-    if len(gpus) > 1 and local_rank in map(str, range(len(gpus))):
-        return [gpus[int(local_rank)]], [*remarks, "Local ranks are taken to follow the busy GPUs' PCI order."]
-    return gpus, remarks
+    if len(units) == teams > 1 and local_rank in map(str, range(teams)):
+        order = "Local ranks are taken to follow the GPUs' PCI order."
+        yield _Claim(units[int(local_rank)], rank, team, "guessed", (remark, order))
+        return
+    activities = {unit: evidence.device(unit) for unit in units}
+    busy = [unit for unit, found in activities.items() if found and found.busy_ns > IN_USE * found.observed_ns]
+    is_only_one = len(units) == 1 or len(busy) == teams == 1
+    for unit in busy or units:
+        yield _Claim(unit, rank, team, "guessed" if is_only_one else "unknown", (remark,))
 
 
-def _measure(use: Use, evidence: _Evidence) -> Use | None:
-    summaries = [member.entry.summary for member in use.members if member.entry.summary]
-    life = min(summary.first_ns for summary in summaries), max(summary.last_ns for summary in summaries)
-    own, device = evidence.own_activity(use.members, use.pci_bdf), evidence.device(use.pci_bdf)
-    if use.pci_bdf in evidence.without_compute:
-        use.remarks.append("The kernel does not publish a ROCm process's compute time.")
-    if not own or not own.observed_ns:
-        return replace(use, activity=device.within(*life)) if device else None
-    if device:
-        device = device.within(int(own.edges[0]), int(own.edges[-1]))
-        is_alone = _SOLE_USER * device.busy_ns <= own.busy_ns and device.observed_ns >= _SOLE_USER * own.observed_ns
-        if is_alone and 3 * device.interval_ns < own.interval_ns:
-            use.remarks.append("The job's own figure is coarser, and explains nearly all of the device's.")
-            return replace(use, activity=device)
-        if device.busy_ns - own.busy_ns > 0.1 * own.observed_ns:
-            use.remarks.append(
-                f"With the work of others, the whole device was {device.busy_ns / device.observed_ns:.0%} busy; "
-                "the job may have been waiting for its turn."
-            )
-        own = own.filled_from(device)  # between one short-lived user and the next
-    return replace(use, activity=own, is_own=True)
+def _measure(claim: _Claim, evidence: Evidence) -> Use | None:
+    unit, remarks = claim.unit, list(claim.remarks)
+    holdings, own = evidence.holdings_of(claim.members, unit), evidence.own(claim.members, unit)
+    if any(holding.is_rocm for holding in holdings):
+        remarks.append("The kernel does not publish a ROCm process's compute time.")
+    resolution, is_own = evidence.resolution(unit), False
+    if own and own.observed_ns:
+        activity, is_own, remark = _own_or_device(own, _device_under(own, unit, evidence), resolution)
+        remarks += [remark] if remark else []
+    elif device := evidence.device(unit):
+        summaries = [member.entry.summary for member in claim.members if member.entry.summary]
+        start_ns = min((held.first_ns for held in holdings), default=min(summary.first_ns for summary in summaries))
+        activity = device.within(start_ns, max(summary.last_ns for summary in summaries))
+    else:
+        return None
+    if not activity.observed_ns:
+        return None
+    if activity.interval_ns > resolution.ns:
+        resolution = resolution._replace(ns=activity.interval_ns)
+    sm, tensor = (_share(evidence.activity(unit, kind.name), activity) for kind in (SM_ACTIVE, TENSOR_ACTIVE))
+    return Use(unit, claim.rank, claim.members, claim.assignment, activity, resolution, is_own, remarks, sm, tensor)
+
+
+def _device_under(own: Activity, unit: Unit, evidence: Evidence) -> Activity | None:
+    """The unit's figure for the time of a job's own. Intel does not name a client's tile, so the likest is taken."""
+    units = [unit] if unit.tile else [*evidence.tiles_of(unit.pci_bdf), unit]
+    devices = (device.during(own) for device in map(evidence.device, units) if device)
+    return min((device for device in devices if device.observed_ns), key=own.distance_to, default=None)
+
+
+def _own_or_device(own: Activity, device: Activity | None, resolution: Resolution) -> tuple[Activity, bool, str]:
+    """The better figure, whether that is the job's own, and a remark."""
+    if device is None:
+        return own, True, ""
+    own_share, device_share = (figure.busy_ns / figure.observed_ns for figure in (own, device))
+    is_alone = _SOLE_USER * device_share <= own_share and device.observed_ns >= _SOLE_USER * own.observed_ns
+    if is_alone and (resolution.is_nvml or 1.5 * device.interval_ns < own.interval_ns):
+        return device, False, "The job's own figure is coarser, and explains nearly all of the device's."
+    remark = ""
+    if device_share - own_share > 0.1:
+        remark = f"With the work of others, the whole device was {device_share:.0%} busy; "
+        remark += "the job may have been waiting for its turn."
+    return own.filled_from(device), True, remark  # between one short-lived user and the next
+
+
+def _share(part: Activity | None, during: Activity) -> float | None:
+    part = part and part.during(during)
+    return round(part.busy_ns / part.observed_ns, 4) if part and part.observed_ns else None

@@ -8,17 +8,8 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from hrrd.gpu import GpuMonitor
-from hrrd.gpu.series import GROUP_ACTIVE, QUANTITIES, Quantity
+from hrrd.gpu_series import GROUP_ACTIVE, QUANTITIES, Quantity
 
-# The suffix of each unit's base unit, and the factor to it.
-_BASE_UNITS = {
-    "ns": ("_seconds", 1e-9),
-    "uJ": ("_joules", 1e-6),
-    "uW": ("_watts", 1e-6),
-    "MHz": ("_hertz", 1e6),
-    "bytes": ("_bytes", 1),
-    "": ("", 1),
-}
 _INFO = Quantity("gpu_info", "gauge", "", "1 for each GPU that is present, with its driver and PCI id.")
 _GROUP_OBSERVED = Quantity(
     "gpu_group_observed", "counter", "ns", "Time for which a sysman engine group was measured: its timestamp."
@@ -41,12 +32,9 @@ class GpuCollector(Collector):
 
         def add(name: str, labels: dict[str, str], value: int) -> None:
             quantity = _QUANTITIES[name]
-            suffix, factor = _BASE_UNITS[quantity.unit]
             if name not in families:
-                families[name] = Metric(f"hrrd_{name}{suffix}", quantity.meaning, quantity.kind)
-            family = families[name]
-            suffix = "_total" if quantity.kind == "counter" else ""
-            family.add_sample(family.name + suffix, labels, value * factor)
+                families[name] = Metric(quantity.metric_family, quantity.meaning, quantity.kind)
+            families[name].add_sample(quantity.metric, labels, value * quantity.metric_factor)
 
         for gpu in self._monitor.snapshot():
             add(_INFO.name, {key: value for key, value in gpu.device.describe().items() if value}, 1)

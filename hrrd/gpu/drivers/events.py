@@ -51,7 +51,7 @@ class EngineEvents:
         except BaseException:
             self._close_from(first)
             raise
-        counter = BusyCounter(self._corrections, may_restart=True)
+        counter = BusyCounter(self._corrections, is_client=False)
         self._engines.append((series, counter, first, first + 1 if clock_terms else None))
 
     def read(self) -> list[Reading]:

@@ -1,17 +1,29 @@
-"""What i915 and Xe share: a PMU of engine events, and the ways to count energy."""
+"""What i915 and Xe share: a PMU of engine events, and some sensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
 from hrrd.errors import HrrdError, PerfError
-from hrrd.gpu.devices import Device
-from hrrd.gpu.drivers.base import WORKING, Driver, DriverSettings, DriverState, part_name
+from hrrd.gpu.devices import Device, list_folder
+from hrrd.gpu.drivers.base import WORKING, Driver, DriverSettings, DriverState
 from hrrd.gpu.drivers.events import EngineEvents
+from hrrd.gpu.drivers.hwmon import hwmon_sensors
+from hrrd.gpu.drivers.intel_memory import query_memory
 from hrrd.gpu.drivers.power import PowerGate
-from hrrd.gpu.drivers.sensors import EventSensor, Sensor, hwmon_energy
+from hrrd.gpu.drivers.sensors import (
+    LIMITS_EVERY_NS,
+    EventSensor,
+    Sensor,
+    ThrottleSensor,
+    file_sensor,
+    part_name,
+    read_number,
+)
 from hrrd.gpu.engines import Engine
-from hrrd.gpu.series import ENERGY
+from hrrd.gpu_series import ENERGY, FREQUENCY_LIMIT
 from hrrd.perf import Pmu
 from hrrd.records import Reading, Series
 
@@ -45,7 +57,7 @@ class IntelDriver(Driver):
         for engine in self.engines:
             self.problems.pop(engine.name, None)
         self.engines = engines
-        self.problems |= failures
+        self.problems |= {name: DriverState("failed", reason) for name, reason in failures.items()}
         if group:
             self._groups.append(group)
             self.health = WORKING
@@ -54,9 +66,12 @@ class IntelDriver(Driver):
         else:
             self.health = DriverState("absent", f"the PMU {pmu_name(self.device)} offers no engine")
 
-    def read_engines(self, now_ns: int, gate: PowerGate) -> list[Reading]:
+    def read_engines(self, now_ns: int, gate: PowerGate, *, slow: bool) -> list[Reading]:
+        if not self._groups:
+            return []
         try:
-            return [reading for group in self._groups for reading in group.read()]
+            with self.costs.timed("engine events"):
+                return [reading for group in self._groups for reading in group.read()]
         except PerfError as error:
             self.close_engines()
             self.health = DriverState("failed", str(error))
@@ -64,16 +79,38 @@ class IntelDriver(Driver):
 
     def open_sensor(self, series: Series, create: Callable[[], Sensor]) -> Iterator[Sensor]:
         """A sensor that holds an event, unless its series has one already or the event is refused."""
-        if not isinstance(self._sensors.get(series), EventSensor):
+        name = part_name(series)
+        if not isinstance(self._sensors.get(name), EventSensor):
             try:
                 yield create()
             except (HrrdError, ValueError) as error:
                 # If the engines were refused too, they tell of it; if sysfs stands in, nothing is missing.
-                if self.health == WORKING and series not in self._sensors:
-                    self.problems[part_name(series)] = str(error)
+                if self.health == WORKING and name not in self._sensors:
+                    self.problems[name] = DriverState("failed", str(error))
+
+    def frequency_limits(self, gt: int, folder: Path, **names: str) -> Iterator[Sensor]:
+        """`names` has the file of each kind of limit."""
+        for kind, name in names.items():
+            series = FREQUENCY_LIMIT.series(self.device.pci_bdf, gt=gt, kind=kind)
+            yield from file_sensor(series, folder / name, every_ns=LIMITS_EVERY_NS)
+
+    def throttling(self, gt: int, status: Path, prefix: str) -> Iterator[Sensor]:
+        """Beside `status` is a file for each reason, whose name starts with `prefix`."""
+        names = [name for name in list_folder(status.parent) if name.startswith(prefix) and name != status.name]
+
+        def reasons() -> list[str]:
+            if not read_number(status):
+                return []
+            return ["any", *(name.removeprefix(prefix) for name in names if read_number(status.parent / name))]
+
+        if status.exists():
+            yield ThrottleSensor(self.device.pci_bdf, gt, reasons)
 
     def find_sensors(self) -> Iterator[Sensor]:
-        yield from hwmon_energy(self.device)
+        yield from hwmon_sensors(self.device)
+        yield from super().find_sensors()
+        if self.device.pci_bdf != INTEGRATED_ADDRESS:
+            yield Sensor("memory", partial(query_memory, self.device), LIMITS_EVERY_NS)
         rapl = Pmu.find("power", self.settings.sys_root) if self.device.pci_bdf == INTEGRATED_ADDRESS else None
         if rapl and "energy-gpu" in rapl.events():
             series = ENERGY.series(self.device.pci_bdf, domain="gpu")

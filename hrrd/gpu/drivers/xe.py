@@ -14,15 +14,17 @@ from hrrd.gpu.drivers.base import ASLEEP, WORKING, DriverSettings, DriverState
 from hrrd.gpu.drivers.events import EngineEvents
 from hrrd.gpu.drivers.intel import IntelDriver
 from hrrd.gpu.drivers.power import PowerGate
-from hrrd.gpu.drivers.sensors import Sensor, ThrottleSensor, file_sensor
+from hrrd.gpu.drivers.sensors import Sensor, file_sensor
 from hrrd.gpu.engines import INTEL_CLASSES, Engine
-from hrrd.gpu.series import FREQUENCY, FUNCTION_BUSY, SLEEP
+from hrrd.gpu_series import FREQUENCY, FUNCTION_BUSY, SLEEP
+from hrrd.host.files import read_int
 from hrrd.perf import Pmu
 from hrrd.records import Reading, Series
 
 MAX_INSTANCES = 16
 MAX_FUNCTIONS = 32
 _TICKS = ("engine-active-ticks", "engine-total-ticks")
+_ASLEEP_SHARE = 0.95  # our own reads keep a GT out of C6 for a moment
 _RESTING = "the device is unused, so its counters are closed to let it sleep"
 
 
@@ -58,6 +60,9 @@ class Xe(IntelDriver):
         super().__init__(device, settings)
         self.health = ASLEEP
         self._functions: dict[int, str] = {}
+        self._resting_since: tuple[int, dict[int, int]] | None = None
+        if device.physical_function:
+            self.why_fdinfo_is_silent = "Xe counts no engine time for the clients of an SR-IOV virtual function"
 
     def refresh(self, gate: PowerGate) -> None:
         if self._groups and virtual_functions(self.device) != self._functions:
@@ -66,18 +71,49 @@ class Xe(IntelDriver):
             self._open_engines(gate)
         super().refresh(gate)
 
-    def read_engines(self, now_ns: int, gate: PowerGate) -> list[Reading]:
+    def read_engines(self, now_ns: int, gate: PowerGate, *, slow: bool) -> list[Reading]:
         if self.settings.hold_xe and not gate.suspended:
             gate.note_use(now_ns)
-        if not gate.in_use:
+        readings = self._idle_while_resting(now_ns, gate)
+        if self._groups and not gate.in_use:
+            readings += super().read_engines(now_ns, gate, slow=slow)
             self.close_engines()
-        elif not self._groups and self.health in (WORKING, ASLEEP):
+            if readings and not gate.suspended:
+                self._resting_since = (readings[-1].time_ns, self._sleep_ns())
+        elif gate.in_use and not self._groups and self.health in (WORKING, ASLEEP):
             self._open_engines(gate)
         if self._groups or self.health != WORKING:
             self.pause = None
         else:
             self.pause = ASLEEP.reason if gate.suspended else _RESTING
-        return super().read_engines(now_ns, gate)
+        return readings + super().read_engines(now_ns, gate, slow=slow)
+
+    def _sleep_ns(self) -> dict[int, int]:
+        times = {gt: read_int(folder / "gtidle/idle_residency_ms") for gt, (_, folder) in self._gts().items()}
+        return {gt: ms * 1_000_000 for gt, ms in times.items() if ms is not None}
+
+    def _idle_while_resting(self, now_ns: int, gate: PowerGate) -> list[Reading]:
+        """With the events closed, a GT's time in C6 is idle time of its engines, so a long stall is seen whole.
+
+        If the GT has woken, the sleep came first, and the rest of the time is unknown.
+        """
+        if gate.suspended:  # which has a series of its own
+            self._resting_since = None
+        if self._resting_since is None or not gate.may_touch:
+            return []
+        (start_ns, before), now = self._resting_since, self._sleep_ns()
+        span_ns = now_ns - start_ns
+        slept = {gt: now[gt] - before[gt] for gt in now.keys() & before.keys()}
+        idle = {gt: span_ns if ns >= _ASLEEP_SHARE * span_ns else ns for gt, ns in slept.items()}
+        has_woken = any(ns < span_ns for ns in idle.values())
+        if has_woken:
+            gate.note_use(now_ns)
+        self._resting_since = None if has_woken or gate.in_use else (now_ns, now)
+        return [
+            Reading(start_ns + idle_ns, idle_ns, self.busy_series(engine), 0)
+            for engine in self.engines
+            if engine.gt is not None and engine.name not in self.problems and (idle_ns := idle.get(engine.gt, 0)) > 0
+        ]
 
     def _gts(self) -> dict[int, tuple[int | None, Path]]:
         tiles = numbered(self.device.path, "tile")
@@ -149,10 +185,13 @@ class Xe(IntelDriver):
         if not (engines and self._functions):
             return
         if "function" not in pmu.formats():
-            self.problems["functions"] = "this kernel's PMU cannot count SR-IOV functions; Linux 6.16 can"
+            reason = "this kernel's PMU cannot count SR-IOV functions; Linux 6.16 can"
+            self.problems["functions"] = DriverState("failed", reason)
             return
         if len(self._functions) > MAX_FUNCTIONS:
-            self.problems["functions"] = f"only the first {MAX_FUNCTIONS} SR-IOV functions are read"
+            self.problems["functions"] = DriverState(
+                "failed", f"only the first {MAX_FUNCTIONS} SR-IOV functions are read"
+            )
         for number, address in list(self._functions.items())[:MAX_FUNCTIONS]:
             group = EngineEvents(pmu, self.corrections)
             for engine, terms in engines.items():
@@ -160,7 +199,7 @@ class Xe(IntelDriver):
                 try:
                     _add(group, series, f"{terms},function={number}")
                 except PerfError as error:
-                    self.problems[f"function{number}"] = str(error)
+                    self.problems[f"function{number}"] = DriverState("failed", str(error))
             if group:
                 self._groups.append(group)
 
@@ -171,6 +210,6 @@ class Xe(IntelDriver):
             yield from file_sensor(FREQUENCY.series(pci_bdf, gt=gt, kind="actual"), folder / "freq0/act_freq")
             yield from file_sensor(FREQUENCY.series(pci_bdf, gt=gt, kind="requested"), folder / "freq0/cur_freq")
             yield from file_sensor(SLEEP.series(pci_bdf, gt=gt), folder / "gtidle/idle_residency_ms", scale=1_000_000)
-            if (folder / "freq0/throttle/status").exists():
-                yield ThrottleSensor(self.device, gt, folder / "freq0/throttle/status", "reason_")
+            yield from self.throttling(gt, folder / "freq0/throttle/status", "reason_")
+            yield from self.frequency_limits(gt, folder / "freq0", min="rpn_freq", max="rp0_freq", allowed="max_freq")
         yield from super().find_sensors()

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from hrrd.gpu.call_costs import CallCosts
 from hrrd.gpu.counters import BusyCounter, Usage
 from hrrd.gpu.devices import Device
 from hrrd.gpu.engines import INTEL_CLASSES
 from hrrd.gpu.processes.fdinfo import EngineTime, Fdinfo, parse_fdinfo
 from hrrd.gpu.processes.scanner import DrmOpener, links_to_gpu, read_fdinfo
+from hrrd.gpu_series import SECOND_NS
+
+_YOUNG_NS = 10 * SECOND_NS
+_LONGEST_REST_NS = 5 * SECOND_NS
 
 
 class ClientEngine(NamedTuple):
@@ -33,7 +38,8 @@ class Client:
     """An open DRM file or, where `client_id` is None, all that NVML or amdkfd knows of a process.
 
     `pid` is charged for it, and `shared_with` hold it too. `engines` goes by class; `memory` holds bytes by
-    region and then by kind.
+    region and then by kind. `tile` is its MIG instance or partition. `measured_ns` is where its engines' `latest`
+    usage ends, if the driver says so.
     """
 
     pid: int
@@ -41,43 +47,91 @@ class Client:
     engines: dict[str, ClientEngine]
     memory: dict[str, dict[str, int]]
     shared_with: list[int] = field(default_factory=list)
+    tile: int | None = None
+    measured_ns: int | None = None
+
+    def unread(self) -> Client:
+        """The same client at a step that did not read it."""
+        if not any(engine.latest for engine in self.engines.values()):
+            return self
+        return replace(self, engines={name: engine._replace(latest=None) for name, engine in self.engines.items()})
 
 
-@dataclass
-class _ClientCounters:
-    """One DRM client's counters when they were last read."""
+class ClientAccount:
+    """What one DRM client has used. The counters are the client's, so that a change of its owner causes no spike."""
 
-    read_ns: int
-    counters: dict[str, BusyCounter] = field(default_factory=dict)
-    usage: dict[str, Usage] = field(default_factory=dict)
+    def __init__(self, now_ns: int, corrections: Counter[str]) -> None:
+        self._corrections = corrections
+        self._found_ns = self._read_ns = now_ns
+        self._counters: dict[str, BusyCounter] = {}
+        self._usage: dict[str, Usage] = {}
+        self._engines: dict[str, ClientEngine] = {}
+        self._memory: dict[str, dict[str, int]] = {}
+        self._client_id: int | None = None
+
+    def is_due(self, now_ns: int, *, slow: bool) -> bool:
+        """A read of fdinfo locks the client's buffers, so one that has no engine time is read seldom."""
+        is_young = now_ns - self._found_ns < _YOUNG_NS
+        if any(counter.highest or is_young for counter in self._counters.values()):
+            return True
+        rest_ns = 0 if self._counters else min((self._read_ns - self._found_ns) // 4, _LONGEST_REST_NS)
+        return slow and now_ns - self._read_ns >= rest_ns
+
+    def update(self, now_ns: int, pid: int, info: Fdinfo) -> Client:
+        engines = {}
+        for name, time in info.engines.items():
+            counter = self._counters.get(name)
+            if counter is None:
+                counter = self._counters[name] = BusyCounter(self._corrections, is_client=True)
+                if info.driver == "amdgpu" and self._read_ns < now_ns:
+                    counter.update(self._read_ns, 0, self._read_ns)
+            if time.busy_ns is not None:
+                latest = counter.update(now_ns, time.busy_ns, now_ns, time.capacity)
+                reported = time._replace(busy_ns=counter.highest)
+            else:
+                latest = counter.update(now_ns, time.cycles or 0, time.total_cycles or 0, time.capacity)
+                reported = time._replace(cycles=counter.highest)
+            usage = self._usage[name] = self._usage.get(name, Usage()).plus(*(latest or Usage()))
+            engine_class = INTEL_CLASSES.get(name, name) if info.driver == "xe" else name
+            settled = usage.plus(0, -counter.pending_ns)
+            engines[engine_class] = ClientEngine(name, time.capacity, settled, latest, reported)
+        self._read_ns, self._client_id, self._engines, self._memory = now_ns, info.client_id, engines, info.memory
+        return Client(pid, info.client_id, engines, info.memory)
+
+    def as_last_read(self, pid: int) -> Client:
+        return Client(pid, self._client_id, self._engines, self._memory).unread()
 
 
 class ClientTable:
-    """Keeps what each DRM client of one GPU has used.
+    """Reads the fdinfo of one GPU's DRM clients."""
 
-    The counters belong to the client, not to a process, so that a change of owner causes no spike.
-    """
-
-    def __init__(self, device: Device, corrections: Counter[str]) -> None:
+    def __init__(self, device: Device, corrections: Counter[str], costs: CallCosts) -> None:
         self._device = device
         self._corrections = corrections
-        self._accounts: dict[int | str, _ClientCounters] = {}
+        self._costs = costs
+        self._accounts: dict[int | str, ClientAccount] = {}
         self._keys: dict[DrmOpener, int | str] = {}
         self.found_silent_client = False
 
-    def read(self, now_ns: int, openers: Sequence[DrmOpener], *, verify: bool) -> list[Client]:
-        """The first opener of a client is charged. Its other descriptors are read again only to `verify` them."""
+    def read(self, now_ns: int, openers: Sequence[DrmOpener], *, slow: bool, forced: bool) -> list[Client]:
+        """The first opener of a client is charged. Its other descriptors are read only at a `slow` step."""
         clients: dict[int | str, Client] = {}
         keys: dict[DrmOpener, int | str] = {}
+        resting = {key for key, account in self._accounts.items() if not (forced or account.is_due(now_ns, slow=slow))}
         for opener in openers:
             pid, key = opener.watch.pid, self._keys.get(opener)
-            if verify or key not in clients:
+            if key in resting:
+                if key not in clients:
+                    clients[key] = self._accounts[key].as_last_read(pid)
+            elif slow or key not in clients:
                 info = self._read_fdinfo(opener)
                 if info is None:
                     continue
                 key = opener.fdinfo_path if info.client_id is None else info.client_id
+                if key not in self._accounts:
+                    self._accounts[key] = ClientAccount(now_ns, self._corrections)
                 if key not in clients:
-                    clients[key] = Client(pid, info.client_id, self._account(now_ns, key, info), info.memory)
+                    clients[key] = self._accounts[key].update(now_ns, pid, info)
             assert key is not None
             keys[opener] = key
             if pid != clients[key].pid and pid not in clients[key].shared_with:
@@ -87,7 +141,8 @@ class ClientTable:
         return list(clients.values())
 
     def _read_fdinfo(self, opener: DrmOpener) -> Fdinfo | None:
-        text = read_fdinfo(opener.fdinfo_path)
+        with self._costs.timed("fdinfo"):
+            text = read_fdinfo(opener.fdinfo_path)
         info = parse_fdinfo(text)
         if info and info.pci_bdf in (None, self._device.pci_bdf):
             # amdgpu leaves out the engines that a client has not used yet.
@@ -99,24 +154,3 @@ class ClientTable:
         else:  # closed, or its number now stands for another file
             opener.watch.descriptors.pop(opener.fdinfo_path, None)
         return None
-
-    def _account(self, now_ns: int, key: int | str, info: Fdinfo) -> dict[str, ClientEngine]:
-        account = self._accounts.setdefault(key, _ClientCounters(now_ns))
-        engines = {}
-        for name, time in info.engines.items():
-            counter = account.counters.get(name)
-            if counter is None:
-                counter = account.counters[name] = BusyCounter(self._corrections, may_restart=False)
-                if info.driver == "amdgpu" and account.read_ns < now_ns:
-                    counter.update(account.read_ns, 0, account.read_ns)
-            if time.busy_ns is not None:
-                latest = counter.update(now_ns, time.busy_ns, now_ns, time.capacity)
-                reported = time._replace(busy_ns=counter.highest)
-            else:
-                latest = counter.update(now_ns, time.cycles or 0, time.total_cycles or 0, time.capacity)
-                reported = time._replace(cycles=counter.highest)
-            usage = account.usage[name] = account.usage.get(name, Usage()).plus(*(latest or Usage()))
-            engine_class = INTEL_CLASSES.get(name, name) if info.driver == "xe" else name
-            engines[engine_class] = ClientEngine(name, time.capacity, usage, latest, reported)
-        account.read_ns = now_ns
-        return engines

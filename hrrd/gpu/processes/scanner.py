@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from hrrd.gpu.devices import Device
 from hrrd.gpu.processes.fdinfo import parse_fdinfo
-from hrrd.gpu.series import SECOND_NS
 from hrrd.gpu.threads import PeriodicThread
+from hrrd.gpu_series import SECOND_NS
 from hrrd.host.files import to_text
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import Procfs
@@ -46,6 +46,7 @@ class WatchedProcess:
     rank: tuple[bool, int, int] = (False, 0, 0)
     due_ns: int = 0
     cost_ns: int = 0
+    full_rate: bool = False
 
 
 class DrmOpener(NamedTuple):

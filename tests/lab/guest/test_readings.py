@@ -123,7 +123,9 @@ def test_four_cards_at_once(bind, worker, perfmon):
     cards[FIRST].control("throttle 1")
     devices, sources = engines(perfmon)
 
-    assert {source["state"] for name, source in sources.items() if name != "gpu:fdinfo"} == {"working"}, sources
+    assert {source["state"] for name, source in sources.items() if not name.endswith((":fdinfo", ":memory"))} == {
+        "working"
+    }, sources
     for address, device in devices.items():
         groups = shares(device["groups"], "type")
         assert device["busy_share"] == groups["ZES_ENGINE_GROUP_ALL"] == approx(loads[address] / 100, abs=POINT)
