@@ -51,3 +51,48 @@ groups:
         for: 15m
         labels: {severity: info}
         annotations: {summary: "A job holds {{ $labels.pci_bdf }} but hardly uses it; run hrrd report --gpu-idle"}
+      - alert: GpuBusyWithoutWork
+        expr: |
+          rate(hrrd_gpu_sm_active_seconds_total{tile=""}[10m]) < 0.25
+            and on (instance, pci_bdf) rate(hrrd_gpu_tensor_active_seconds_total{tile=""}[10m]) < 0.001
+            and on (instance, pci_bdf) rate(hrrd_gpu_engine_busy_seconds_total{engine="sm"}[10m]) > 0.95
+        for: 10m
+        labels: {severity: info}
+        annotations: {summary: "{{ $labels.pci_bdf }} runs a kernel on few SMs, as in a collective that hangs; run hrrd dump"}
+      - alert: GpuUncorrectableErrors
+        expr: increase(hrrd_gpu_errors_total{severity="uncorrectable"}[15m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.pci_bdf }} has new uncorrectable errors ({{ $labels.kind }})"}
+      - alert: GpuXidError
+        expr: increase(hrrd_gpu_errors_total{kind="xid"}[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pci_bdf }} has reported an XID; hrrd_gpu_xid_errors_total has its number"}
+      - alert: GpuRowRemapping
+        expr: hrrd_gpu_row_remapping == 1
+        labels: {severity: warning}
+        annotations: {summary: "The remapping of a row of {{ $labels.pci_bdf }}'s memory is in the state {{ $labels.state }}"}
+      - alert: GpuHot
+        expr: hrrd_gpu_temperature_celsius >= 95
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pci_bdf }} is at {{ $value }} C ({{ $labels.sensor }})"}
+      - alert: GpuThrottled
+        # A GPU at work is often at its power limit, so that reason is left out.
+        expr: rate(hrrd_gpu_throttle_time_seconds_total{reason=~".*thermal.*|prochot|power_brake"}[10m]) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pci_bdf }} is slowed down: {{ $labels.reason }}"}
+      - alert: GpuPcieLinkNarrow
+        # An idle GPU may narrow its link to save power.
+        expr: |
+          hrrd_gpu_pcie_width_lanes{kind="actual"} < ignoring (kind) hrrd_gpu_pcie_width_lanes{kind="max"}
+            and on (instance, pci_bdf) rate(hrrd_gpu_group_active_seconds_total{group="ALL", tile=""}[10m]) > 0.5
+        for: 15m
+        labels: {severity: info}
+        annotations: {summary: "{{ $labels.pci_bdf }} works over only {{ $value }} PCIe lanes"}
+      - alert: GpuFabricLinkDown
+        # Links that are not wired are down too, so it takes one that was up.
+        expr: hrrd_gpu_fabric_links{state="up"} < max_over_time(hrrd_gpu_fabric_links{state="up"}[1d])
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pci_bdf }} has lost an NVLink or xGMI link"}

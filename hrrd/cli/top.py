@@ -22,7 +22,7 @@ from hrrd.printable import printable
 from hrrd.quantities import parse_duration
 from hrrd.text.terminal import print_lines, screen_size
 from hrrd.top.scrape import Scraper
-from hrrd.top.screen import ORDERS, render
+from hrrd.top.screen import ORDERS, render, render_details
 
 DEFAULT_URL = "http://127.0.0.1:9713"
 _KEYS = {order[0]: order for order in ORDERS}
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--count", type=positive, metavar="N", help="print this many updates as plain text, and end")
     parser.add_argument("--sort", choices=ORDERS, default="cpu", help="also chosen by its first letter while running")
     parser.add_argument("--top", type=positive, metavar="N", help="processes shown (what fits, or else 30)")
+    parser.add_argument("--details", action="store_true", help="the GPUs' details in place of the processes (key: d)")
     group = parser.add_argument_group("for a daemon that uses TLS")
     group.add_argument("--ca", metavar="FILE", help="the certificate that signed the daemon's")
     group.add_argument("--cert", metavar="FILE", help="a client certificate")
@@ -60,18 +61,26 @@ def run(args: argparse.Namespace) -> int:
         time.sleep(args.interval)
         if number:
             print()
-        print_lines(render(scraper.update(), hottest, args.sort, args.top or 30))
+        view = scraper.update()
+        print_lines(render_details(view) if args.details else render(view, hottest, args.sort, args.top or 30))
         sys.stdout.flush()
     return 0
 
 
 def _interact(scraper: Scraper, hottest: HottestFunctions, args: argparse.Namespace) -> None:
     order, view, problem = args.sort, None, f"Measuring {scraper.url} ..."
+    shows_details = args.details
     due = time.monotonic() + min(args.interval, 1.5)
     while True:
         columns, rows = screen_size()
-        lines = render(view, hottest, order, args.top or rows, rows - 2, columns) if view else []
-        lines += ["", problem or "q quits; sort by " + ", ".join(f"{key} {name}" for key, name in _KEYS.items())]
+        lines = []
+        if view:
+            top = args.top or rows
+            lines = render_details(view) if shows_details else render(view, hottest, order, top, rows - 2, columns)
+        lines += [
+            "",
+            problem or "q quits; d details; sort by " + ", ".join(f"{key} {name}" for key, name in _KEYS.items()),
+        ]
         sys.stdout.write("\x1b[H" + "\n".join(f"\x1b[K{line}" for line in lines[:rows]) + "\x1b[J")
         sys.stdout.flush()
         if select.select([sys.stdin], [], [], max(0, due - time.monotonic()))[0]:
@@ -79,6 +88,7 @@ def _interact(scraper: Scraper, hottest: HottestFunctions, args: argparse.Namesp
             if key[:1] in ("q", "Q", "\x04", ""):
                 return
             order = _KEYS.get(key.lower(), order)
+            shows_details ^= key.lower() == "d"
         if time.monotonic() >= due:
             try:
                 view, problem = scraper.update(), ""

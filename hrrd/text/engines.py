@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from hrrd.gpu_series import DETAILS
 from hrrd.printable import printable
+from hrrd.text.gpu_details import Figure, describe_details
 from hrrd.text.terminal import size, table
 
 
@@ -19,6 +21,10 @@ def render_engines(update: dict[str, Any]) -> Iterator[str]:
         yield printable(f"{title}  busiest engine {_percent(device['busy_share'])}")
         if readings := [text for series in device["series"] if (text := _describe(series))]:
             yield printable("  " + ", ".join(readings))
+        figures = (Figure(s["name"], s["labels"], s["value"], s.get("per_second")) for s in device["series"])
+        yield from (printable(f"  {title}: {text}") for title, text in describe_details(figures).items())
+        if device["state"] == "working" and device["without_readings"]:
+            yield "  no readings of: " + ", ".join(DETAILS[name].title for name in device["without_readings"])
         if device["engines"]:
             yield from table(("ENGINE OR GROUP", "CLASS", "BUSY", ""), _engine_rows(device), "<<><", "  ")
         if device["clients"]:
@@ -48,7 +54,7 @@ def _client_row(client: dict[str, Any]) -> list[str]:
 
 def _describe(series: dict[str, Any]) -> str | None:
     name, labels, value, rate = series["name"], series["labels"], series["value"], series.get("per_second")
-    gt = f"gt{labels['gt']} " if "gt" in labels else ""
+    gt = "".join(f"{key}{labels[key]} " for key in ("gt", "tile") if key in labels)
     if name == "gpu_frequency" and labels["kind"] == "actual":
         return f"{gt}{value} MHz"
     if name == "gpu_sleep" and rate is not None:
@@ -58,7 +64,9 @@ def _describe(series: dict[str, Any]) -> str | None:
     if name == "gpu_power":
         return f"{value / 1e6:.1f} W"
     if name == "gpu_memory_used":
-        return f"{labels['region']} {size(value)}"
+        return f"{gt}{labels['region']} {size(value)}"
+    if name == "gpu_resolution":
+        return f"{labels['engine']} resolves {value / 1e6:.0f} ms"
     if name == "gpu_throttled" and value:
         return f"{gt}throttled ({labels['reason']})"
     if name == "gpu_unattributed_busy" and rate and rate >= 1e7:

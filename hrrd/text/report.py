@@ -8,6 +8,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from hrrd.analysis.gpu_idle.results import unit_name
 from hrrd.analysis.query import OFF_CPU, PYTHON, is_time
 from hrrd.analysis.results import ROLLUP_PID, CaptureResult, Copies, HipResult, ProcessReport, SeriesResult
 from hrrd.analysis.selection import RUN_LABEL
@@ -17,6 +18,7 @@ from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, is_of_a_gpu_process, with_script
 from hrrd.text.functions import amount, in_own_code, in_python, off_cpu, on_cpu
+from hrrd.text.gpu_details import Figure, describe_details
 from hrrd.text.life import crash_stack, curves, last_minutes, resources
 from hrrd.text.terminal import duration, more, percent, plural, size, table
 
@@ -136,6 +138,7 @@ def _process(process: ProcessReport, top: int, weight: str | None) -> Iterator[s
         profiles.pop(weight, ()),
         *profiles.values(),
         _gpu(process["gpu"], top),
+        _gpu_details(process["gpu"]),
         _hip(process["hip"], top) if "hip" in process else (),
         _iket(process["iket"], top) if "iket" in process else (),
         (f"  {printable(line)}" for line in _warnings(process)),
@@ -229,6 +232,20 @@ def _rate(capture: CaptureResult) -> str:
     return f" every {amount(capture['trigger'], capture['period'])}" if capture["period"] else ""
 
 
+def _gpu_details(readings: list[SeriesResult]) -> Iterator[str]:
+    """All of them for the GPUs that the process used, and any trouble of the others."""
+    used = {r["labels"].get("pci_bdf") for r in readings if is_of_a_gpu_process(r["name"])}
+    by_gpu: dict[str, list[Figure]] = {}
+    for reading in readings:
+        labels = dict(reading["labels"])
+        total = reading.get("total", 0)
+        figure = Figure(reading["name"], labels, reading.get("peak", total), total * 1e9 / (reading["covered_ns"] or 1))
+        by_gpu.setdefault(labels.pop("pci_bdf", ""), []).append(figure)
+    for pci_bdf, figures in by_gpu.items():
+        if details := describe_details(figures, only_trouble=pci_bdf not in used):
+            yield from table([f"GPU {pci_bdf}", "highest level, or mean rate"], details.items(), "<<", "  ")
+
+
 def _gpu(readings: list[SeriesResult], top: int) -> Iterator[str]:
     rows = []
     for reading in readings:
@@ -242,7 +259,8 @@ def _gpu(readings: list[SeriesResult], top: int) -> Iterator[str]:
         else:
             continue
         whose = labels.get("child", "this process") if is_of_a_gpu_process(reading["name"]) else "whole device"
-        rows.append((-reading.get("share", 0), [labels.get("pci_bdf", ""), whose, what, value]))
+        where = unit_name(labels.get("pci_bdf", ""), labels.get("tile"))
+        rows.append((-reading.get("share", 0), [where, whose, what, value]))
     if rows:
         used = [(order, row) for order, row in rows if row[3] != "0.0% busy"] or rows
         chosen = sorted(row for _, row in sorted(used)[:top])

@@ -11,10 +11,10 @@ from hrrd.analysis.names import shorten
 from hrrd.printable import printable
 from hrrd.records import with_script
 from hrrd.text.terminal import plural, size, table
+from hrrd.top.gpus import gpu_details, gpu_table, share
 from hrrd.top.scrape import View
 
 ORDERS = ("cpu", "gpu", "memory", "faults")
-_BAR = 20
 _MAX_PROBLEMS = 3
 _OVERFLOW_PID = "other"
 
@@ -29,7 +29,7 @@ def render(
     cpus = sum(figures.get("cpu", 0) for figures in processes.values())
     living = sum(pid != _OVERFLOW_PID for pid, _ in processes)
     title = f"{time.strftime('%T')}  {view.url}  {plural(living, 'process')} using {cpus:.1f} CPUs"
-    gpus = list(_gpus(view))
+    gpus = list(gpu_table(view))
     head = [printable(title + (f"  LOSING {lost:,.0f} samples/s" if lost else "")), "", *gpus, ""]
     foot = [*_problems(view)][:_MAX_PROBLEMS]
     if problem := hottest.problem():
@@ -44,7 +44,7 @@ def render(
             [
                 pid,
                 with_script(comm, found and found.script),
-                *(_share(figures.get(name)) for name in ("cpu", "gpu")),
+                *(share(figures.get(name)) for name in ("cpu", "gpu")),
                 *(size(figures[name]) if name in figures else "-" for name in ("memory", "gpu_memory")),
                 f"{figures['faults']:,.0f}" if "faults" in figures else "-",
                 f"{found.share:4.0%} {shorten(found.function, max(20, width - 80))}" if found else "-",
@@ -54,8 +54,9 @@ def render(
     return [*head, *table(header, rows, "><>>>>><"), *(["", *foot] if foot else [])]
 
 
-def _share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0%}"
+def render_details(view: View) -> list[str]:
+    """The GPUs with all their details, in place of the processes."""
+    return [printable(f"{time.strftime('%T')}  {view.url}"), "", *gpu_table(view), *gpu_details(view)]
 
 
 def _processes(view: View) -> dict[tuple[str, str], Figures]:
@@ -81,39 +82,6 @@ def _processes(view: View) -> dict[tuple[str, str], Figures]:
     names = {labels.get("pid", ""): labels.get("comm", "") for labels, _ in view.levels("process_info")}
     overflow = {key: figures for key, figures in processes.items() if key[0] == _OVERFLOW_PID and any(figures.values())}
     return {key: processes[key] for key in names.items()} | overflow
-
-
-def _gpus(view: View) -> Iterator[str]:
-    def whole(name: str) -> dict[str, float | None]:
-        rates = view.rates(f"gpu_group_{name}_seconds_total")
-        return {of.get("pci_bdf", ""): rate for of, rate in rates if of.get("group") == "ALL" and not of.get("tile")}
-
-    active, observed, rows = whole("active"), whole("observed"), []
-    for labels, _ in sorted(view.levels("gpu_info"), key=lambda pair: pair[0].get("pci_bdf", "")):
-        bdf = labels.get("pci_bdf", "")
-
-        def of_device(values: Iterator[tuple[dict[str, str], float | None]], bdf: str = bdf) -> list[tuple[str, float]]:
-            return [(of.get("engine", ""), v) for of, v in values if of.get("pci_bdf") == bdf and v is not None]
-
-        seen, rate = observed.get(bdf), active.get(bdf)
-        busy = min(1, rate / seen) if seen and rate is not None else None
-        engines = sorted(of_device(view.rates("gpu_engine_busy_seconds_total")), key=lambda pair: -pair[1])
-        memory = of_device(view.levels("gpu_memory_used_bytes"))
-        why_unread = "suspended" if any(value for _, value in of_device(view.levels("gpu_suspended"))) else "not read"
-        rows.append(
-            [
-                bdf,
-                labels.get("driver", ""),
-                f"[{'|' * round((busy or 0) * _BAR):{_BAR}}] {_share(busy):>4}",
-                size(sum(value for _, value in memory)) if memory else "-",
-                "  ".join(f"{name} {min(1, value / seen):.0%}" for name, value in engines) if seen else why_unread,
-            ]
-        )
-    if rows:
-        yield from table(["GPU", "DRIVER", "BUSY", "MEMORY", "ENGINES"], rows, "<<<><")
-    else:
-        reasons = (of.get("reason") for of, _ in view.levels("source_problem") if of.get("source") == "gpu")
-        yield printable(f"No GPU: {next(reasons, 'the daemon reports none')}")
 
 
 def _problems(view: View) -> Iterator[str]:

@@ -58,6 +58,25 @@ ALERTS = {
         'hrrd_gpu_group_active_seconds_total{group="ALL", pci_bdf="a"}': ("0+30x200", "0+3x200"),
         'hrrd_gpu_process_memory_bytes{pci_bdf="a", pid="7"}': ("2147483648x200",) * 2,
     },
+    "GpuBusyWithoutWork": {
+        'hrrd_gpu_engine_busy_seconds_total{engine="sm", pci_bdf="a"}': ("0+60x200",) * 2,
+        'hrrd_gpu_sm_active_seconds_total{pci_bdf="a"}': ("0+40x200", "0+7x200"),
+        'hrrd_gpu_tensor_active_seconds_total{pci_bdf="a"}': ("0x200",) * 2,
+    },
+    "GpuUncorrectableErrors": {'hrrd_gpu_errors_total{severity="uncorrectable"}': ("0x100 1x100", "0x175 1x25")},
+    "GpuXidError": {'hrrd_gpu_errors_total{kind="xid"}': ("0x200", "0x175 1x25")},
+    "GpuRowRemapping": {'hrrd_gpu_row_remapping{state="pending"}': ("0x200", "1x200")},
+    "GpuHot": {"hrrd_gpu_temperature_celsius": ("80x200", "97x200")},
+    "GpuThrottled": {
+        'hrrd_gpu_throttle_time_seconds_total{reason="power_cap"}': ("0+60x200",) * 2,
+        'hrrd_gpu_throttle_time_seconds_total{reason="hardware_thermal"}': ("0+1x200", "0+9x200"),
+    },
+    "GpuPcieLinkNarrow": {
+        'hrrd_gpu_pcie_width_lanes{kind="actual", pci_bdf="a"}': ("8x200",) * 2,
+        'hrrd_gpu_pcie_width_lanes{kind="max", pci_bdf="a"}': ("16x200",) * 2,
+        'hrrd_gpu_group_active_seconds_total{group="ALL", pci_bdf="a"}': ("0x200", "0+50x200"),
+    },
+    "GpuFabricLinkDown": {'hrrd_gpu_fabric_links{state="up"}': ("16x200", "18x100 16x100")},
 }
 
 

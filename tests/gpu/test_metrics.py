@@ -1,5 +1,7 @@
+import re
 import subprocess
 
+import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from pytest import approx
@@ -7,10 +9,12 @@ from pytest import approx
 from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.gpu import Gpu
 from hrrd.gpu.devices import find_devices
-from hrrd.gpu.series import QUANTITIES
 from hrrd.gpu.snapshot import Total
+from hrrd.gpu_series import DETAILS, QUANTITIES
+from tests.gpu.nvml import H100, require_no_real_driver
 from tests.gpu.trees import fdinfo
-from tests.support import ROOT, require_program
+from tests.prometheus import Prometheus, dashboard_queries
+from tests.support import ROOT, hrrd, require_program, wait_for
 
 GPU = "0000:03:00.0"
 COMM = 'a "b"\\\n;'
@@ -70,3 +74,35 @@ def test_every_metric_passes_promtool_and_is_documented(host):
         [require_program("promtool"), "check", "metrics"], input=text, text=True, capture_output=True
     )
     assert (checked.returncode, checked.stderr) == (0, "")
+
+
+def test_the_dashboard_has_every_detail():
+    queries = " ".join(dashboard_queries())
+    assert [quantity.name for quantity in DETAILS.values() if f"{quantity.metric}{{" not in queries] == []
+
+
+@pytest.mark.slow
+def test_an_h100_reaches_prometheus_top_and_the_archive(nvidia, serve, named, spawn, tmp_path):
+    require_no_real_driver()
+    target = named("forever", 9000)
+    nvidia.set(**H100)
+    nvidia.add_process(target.pid)
+    nvidia.run_kernel(target.pid)
+    daemon = serve("--pid", target.pid, env=nvidia.environment)
+    prometheus = Prometheus(spawn, tmp_path, daemon.url)
+    wait_for(lambda: prometheus.query('count_over_time(hrrd_gpu_errors_total{kind="ecc"}[1m]) > 2'), "three scrapes")
+    nvidia.raise_xid(31)
+    wait_for(lambda: prometheus.query("count_over_time(hrrd_gpu_xid_errors_total[1m]) > 1"), "the XID")
+    unanswered = [query for query in dashboard_queries() if "hrrd_gpu_" in query and not prometheus.query(query)]
+    assert [query[:19] for query in unanswered] == ["hrrd_gpu_pcie_width", "hrrd_gpu_pcie_speed"], "those are sysfs's"
+    subprocess.run([require_program("promtool"), "check", "metrics"], input=daemon.get(), text=True, check=True)
+
+    screen = hrrd("top", "--url", daemon.url, "--count", 1).stdout
+    assert re.search(r"nvidia .* [0-9]+% +5.0 GiB +70 C +[0-9]+ W", screen) and "XID errors: xid 31 1" in screen, screen
+    details = hrrd("top", "--url", daemon.url, "--count", 1, "--details").stdout
+    daemon.stop()
+    for text in (details, hrrd("report", daemon.out).stdout):
+        assert [quantity.title for quantity in DETAILS.values() if quantity.title not in text] == [
+            "PCIe speed",
+            "PCIe width",
+        ]
