@@ -48,13 +48,13 @@ def diagnose(proc_root: Path, sys_root: Path) -> dict[str, Any]:
     return {
         "schema_version": 1,
         "hrrd": __version__,
-        "host": _host(sys_root),
+        "host": describe_host(sys_root),
         "sources": [source._asdict() for source in sources],
         "gpus": gpus,
     }
 
 
-def _host(sys_root: Path) -> dict[str, Any]:
+def describe_host(sys_root: Path) -> dict[str, Any]:
     privileges = Privileges.read()
     try:
         distribution = platform.freedesktop_os_release().get("PRETTY_NAME")

@@ -8,6 +8,8 @@ from typing import Any
 from hrrd.printable import printable
 from hrrd.text.terminal import table
 
+_CALLS_SHOWN = 8
+
 
 def render_diagnosis(diagnosis: dict[str, Any]) -> Iterator[str]:
     host = diagnosis["host"]
@@ -22,7 +24,24 @@ def render_diagnosis(diagnosis: dict[str, Any]) -> Iterator[str]:
     yield from table(("SOURCE", "STATE", "WHY"), rows, "<<<")
     if checks := diagnosis.get("selftest"):
         yield ""
-        yield from table(("CHECK", "RESULT", "DETAIL"), ([c["check"], c["result"], c["detail"]] for c in checks), "<<<")
+        yield from _checks(checks)
     if diagnosis["gpus"]:
         yield ""
-        yield "When you report how hrrd does on this GPU, attach the output of: hrrd doctor --json"
+        yield "To confirm that hrrd reads this GPU rightly, run: hrrd doctor --gpu-test"
+
+
+def _checks(checks: list[dict[str, str]]) -> list[str]:
+    return table(("CHECK", "RESULT", "DETAIL"), ([c["check"], c["result"], c["detail"]] for c in checks), "<<<")
+
+
+def render_gpu_test(report: dict[str, Any], path: str) -> Iterator[str]:
+    gpu = report["gpu"]
+    yield printable(f"GPU {gpu['pci_bdf']} ({gpu['driver']}, {gpu['pci_id']}), engine {report['engine']}")
+    yield from ["", *_checks(report["checks"]), ""]
+    costliest = sorted(report["call_costs"].items(), key=lambda item: -item[1]["total_ns"])[:_CALLS_SHOWN]
+    rows = (
+        [name, f"{cost['calls']:,}", f"{cost['total_ns'] / cost['calls'] / 1e6:.2f}", f"{cost['longest_ns'] / 1e6:.2f}"]
+        for name, cost in costliest
+    )
+    yield from table(("COSTLIEST CALLS", "COUNT", "MEAN MS", "LONGEST MS"), rows, "<>>>")
+    yield from ["", printable(f"The report is in {path}. It names no host or user; please send it to us.")]
