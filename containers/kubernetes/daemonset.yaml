@@ -73,7 +73,7 @@ spec:
           env:
             - name: HRRD_HOST_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            # NVIDIA's runtime then shows every GPU to NVML, without taking one from the scheduler.
+            # Where NVIDIA's runtime is the default, this is enough. Elsewhere, see daemonset-nvidia.yaml.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           ports:
             - {name: hrrd-metrics, containerPort: 9713}

@@ -6,3 +6,7 @@ images:
   - name: hrrd
     newName: registry.example.com/hrrd # where you pushed the image
     newTag: latest
+#patches:
+#  - path: daemonset-nvidia.yaml
+#  - path: daemonset-amd.yaml
+#  - path: daemonset-crio.yaml

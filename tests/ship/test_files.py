@@ -1,7 +1,9 @@
 """The shipped files, before anything runs them."""
 
 import json
+import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -34,6 +36,50 @@ def test_the_manifests_pass_strict_validation_and_a_misspelt_one_does_not(tmp_pa
     misspelt = tmp_path / "misspelt.yaml"
     misspelt.write_text((KUBERNETES / "daemonset.yaml").read_text().replace("hostPID", "hostPid"))
     assert validate(misspelt).returncode != 0
+
+
+def patched(tmp_path, manifest, *patches):
+    """The pod and hrrd's container, as kubectl makes them, once they have passed validation."""
+    for name in (manifest, *patches):
+        shutil.copy(KUBERNETES / name, tmp_path)
+    kustomization = {"resources": [manifest], "patches": [{"path": name} for name in patches]}
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
+    (tmp_path / "whole.yaml").write_text(run(require_program("kubectl"), "kustomize", tmp_path).stdout)
+    done = validate(tmp_path / "whole.yaml")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return hrrd_container(tmp_path / "whole.yaml", "Job" if manifest == "sidecar.yaml" else "DaemonSet")
+
+
+def test_the_daemonsets_variants(tmp_path):
+    names = re.findall(r"path: (\S+)", (KUBERNETES / "kustomization.yaml").read_text())
+    assert sorted(names) == sorted(path.name for path in KUBERNETES.glob("daemonset-*"))
+    pod, container = patched(tmp_path, "daemonset.yaml", *names)
+    assert (
+        pod["runtimeClassName"] == "nvidia" and {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
+    )
+    assert pod["securityContext"]["seccompProfile"] == {"type": "Localhost", "localhostProfile": "hrrd.json"}
+    context = container["securityContext"]
+    assert context["privileged"] and context["allowPrivilegeEscalation"], "the API refuses the first without the second"
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_the_sidecars_variants_take_no_gpu_and_no_more_rights_for_hrrd(tmp_path, vendor):
+    pod, sidecar = patched(tmp_path, "sidecar.yaml", f"sidecar-{vendor}.yaml")
+    plain = hrrd_container("sidecar.yaml", "Job")[1]
+    assert pod["containers"][0]["resources"] == {"limits": {f"{vendor}.com/gpu": 1}}
+    added = [variable["name"] for variable in sidecar.pop("env") if variable not in plain["env"]]
+    assert (sidecar | {"env": plain["env"]}, added) == (plain, ["NVIDIA_VISIBLE_DEVICES"] * (vendor == "nvidia"))
+
+
+def test_the_compose_variants():
+    def services(vendor):
+        files = [f"--file={ROOT}/containers/compose{variant}.yaml" for variant in ("", f".{vendor}")]
+        command = [require_program("docker-compose"), *files, "config", "--format=json"]
+        return json.loads(run(*command, env=os.environ | {"RENDER_GID": "109"}).stdout)["services"]
+
+    assert [bool(service["gpus"]) for service in services("nvidia").values()] == [True, True]
+    amd = services("amd")
+    assert (len(amd["workload"]["devices"]), amd["workload"]["group_add"]) == (2, ["109"])
 
 
 def test_the_sidecar_asks_only_for_perfmon_and_nothing_waits_for_it():

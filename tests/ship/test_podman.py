@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu import nvml
+from tests.gpu.trees import Host
 from tests.ship.checks import ALL_USERS, FETCH, METRICS, PERFMON, PYTHON_JOB, capabilities, samples_in, series
 from tests.ship.engine import BASE, IMAGE, LOCKED_DOWN, SECCOMP, podman_with_image
 from tests.ship.supplies import run
@@ -97,6 +99,25 @@ def test_another_users_functions_need_the_cross_user_rights(podman, start_worklo
     assert summary["processes"][0]["samples"] > 10
     assert bool(samples_in(summary, "train", "hot")) == bool(added)
     assert added or "CAP_SYS_PTRACE" in json.dumps(summary)
+
+
+def test_a_sidecar_that_is_given_nvml_finds_the_workloads_share(podman, start_workload, shared_path):
+    """The library is mounted as NVIDIA's runtime would, and names the workload by its pid in the shared namespace."""
+    nvml.require_no_real_driver()
+    (folder := shared_path / "nvidia").mkdir()
+    driver = nvml.NvidiaDriver(Host(folder), nvml.build(folder))
+    driver.add_process(1, host_pid=4242)
+    driver.run_kernel(4242, percent=60)
+    run("chmod", "-R", "a+rwX", folder)
+    state = (f"--volume={folder}:{folder}", f"--env=NVML_STAND_IN={driver.folder}")
+    library = f"--volume={folder}/libnvidia-ml.so.1:/usr/lib/libnvidia-ml.so.1:ro"
+    sidecar = serve_beside(podman, start_workload(), "--cap-add=PERFMON", library, *state)
+
+    def own_time():
+        scrape = podman("exec", sidecar, *FETCH, METRICS).stdout
+        return any(s.value > 1 for s in series(scrape, "hrrd_gpu_process_busy_seconds_total", pid=1, engine_class="sm"))
+
+    wait_for(own_time, "the workload's GPU time")
 
 
 def test_python_frames_of_another_users_container_are_read_under_the_profile(podman):
