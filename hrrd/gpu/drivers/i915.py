@@ -66,8 +66,9 @@ class I915(IntelDriver):
 
     def _open_engines(self) -> None:
         listed = list_folder(self.device.node / "engine")
-        # Only Intel's data-centre cards have several GTs. An integrated GPU's second one is for media.
-        tiles = 1 if self.device.pci_bdf == INTEGRATED_ADDRESS else len(numbered(self.device.node / "gt", "gt"))
+        # Only the out-of-tree driver's cards have tiles. An integrated GPU's second GT is for media.
+        has_tiles = not self.has_fdinfo and self.device.pci_bdf != INTEGRATED_ADDRESS
+        tiles = len(numbered(self.device.node / "gt", "gt")) if has_tiles else 1
         pmu = self.find_pmu("i915 has one since Linux 4.16")
         if pmu is None:
             self.engines = _engines(listed, tiles)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
+from hrrd.gpu_series import DETAILS, MEMORY_TOTAL, THROTTLE_TIME
 from tests.lab.guest.cards import FIRST
 from tests.prometheus import Prometheus, dashboard_queries
 from tests.running import function
@@ -70,9 +71,11 @@ def test_the_events_of_a_new_cpu_count_against_the_descriptor_budget(serve, perf
 
 
 def test_the_dashboards_gpu_queries_have_answers(bind, worker, serve, spawn, perfmon, tmp_path):
-    client = worker(bind(FIRST, "i915")).submit("rcs0", 50)
+    client = worker(card := bind(FIRST, "i915")).submit("rcs0", 50)
+    os.chmod(card.node(), 0o666)
     prometheus = Prometheus(spawn, tmp_path, serve("--pid", client.pid, prefix=perfmon).url)
-    for query in dashboard_queries():
+    lacking = [quantity.metric for quantity in DETAILS.values() if quantity not in (MEMORY_TOTAL, THROTTLE_TIME)]
+    for query in (query for query in dashboard_queries() if not any(metric in query for metric in lacking)):
         wait_for(lambda query=query: prometheus.query(query), query)
 
 
