@@ -15,6 +15,7 @@ from hrrd.text.functions import CALL_WIDTH, MODULE_WIDTH, function_table
 from hrrd.text.terminal import duration, percent, plural, table
 
 _LARGE_SHARE = 0.1
+_CLEAR_STALL_PERIODS = 5
 _ROWS_WITHOUT_A_NOTABLE_ONE = 5
 _FIGURES = {
     "process": "the job's own use of the GPU",
@@ -69,7 +70,7 @@ def _ranks(job: JobIdleResult) -> Iterator[str]:
 def _filled_by(gpu: GpuIdleResult) -> str:
     if gpu["cause"]:
         return shorten(gpu["cause"]["name"])
-    if any(reason.startswith(TOO_SHORT) for reason in gpu["too_thin"]):
+    if _is_too_short(gpu):
         return TOO_SHORT
     return "too thin to tell" if gpu["too_thin"] else "-"
 
@@ -90,7 +91,14 @@ def _gpu(job: JobIdleResult, gpu: GpuIdleResult, top: int) -> Iterator[str]:
     yield from (f"  {printable(line)}" for line in _remarks(gpu))
 
 
+def _is_too_short(gpu: GpuIdleResult) -> bool:
+    return any(reason.startswith(TOO_SHORT) for reason in gpu["too_thin"])
+
+
 def _has_tables(gpu: GpuIdleResult) -> bool:
+    """Among pauses that are too short, one that happens to span two readings would only mislead."""
+    if _is_too_short(gpu) and (gpu["longest_stall_ns"] or 0) < _CLEAR_STALL_PERIODS * gpu["resolution_ns"]:
+        return False
     return gpu["idle_share"] >= NOTABLE_SHARE and gpu["resolved_idle_ns"] > 0 and gpu["assignment"] != "unknown"
 
 
@@ -131,7 +139,7 @@ def _table(gpu: GpuIdleResult, name: TableName, top: int) -> list[str]:
 
 
 def _remarks(gpu: GpuIdleResult) -> Iterator[str]:
-    yield f"The figure is {_FIGURES[gpu['figure']]}, and resolves {gpu['resolution_ns'] / 1e6:,.0f} ms."
+    yield f"The figure is {_FIGURES[gpu['figure']]}. It resolves {gpu['resolution_ns'] / 1e6:,.0f} ms."
     if gpu["sm_share"] is not None:
         tensor = (
             "" if gpu["tensor_share"] is None else f", and the tensor cores for {gpu['tensor_share']:.0%} of the time"

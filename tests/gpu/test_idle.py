@@ -34,6 +34,7 @@ def train_on_nvidia(nvidia, simulate, training, seconds=30, **options):
     training.run_on(nvidia, 5, seconds)
     archive = simulate(5, **options).run(seconds).write_archive(training.function_at)
     [gpu] = gpu_idle(archive)["gpus"]
+    assert gpu["cause"] or "_pass" not in command("report", archive, "--gpu-idle").out
     return gpu
 
 
@@ -75,6 +76,26 @@ def test_no_stall_and_period_give_the_wrong_function(nvidia, simulate, seed):
     training = Training(round(stall_ms * draw.uniform(1.3, 5)), stall_ms)
     gpu = train_on_nvidia(nvidia, simulate, training, 20 if period_ms == 167 else 45, interval_s=0.2)
     assert blamed(gpu) in ({"load_batch"} if has_ring and stall_ms > 3 * period_ms else {"load_batch", TOO_SHORT})
+
+
+def test_short_work_after_a_long_stall_is_not_blamed_by_a_late_percentage(nvidia, simulate):
+    nvidia.set(period_ms=1000, nvmlDeviceGetSamples=NOT_SUPPORTED)
+    gpu = train_on_nvidia(nvidia, simulate, Training(1950, 1725), 45, interval_s=0.2)
+    assert gpu["cause"] is None or blamed(gpu) == "load_batch"
+
+
+def test_the_function_next_to_a_stall_does_not_outweigh_the_many_inside_it(nvidia, simulate):
+    training = Training(1990, 420)
+    nvidia.add_process(5)
+    training.run_on(nvidia, 5, 40)
+
+    def function_at(pid, elapsed_ns):
+        ms = elapsed_ns % training.step_ns // MS
+        return f"decode_{ms // 20}" if ms < 420 else "zero_grad" if ms < 470 else "step"
+
+    [gpu] = gpu_idle(simulate(5).run(40).write_archive(function_at))["gpus"]
+    assert blamed(gpu).startswith("decode")
+    assert all(row["excess_ns"] <= 0 for row in gpu["functions"] if not row["name"].startswith("decode"))
 
 
 def test_one_long_stall_is_not_taken_for_the_cause_of_many_short_ones(nvidia, simulate):

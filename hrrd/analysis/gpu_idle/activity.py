@@ -151,22 +151,34 @@ class Activity:
         return int(_quantile(self.spans, busy_ns if busy_ns.any() else self.spans, 0.5))
 
     @cached_property
+    def _at_work(self) -> float:
+        return _quantile(np.nan_to_num(self.busy), self.spans, 0.95)
+
+    @cached_property
     def _is_stalled(self) -> NDArray[np.bool_]:
-        return self.busy < max(_AT_REST, _quantile(np.nan_to_num(self.busy), self.spans, 0.95) / 2)
+        return self.busy < max(_AT_REST, self._at_work / 2)
 
     def stalls(self) -> tuple[Ints, Ints]:
         """The start and the end of each stretch in which the GPU did less than half of what it does at work."""
         starts, ends = _runs(self._is_stalled)
         return self.edges[starts], self.edges[ends]
 
-    def resolving(self, resolution_ns: int) -> tuple[Activity, int]:
-        """The same, with the stalls marked that are long enough to match with stacks, and the number of those."""
+    def resolving(self, resolution_ns: int, lag_ns: int) -> tuple[Activity, int]:
+        """The same, with the time marked that is surely inside a stall, and the number of such stalls.
+
+        Left out are short stalls, a reading at either end that has some of the work, and the last `lag_ns`, in
+        which the work may have begun again unseen.
+        """
         is_blurred = (self.spans > 2 * resolution_ns) & (self.busy >= _AT_REST)
         starts, ends = _runs(self._is_stalled & ~is_blurred)
         is_long = self.edges[ends] - self.edges[starts] >= _PERIODS_TO_RESOLVE * resolution_ns
+        starts, ends, has_work = starts[is_long], ends[is_long], self.busy > max(_AT_REST, self._at_work / 10)
+        starts = starts + has_work[starts]
+        ends = np.minimum(ends - has_work[ends - 1], np.searchsorted(self.edges, self.edges[ends] - lag_ns))
+        is_left = starts < ends
         changes = np.zeros(len(self.edges), np.int8)
-        changes[starts[is_long]], changes[ends[is_long]] = 1, -1
-        return Activity(self.edges, self.busy, changes.cumsum()[:-1] > 0), int(is_long.sum())
+        changes[starts[is_left]], changes[ends[is_left]] = 1, -1
+        return Activity(self.edges, self.busy, changes.cumsum()[:-1] > 0), int(is_left.sum())
 
 
 def _runs(marks: NDArray[np.bool_]) -> tuple[Ints, Ints]:

@@ -49,6 +49,11 @@ class Resolution(NamedTuple):
     source: str = "counter"
 
     @property
+    def lag_ns(self) -> int:
+        """How late a reading may be. All but a percentage of unknown age lie on the span that they describe."""
+        return self.ns if self.source == "percentage" else 0
+
+    @property
     def is_nvml(self) -> bool:
         """Whether the source is NVML's, whose shares of processes are rougher than its figure for the device."""
         return self.source in ("samples", "gpm")

@@ -11,7 +11,7 @@ from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.gpu_idle.activity import Activity
 from hrrd.analysis.gpu_idle.results import GpuIdleResult, IdleFunction, JobIdleResult, TableName
 from hrrd.analysis.gpu_idle.use import Job, Use, find_uses
-from hrrd.analysis.gpu_idle.verdict import TOO_SHORT, find_cause, find_straggler, verdict_of
+from hrrd.analysis.gpu_idle.verdict import MOST_SHARE, TOO_SHORT, find_cause, find_straggler, verdict_of
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.names import Callee, Names
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, StackRows, stacks_of
@@ -124,7 +124,7 @@ class _GpuIdleSums:
 
     def __init__(self, query: Query, use: Use) -> None:
         self._use, self._names = use, query.names()
-        self._activity, self._resolved_stalls = use.activity.resolving(use.resolution.ns)
+        self._activity, self._resolved_stalls = use.activity.resolving(use.resolution.ns, use.resolution.lag_ns)
         self._tables: dict[tuple[str, str], _IdleFunctions] = defaultdict(lambda: _IdleFunctions(self._names))
         self._idle_samples = 0.0
         self._lost = self._counted_ns = self._sampled_ns = 0
@@ -215,7 +215,9 @@ class _GpuIdleSums:
         if activity.busy_ns <= _BUSY_ENOUGH * activity.observed_ns:
             yield "the GPU was hardly ever busy, so there is nothing to compare the idle time with"
         # One long stall, such as the job's start, says nothing of many short ones.
-        if activity.resolved_idle_ns < activity.idle_ns * (0.1 if self._resolved_stalls >= _RECURRING_STALLS else 0.5):
+        if activity.resolved_idle_ns < activity.idle_ns * (
+            0.1 if self._resolved_stalls >= _RECURRING_STALLS else MOST_SHARE
+        ):
             yield self._too_short()
             return
         waited = any(row["excess_ns"] > 0.1 * activity.resolved_idle_ns for row in tables.get("waits", ()))

@@ -9,6 +9,8 @@ from hrrd.analysis.gpu_idle.results import GpuIdleResult, IdleCause, IdleFunctio
 from hrrd.analysis.names import shorten
 
 NOTABLE_SHARE = 0.02
+MOST_SHARE = 0.4
+"""Of the idle time: stalls whose inner parts make up so much are, with their ends, most of it."""
 TOO_SHORT = "too short to tell"
 ACTIVITIES: dict[TableName, str] = {"functions": "on the CPU", "python_functions": "in Python", "waits": "waiting"}
 
@@ -54,7 +56,7 @@ def verdict_of(gpu: GpuIdleResult) -> list[str]:
         ]
     if cause := gpu["cause"]:
         chain = " < ".join(shorten(name, _NAME_WIDTH) for name in [cause["name"], *cause["callers"][:_CALLERS_NAMED]])
-        what = "that time" if 2 * gpu["resolved_idle_ns"] >= gpu["idle_ns"] else "the longer stalls"
+        what = "that time" if gpu["resolved_idle_ns"] >= MOST_SHARE * gpu["idle_ns"] else "the longer stalls"
         return [f"What filled {what} most, {ACTIVITIES[cause['table']]} in {cause['comm']}: {chain}"]
     if gpu["idle_share"] >= NOTABLE_SHARE:
         return ["No function takes clearly more of the idle time than of the busy time."]

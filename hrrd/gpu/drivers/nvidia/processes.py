@@ -57,6 +57,7 @@ class NvidiaProcesses:
     def read(self, now_ns: int, pids: Collection[int], used_bytes: int, newest_stamp_us: int) -> list[Client]:
         span_ns, self._measured_ns = self._covered_ns - self._measured_ns, self._covered_ns
         busy_ns, self._busy_ns = self._busy_ns, Counter()
+        is_in_step = newest_stamp_us > 0  # without a ring, the engines' readings are of other periods
         samples = self._samples(was_idle=not +busy_ns, newest_stamp_us=newest_stamp_us) if span_ns else None
         sampled = set(samples or ())
         self._has_new_pid |= bool(sampled - self.pids - self._strangers)
@@ -76,7 +77,7 @@ class NvidiaProcesses:
                 if samples is not None and (pid, name) in self._usage:
                     percents = [getattr(sample, f"{name}Util") for sample in samples.get(pid, ())] or [0]
                     own_ns = span_ns * sum(percents) // (100 * len(percents))
-                    latest = Usage(min(own_ns, busy_ns[name]) if name == "sm" else own_ns, span_ns)
+                    latest = Usage(min(own_ns, busy_ns[name]) if name == "sm" and is_in_step else own_ns, span_ns)
                 usage[pid, name] = self._usage.get((pid, name), Usage()).plus(*(latest or Usage()))
                 engines[name] = ClientEngine(name, 1, usage[pid, name], latest)
             memory = {} if size is None else {"vram": {"resident": size}}
@@ -109,13 +110,13 @@ class NvidiaProcesses:
             return None
         since_us = self._cursor_us if StampClock().monotonic_ns(self._cursor_us) else 0  # or the clock was set back
         self._cursor_us = newest_stamp_us or since_us
-        if was_idle:
+        if was_idle and newest_stamp_us:
             return {}
         try:
             samples = self._devices[0].ask("ProcessUtilization", since_us)
         except NvmlError as error:
             self.samples_error = None if error.code == "NOT_FOUND" else error
-            return None
+            return {} if was_idle and self.samples_error is None else None
         self.samples_error, clock, by_pid = None, StampClock(), defaultdict(list)
         for sample in samples:
             # The driver also returns entries that it never filled in (Syllo/nvtop#110).
