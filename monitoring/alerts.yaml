@@ -59,6 +59,11 @@ groups:
         for: 10m
         labels: {severity: info}
         annotations: {summary: "{{ $labels.pci_bdf }} runs a kernel on few SMs, as in a collective that hangs; run hrrd dump"}
+      - alert: GpuMemoryNearlyFull
+        expr: hrrd_gpu_memory_used_bytes{region="vram"} / hrrd_gpu_memory_total_bytes > 0.98
+        for: 10m
+        labels: {severity: info}
+        annotations: {summary: "Less than 2% of {{ $labels.pci_bdf }}'s memory is free"}
       - alert: GpuUncorrectableErrors
         expr: increase(hrrd_gpu_errors_total{severity="uncorrectable"}[15m]) > 0
         labels: {severity: critical}

@@ -63,6 +63,10 @@ ALERTS = {
         'hrrd_gpu_sm_active_seconds_total{pci_bdf="a"}': ("0+40x200", "0+7x200"),
         'hrrd_gpu_tensor_active_seconds_total{pci_bdf="a"}': ("0x200",) * 2,
     },
+    "GpuMemoryNearlyFull": {
+        'hrrd_gpu_memory_used_bytes{region="vram"}': ("90x200", "99x200"),
+        'hrrd_gpu_memory_total_bytes{region="vram"}': ("100x200",) * 2,
+    },
     "GpuUncorrectableErrors": {'hrrd_gpu_errors_total{severity="uncorrectable"}': ("0x100 1x100", "0x175 1x25")},
     "GpuXidError": {'hrrd_gpu_errors_total{kind="xid"}': ("0x200", "0x175 1x25")},
     "GpuRowRemapping": {'hrrd_gpu_row_remapping{state="pending"}': ("0x200", "1x200")},
