@@ -37,8 +37,9 @@ def describe_details(figures: Iterable[Figure], *, only_trouble: bool = False) -
     for figure in figures:
         quantity = DETAILS.get(figure.name)
         if quantity and (quantity.is_trouble or not only_trouble) and (amount := _amount(quantity, figure)):
-            labels = (f"{key} {value}" if key in _NUMBERED_LABELS else value for key, value in figure.labels.items())
-            texts[figure.name].append(" ".join([*labels, amount]))
+            labels = ((key, value) for key, value in figure.labels.items() if key != "pci_bdf")
+            words = (f"{key} {value}" if key in _NUMBERED_LABELS else value for key, value in labels)
+            texts[figure.name].append(" ".join([*words, amount]))
     return {quantity.title: ", ".join(texts[name]) for name, quantity in DETAILS.items() if name in texts}
 
 

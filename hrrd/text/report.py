@@ -237,10 +237,10 @@ def _gpu_details(readings: list[SeriesResult]) -> Iterator[str]:
     used = {r["labels"].get("pci_bdf") for r in readings if is_of_a_gpu_process(r["name"])}
     by_gpu: dict[str, list[Figure]] = {}
     for reading in readings:
-        labels = dict(reading["labels"])
         total = reading.get("total", 0)
-        figure = Figure(reading["name"], labels, reading.get("peak", total), total * 1e9 / (reading["covered_ns"] or 1))
-        by_gpu.setdefault(labels.pop("pci_bdf", ""), []).append(figure)
+        per_second = total * 1e9 / (reading["covered_ns"] or 1)
+        figure = Figure(reading["name"], reading["labels"], reading.get("peak", total), per_second)
+        by_gpu.setdefault(reading["labels"].get("pci_bdf", ""), []).append(figure)
     for pci_bdf, figures in by_gpu.items():
         if details := describe_details(figures, only_trouble=pci_bdf not in used):
             yield from table([f"GPU {pci_bdf}", "highest level, or mean rate"], details.items(), "<<", "  ")

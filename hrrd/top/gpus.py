@@ -36,7 +36,7 @@ def _figures(view: View) -> dict[str, list[Figure]]:
         name, factor = quantity.metric.removeprefix("hrrd_"), quantity.metric_factor
         for (labels, value), (_, rate) in zip(view.levels(name), view.rates(name), strict=True):
             figure = Figure(quantity.name, labels, value / factor, None if rate is None else rate / factor)
-            figures[labels.pop("pci_bdf", "")].append(figure)
+            figures[labels.get("pci_bdf", "")].append(figure)
     return figures
 
 

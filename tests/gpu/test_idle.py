@@ -227,6 +227,16 @@ def test_two_rocm_ranks_with_memory_on_both_gpus(host, simulate, on_the_other, i
     assert (job["straggler"]["rank"], blamed(job["gpus"][1])) == ("1", "load_batch_6")
 
 
+def test_a_rank_is_not_given_another_jobs_gpu_for_the_context_that_it_left_there(host, simulate):
+    addresses = (FIRST, SECOND_GPU, "0000:c3:00.0")
+    for address, percent in zip(addresses, (5, 90, 90), strict=True):
+        amd.add_card(host, address, {"gpu_busy_percent": percent})
+    for pid, own in ((5, addresses[1]), (6, addresses[2])):
+        amd.add_rocm_process(host, pid, {FIRST: 1 << 30, own: 3 << 30})
+    job = gpu_idle(simulate(5, 6).run(3).write_archive(lambda pid, ns: "step", ranks=True))
+    assert [gpu["pci_bdf"] for gpu in job["gpus"]] == list(addresses[1:])
+
+
 @pytest.mark.parametrize("is_rocm", [True, False])
 def test_a_stall_of_40_s_on_a_radeon_is_40_s(host, simulate, is_rocm):
     files = {"power/control": "auto", "power/runtime_status": "active", "power/autosuspend_delay_ms": 5000}

@@ -91,7 +91,7 @@ def _units_worked_on(holdings: Mapping[Member, Mapping[Unit, Holding]]) -> dict[
     """By engine time or, where the driver counts none, by memory.
 
     ROCm leaves a little on every GPU that a process can see, and a rank may open its peers' GPUs. So a process keeps
-    a unit besides its main one only if that is no other process's main one.
+    a unit besides its main one only if that is no other process's main one, and a rank never for memory alone.
     """
     has_device_memory = any(held.device_bytes for mine in holdings.values() for held in mine.values())
     sizes = {
@@ -105,7 +105,8 @@ def _units_worked_on(holdings: Mapping[Member, Mapping[Unit, Holding]]) -> dict[
     footprint = _FOOTPRINT * max((size for mine in sizes.values() for size in mine.values()), default=0)
     weights: dict[Member, dict[Unit, int]] = {}
     for member, mine in holdings.items():
-        least = max(footprint, _NOTABLE_MEMORY * max(sizes[member].values(), default=0))
+        share = _AS_MUCH if "rank" in member.process.labels else _NOTABLE_MEMORY
+        least = max(footprint, share * max(sizes[member].values(), default=0))
         by_time = {unit: busy_ns for unit, held in mine.items() if (busy_ns := held.busy_ns)}
         by_memory = {unit: size for unit, size in sizes[member].items() if size > least}
         weights[member] = by_memory if any(held.is_rocm for held in mine.values()) else by_time or by_memory

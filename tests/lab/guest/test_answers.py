@@ -82,13 +82,13 @@ def test_a_stall_goes_on_being_recorded_while_xes_events_are_closed(bind, worker
 
 def test_the_gpu_test_confirms_the_lab_driver(bind, tmp_path):
     bind(THIRD, "xe")
-    load = f"exec 5> {bind(FIRST, 'i915').node()}; while echo rcs0 100 150 >&5; do read -t 0.02 <> <(:); done"
+    load = f"exec 5> {bind(FIRST, 'i915').node()}; while echo rcs0 100 400 >&5; do read -t 0.02 <> <(:); done"
     done = hrrd("doctor", "--gpu-test", "-o", tmp_path / "report", "--", "bash", "-c", load, check=False)
     print(done.stdout, done.stderr)
     report = json.loads(text := (tmp_path / "report").read_text())
     results = {check["check"]: check["result"] for check in report["checks"]}
-    # How long the emulator keeps the load waiting is not hrrd's to say, so the lag is only bounded.
-    assert results.pop("lag") and abs(report["lag_ns"]) < SECOND_NS
+    # So that the emulator's delays leave no gaps, the load queues 400 ms of work, and that counts as lag.
+    assert results.pop("lag") and 0 <= report["lag_ns"] < SECOND_NS
     tool = [f"intel_gpu_top, {phase}" for phase in ("busy", "idle")]
     assert results == dict.fromkeys(["coverage", "busy", "idle", "process", *tool], "passed")
     assert (report["gpu"]["pci_bdf"], report["engine"]) == (FIRST, "rcs0")

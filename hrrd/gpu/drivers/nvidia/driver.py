@@ -14,7 +14,7 @@ from hrrd.gpu.drivers.nvidia.processes import NvidiaProcesses
 from hrrd.gpu.drivers.nvidia.sensors import MemorySensor, nvml_sensors
 from hrrd.gpu.drivers.power import PowerGate
 from hrrd.gpu.drivers.sensors import Sensor
-from hrrd.gpu.nvml import NvmlError, NvmlNotOfferedError
+from hrrd.gpu.nvml import NvmlError
 from hrrd.gpu.processes.clients import Client
 from hrrd.gpu_series import SECOND_NS
 from hrrd.records import Reading, Series
@@ -179,7 +179,7 @@ class Nvidia(Driver):
 
     def _why_no_shares(self, connection: _NvmlConnection) -> DriverState | None:
         if connection.mig_devices is not None:
-            return state_after(NvmlNotOfferedError("in MIG mode NVML has no shares of processes, only of instances"))
+            return DriverState("absent", "in MIG mode NVML has no shares of processes, only of instances")
         if not connection.has_sampled_pids:
             return self.host_pid_problem("Before driver 570.86, NVML's record of each process's share")
         error = connection.processes.samples_error
