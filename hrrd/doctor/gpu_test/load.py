@@ -77,6 +77,7 @@ class GpuLoad:
             raise HrrdError(f"the load ended before the test did: {why}")
 
     def pids(self) -> list[int]:
+        """With its descendants, where the kernel lists children. `descendants` would read every process on the host."""
         pids = [self._process.pid]
         for pid in pids:
             for children in Path(PROC_ROOT, f"{pid}/task").glob("*/children"):

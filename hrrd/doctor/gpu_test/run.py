@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hrrd import __version__
 from hrrd.doctor.diagnosis import describe_host
@@ -16,6 +16,7 @@ from hrrd.doctor.gpu_test.load import GpuLoad
 from hrrd.doctor.gpu_test.vendor_tools import find_tool
 from hrrd.errors import HrrdError
 from hrrd.gpu import Gpu, GpuMonitor
+from hrrd.gpu.device_state import source_name
 from hrrd.gpu.devices import Device
 from hrrd.gpu.evidence import gather_evidence
 from hrrd.gpu.summary import summarise
@@ -40,15 +41,14 @@ class _TestReadings:
         self._monitor = monitor
         self.by_series: dict[Series, list[Reading]] = defaultdict(list)
         self.own: dict[tuple[int, Series], list[Reading]] = defaultdict(list)
-        self.load: GpuLoad | None = None
         monitor.watch(_NO_PROCESS, full_rate=True)
 
-    def gather(self, seconds: float) -> None:
+    def gather(self, seconds: float, load: GpuLoad | None = None) -> None:
         deadline = time.monotonic() + seconds
         while (left_s := deadline - time.monotonic()) > 0:
-            if self.load:
-                self.load.check()
-                for pid in self.load.pids():
+            if load:
+                load.check()
+                for pid in load.pids():
                     self._monitor.watch(pid)
             time.sleep(min(left_s, 0.5))
             for pid, readings in self._monitor.take().by_pid.items():
@@ -86,17 +86,16 @@ def run_gpu_test(command: str, sys_root: Path, tell: Callable[[str], None]) -> d
         before = readings.engine_shares(0)
         tell("Starting the load")
         with contextlib.closing(GpuLoad(command)) as load:
-            readings.load = load
-            engine = _wait_for_load(readings, before)
+            engine = _wait_for_load(readings, load, before)
             [earlier] = [gpu for gpu in monitor.snapshot() if gpu.device.pci_bdf == _address(engine)]
             tell(f"It is on GPU {earlier.device.pci_bdf}. Stopping and continuing it for about {sum(PHASES_S):.0f} s")
             phases, by_vendor = _run_phases(readings, load, earlier.device)
-            readings.gather(_SETTLE_S)
+            readings.gather(_SETTLE_S, load)
             gpu = next((gpu for gpu in monitor.snapshot() if gpu.device == earlier.device), earlier)
             statuses = {status.source: status for status in monitor.statuses()}
         response = Response(readings.by_series[engine], phases)
         resolution_ns = int(min(readings.latest(RESOLUTION.name, gpu.device), default=_INTERVAL_S * SECOND_NS))
-        parts = (statuses.get(f"gpu:{gpu.device.pci_bdf}:{part}") for part in ("processes", "process-utilization"))
+        parts = (statuses.get(source_name(gpu.device.pci_bdf, part)) for part in ("processes", "process-utilization"))
         why_no_share = next((part.reason for part in parts if part and part.reason), "the driver counts no time for it")
         checks = [
             *check_engine(response, resolution_ns, before.get(engine, 0)),
@@ -120,11 +119,11 @@ def run_gpu_test(command: str, sys_root: Path, tell: Callable[[str], None]) -> d
         }
 
 
-def _wait_for_load(readings: _TestReadings, before: dict[Series, float]) -> Series:
+def _wait_for_load(readings: _TestReadings, load: GpuLoad, before: dict[Series, float]) -> Series:
     """The engine whose load has risen most, once one has risen clearly."""
     deadline = time.monotonic() + _START_PATIENCE_S
     while time.monotonic() < deadline:
-        readings.gather(1)
+        readings.gather(1, load)
         shares = readings.engine_shares(time.monotonic_ns() - 2 * SECOND_NS)
         rises = {series: share - before.get(series, 0) for series, share in shares.items()}
         if max(rises.values(), default=0) >= _CLEAR_RISE:
@@ -135,23 +134,28 @@ def _wait_for_load(readings: _TestReadings, before: dict[Series, float]) -> Seri
     )
 
 
-_Answers = list[tuple[str, bool, dict[str, float], dict[str, list[float]]]]
+class _VendorAnswer(NamedTuple):
+    """What the vendor's tool said at the end of a phase, and what each of our sensors said then."""
+
+    tool: str
+    is_busy: bool
+    theirs: dict[str, float]
+    ours: dict[str, list[float]]
 
 
-def _run_phases(readings: _TestReadings, load: GpuLoad, device: Device) -> tuple[list[Phase], _Answers]:
-    """Gives the phases and, for two of them, the vendor tool's name, its figures and ours."""
+def _run_phases(readings: _TestReadings, load: GpuLoad, device: Device) -> tuple[list[Phase], list[_VendorAnswer]]:
     tool, phases, answers = find_tool(device), [], []
     for number, seconds in enumerate(PHASES_S):
         is_busy = number % 2 == 1
         load.set_running(is_busy)
         start_ns = time.monotonic_ns()
-        readings.gather(seconds)
+        readings.gather(seconds, load)
         if tool and number in _ASK_VENDOR_IN:
             ours = {
                 "memory_mib": readings.latest(MEMORY_USED.name, device, 2**-20),
                 "celsius": readings.latest(TEMPERATURE.name, device, 1e-3),
             }
-            answers.append((tool.name, is_busy, tool.ask(device), ours))
+            answers.append(_VendorAnswer(tool.name, is_busy, tool.ask(device), ours))
         phases.append(Phase(start_ns, time.monotonic_ns(), is_busy))
     return phases, answers
 
@@ -163,7 +167,7 @@ def _own_response(readings: _TestReadings, device: Device, phases: list[Phase]) 
     return Response(max(worked, key=lambda own: sum(r.value for r in own)), phases) if worked else None
 
 
-def _vendor_checks(answers: _Answers, response: Response) -> list[GpuCheck]:
+def _vendor_checks(answers: list[_VendorAnswer], response: Response) -> list[GpuCheck]:
     checks = []
     for tool, is_busy, theirs, ours in answers:
         share = response.busy if is_busy else response.idle
