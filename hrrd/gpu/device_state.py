@@ -53,7 +53,7 @@ class DeviceState:
         self._problems: dict[str, DriverState] = {}
         self._stale: set[Series] = set()
         self._costs: dict[str, CallCost] = {}
-        self._latest: dict[Series, Usage] = {}
+        self._latest: dict[Series, Reading] = {}
         self._ever_failed: dict[str, None] = {}
         self._pause: str | None = None
         self._clients: list[Client] = []
@@ -96,7 +96,7 @@ class DeviceState:
                 watched = (item for item in self._process_totals.items() if item[0].until_ns is None)
                 self._process_totals = {watch: _counters(totals) for watch, totals in watched}
             _accumulate(self._totals, readings)
-            self._latest |= {reading.series: Usage(reading.value, reading.span_ns) for reading in readings}
+            self._latest |= {reading.series: reading for reading in readings}
             for watch, mine in own.items():
                 _accumulate(self._process_totals.setdefault(watch, {}), mine)
 
@@ -144,6 +144,7 @@ class DeviceState:
 
             sampled: dict[Engine | Handle, Series] = {e: layout.busy[e.name] for e in layout.engines if e.sampled}
             sampled |= layout.groups.items() if sampled else ()
+            latest = {key: self._latest[series] for key, series in sampled.items() if series in totals}
             return Gpu(
                 self._device,
                 SourceStatus(name, *self._health),
@@ -152,6 +153,6 @@ class DeviceState:
                 self._clients,
                 totals,
                 {watch.pid: dict(mine) for watch, mine in self._process_totals.items() if watch.until_ns is None},
-                {key: self._latest[series] for key, series in sampled.items() if series in totals and not self._pause},
+                {} if self._pause else {key: Usage(last.value, last.span_ns) for key, last in latest.items()},
                 self._costs,
             )

@@ -87,10 +87,11 @@ class Driver:
 
     @property
     def knows_users(self) -> bool:
+        """Whether a process that is not among the clients can be taken not to use the GPU."""
         return self.process_health == WORKING
 
     def prepare(self, now_ns: int, gate: PowerGate) -> None:
-        """Comes first in every step."""
+        """Called in every step, before anything is read."""
 
     def refresh(self, gate: PowerGate) -> None:
         """Look again for what was missing: a driver registers its parts one by one, and a sysctl can change."""

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from hrrd.gpu.devices import Device, list_folder
-from hrrd.gpu.drivers.sensors import LIMITS_EVERY_NS, Sensor, Values, file_sensor, part_name, read_number
+from hrrd.gpu.drivers.sensors import LIMITS_EVERY_NS, Sensor, Values, ValueSensor, file_sensor, part_name, read_number
 from hrrd.gpu_series import ENERGY, POWER_LIMIT, TEMPERATURE
 from hrrd.host.files import read_text
 from hrrd.records import Series
@@ -38,7 +38,7 @@ def hwmon_sensors(device: Device) -> Iterator[Sensor]:
 def _unless_zero(series: Series, paths: list[Path], every_ns: int = 0) -> Iterator[Sensor]:
     """A limit of 0 is switched off, and an energy of 0 is a read that failed (xe_hwmon_energy_get)."""
     if present := [path for path in paths if path.exists()]:
-        yield Sensor(part_name(series), partial(_first_above_zero, series, present), every_ns)
+        yield ValueSensor(part_name(series), partial(_first_above_zero, series, present), every_ns)
 
 
 def _first_above_zero(series: Series, paths: list[Path]) -> Values:

@@ -23,6 +23,7 @@ from hrrd.gpu.drivers.sensors import (
     MeanEventSensor,
     Sensor,
     Values,
+    ValueSensor,
     file_sensor,
     read_number,
 )
@@ -124,7 +125,7 @@ class I915(IntelDriver):
             if (counts := folder / "error_counter").is_dir():
                 yield ErrorSensor(f"errors-{gt}", partial(_errors, pci_bdf, gt, counts), ERRORS_EVERY_NS)
         if (card / "lmem_total_bytes").exists():
-            yield Sensor("memory", partial(_local_memory, pci_bdf, card))
+            yield ValueSensor("memory", partial(_local_memory, pci_bdf, card))
         # Older kernels have no folder for each GT.
         yield from file_sensor(FREQUENCY.series(pci_bdf, gt=0, kind="actual"), card / "gt_act_freq_mhz")
         yield from file_sensor(FREQUENCY.series(pci_bdf, gt=0, kind="requested"), card / "gt_cur_freq_mhz")

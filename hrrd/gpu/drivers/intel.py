@@ -18,6 +18,7 @@ from hrrd.gpu.drivers.sensors import (
     EventSensor,
     Sensor,
     ThrottleSensor,
+    ValueSensor,
     file_sensor,
     part_name,
     read_number,
@@ -110,7 +111,7 @@ class IntelDriver(Driver):
         yield from hwmon_sensors(self.device)
         yield from super().find_sensors()
         if self.device.pci_bdf != INTEGRATED_ADDRESS:
-            yield Sensor("memory", partial(query_memory, self.device), LIMITS_EVERY_NS)
+            yield ValueSensor("memory", partial(query_memory, self.device), LIMITS_EVERY_NS)
         rapl = Pmu.find("power", self.settings.sys_root) if self.device.pci_bdf == INTEGRATED_ADDRESS else None
         if rapl and "energy-gpu" in rapl.events():
             series = ENERGY.series(self.device.pci_bdf, domain="gpu")

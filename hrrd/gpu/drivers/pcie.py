@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from hrrd.gpu.devices import Device
-from hrrd.gpu.drivers.sensors import LIMITS_EVERY_NS, ErrorSensor, NotOfferedError, Sensor, Values
+from hrrd.gpu.drivers.sensors import LIMITS_EVERY_NS, ErrorSensor, NotOfferedError, Sensor, Values, ValueSensor
 from hrrd.gpu_series import ERRORS, PCIE_SPEED, PCIE_WIDTH
 from hrrd.host.files import read_bytes, read_int, read_text
 
@@ -20,7 +20,7 @@ _AER_FILES = {"correctable": ("aer_dev_correctable",), "uncorrectable": ("aer_de
 def pcie_sensors(device: Device) -> Iterator[Sensor]:
     port = _slot_side_port(device)
     if (port / "current_link_speed").exists():
-        yield Sensor("pcie", partial(_link, device.pci_bdf, port), LIMITS_EVERY_NS)
+        yield ValueSensor("pcie", partial(_link, device.pci_bdf, port), LIMITS_EVERY_NS)
     if (port / "aer_dev_correctable").exists():
         yield ErrorSensor("errors-pcie", partial(_errors, device.pci_bdf, port), LIMITS_EVERY_NS)
 

@@ -31,18 +31,36 @@ def part_name(series: Series) -> str:
 
 
 class Sensor:
-    """Gauges and counters that one look at the device gives. `source` gives levels, and counters' running totals.
+    """Reads some of a GPU's slow-moving series, with one look at the device.
 
-    A read may raise OSError, ValueError or HrrdError; that costs only this sensor. One that is costly or seldom
-    changes is read ever more rarely, down to `every_ns`.
+    A read may raise OSError, ValueError or HrrdError; that costs only this sensor.
     """
 
     wakes_device = True
     outlasts_failure = False
     """Whether its totals are still worth showing when it can no longer be read."""
 
-    def __init__(self, name: str, source: Callable[[], Values], every_ns: int = 0) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
+
+    def is_due(self, now_ns: int) -> bool:
+        return True
+
+    def read(self, now_ns: int, span_ns: int) -> list[Reading]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class ValueSensor(Sensor):
+    """Makes readings of what `source` gives: the levels of gauges, and the running totals of counters.
+
+    One that is costly or seldom changes is read ever more rarely, down to `every_ns`.
+    """
+
+    def __init__(self, name: str, source: Callable[[], Values], every_ns: int = 0) -> None:
+        super().__init__(name)
         self._source = source
         self._every_ns = every_ns
         self._first_ns = self._read_ns = 0
@@ -74,12 +92,9 @@ class Sensor:
         span_ns, rise = now_ns - last[0], total - last[1]
         return [Reading(now_ns, span_ns, series, min(rise, span_ns) if series.unit == "ns" else rise)]
 
-    def close(self) -> None:
-        pass
-
 
 def single_sensor(series: Series, source: Callable[[], float], every_ns: int = 0) -> Sensor:
-    return Sensor(part_name(series), lambda: {series: source()}, every_ns)
+    return ValueSensor(part_name(series), lambda: {series: source()}, every_ns)
 
 
 def read_number(path: Path) -> int:
@@ -92,7 +107,7 @@ def file_sensor(series: Series, *paths: Path, scale: float = 1, every_ns: int = 
         yield single_sensor(series, lambda: read_number(path) * scale, every_ns)
 
 
-class ShareSensor(Sensor):
+class ShareSensor(ValueSensor):
     """Estimates counters of time from shares of the moment, which `source` gives from 0 to 1."""
 
     def _count(self, series: Series, now_ns: int, span_ns: int, value: float) -> list[Reading]:
@@ -122,7 +137,7 @@ class ThrottleSensor(ShareSensor):
         }
 
 
-class ErrorSensor(Sensor):
+class ErrorSensor(ValueSensor):
     """Counts errors, and keeps in view those that the driver had counted before, which no rise would show."""
 
     def __init__(self, name: str, source: Callable[[], Values], every_ns: int = 0) -> None:
@@ -137,7 +152,7 @@ class ErrorSensor(Sensor):
         return readings
 
 
-class EventSensor(Sensor):
+class EventSensor(ValueSensor):
     """A counter of a PMU."""
 
     wakes_device = False

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from hrrd.gpu.drivers.amd.gpu_metrics import Table
-from hrrd.gpu.drivers.sensors import MIN_SPAN_NS, ErrorSensor, NotOfferedError, Sensor, ThrottleSensor, Values
+from hrrd.gpu.drivers.sensors import (
+    MIN_SPAN_NS,
+    ErrorSensor,
+    NotOfferedError,
+    Sensor,
+    ThrottleSensor,
+    Values,
+    ValueSensor,
+)
 from hrrd.gpu_series import (
     ENERGY,
     ERRORS,
@@ -100,7 +108,7 @@ def metrics_sensors(pci_bdf: str, latest: Callable[[], Table]) -> Iterator[Senso
         replays = ERRORS.series(pci_bdf, kind="pcie_replay", severity="correctable")
         yield ErrorSensor("errors-pcie_replay", lambda: {replays: _first(latest(), "pcie_replay_count_acc")})
     if "xgmi_link_status" in table:
-        yield Sensor("fabric_links", lambda: _link_states(pci_bdf, latest()))
+        yield ValueSensor("fabric_links", lambda: _link_states(pci_bdf, latest()))
     if "indep_throttle_status" in table:
         yield ThrottleSensor(pci_bdf, None, lambda: _throttlers(_first(latest(), "indep_throttle_status")))
 
@@ -124,7 +132,7 @@ class _AccumulatorSensor(Sensor):
     """Energy, traffic, the memory's activity and throttle time, on an Instinct."""
 
     def __init__(self, pci_bdf: str, latest: Callable[[], Table]) -> None:
-        super().__init__("accumulators", dict)
+        super().__init__("accumulators")
         self._pci_bdf, self._latest = pci_bdf, latest
         self._earlier: tuple[int, Table] | None = None
 

@@ -23,6 +23,7 @@ from hrrd.gpu.drivers.sensors import (
     Sensor,
     ShareSensor,
     Values,
+    ValueSensor,
     file_sensor,
     read_number,
 )
@@ -43,7 +44,7 @@ from hrrd.gpu_series import (
 from hrrd.host.files import read_bytes, read_text
 from hrrd.records import Reading, Series
 
-_PERCENT_ENGINE = Engine("gpu", "gpu", sampled=True)  # the firmware's one figure, for graphics and compute together
+_WHOLE_GPU = Engine("gpu", "gpu", sampled=True)  # the firmware's one figure, for graphics and compute together
 _PARTITIONS = {"DPX": 2, "TPX": 3, "QPX": 4}  # CPX has one for each die
 # Reading restarts the autosuspend timer, and a compositor holds its card for ever.
 _HELD_LINGER_NS = 600 * SECOND_NS
@@ -61,14 +62,14 @@ class Amdgpu(Driver):
 
     def __init__(self, device: Device, settings: DriverSettings) -> None:
         super().__init__(device, settings)
-        self.engines = [_PERCENT_ENGINE]
+        self.engines = [_WHOLE_GPU]
         self.health = ASLEEP
         self._kfd = Kfd(device, settings.sys_root, self.corrections)
         self._may_suspend = True
         self._table_path = str(device.path / "gpu_metrics")
         self._table: Table = {}
         self._accumulators: BusyAccumulators | None = None
-        self._percentage = UnplacedPercentage(self.busy_series(_PERCENT_ENGINE))
+        self._percentage = UnplacedPercentage(self.busy_series(_WHOLE_GPU))
         self._rocm_clients: list[Client] = []
         self._is_held = False
 
@@ -101,12 +102,12 @@ class Amdgpu(Driver):
             self.problems["gpu_metrics"] = state_after(error)
 
     def _choose_engines(self) -> None:
-        engines = [_PERCENT_ENGINE]
+        engines = [_WHOLE_GPU]
         if has_counted(self._table, "gfx_activity_acc"):
             mode = read_text(self.device.path / "current_compute_partition") or ""
             dies = len(self._table["gfx_busy_acc"].values) if "gfx_busy_acc" in self._table else 0
             partitions = range(dies if mode == "CPX" else _PARTITIONS.get(mode, 0) * bool(dies))
-            engines = [Engine("gpu", "gpu"), *(Engine(f"gpu-xcp{n}", "gpu", tile=n) for n in partitions)]
+            engines = [_WHOLE_GPU._replace(sampled=False), *(Engine(f"gpu-xcp{n}", "gpu", tile=n) for n in partitions)]
         if engines != self.engines:
             self.engines = engines
             series = [self.busy_series(engine) for engine in engines]
@@ -136,8 +137,8 @@ class Amdgpu(Driver):
         if self.health != WORKING:
             return {}
         if self._accumulators:
-            return {self.resolution_series(_PERCENT_ENGINE, "counter"): int(self.settings.interval_s * SECOND_NS)}
-        return {self.resolution_series(_PERCENT_ENGINE, "percentage"): self._percentage.resolution_ns}
+            return {self.resolution_series(_WHOLE_GPU, "counter"): int(self.settings.interval_s * SECOND_NS)}
+        return {self.resolution_series(_WHOLE_GPU, "percentage"): self._percentage.resolution_ns}
 
     def find_sensors(self) -> Iterator[Sensor]:
         pci_bdf, path = self.device.pci_bdf, self.device.path
@@ -151,7 +152,7 @@ class Amdgpu(Driver):
             yield from file_sensor(POWER.series(pci_bdf), folder / "power1_average", folder / "power1_input")
         for name, quantity in (("pp_dpm_sclk", FREQUENCY_LIMIT), ("pp_dpm_mclk", MEMORY_FREQUENCY)):
             if (path / name).exists():
-                yield Sensor(name, partial(_highest_level, quantity, pci_bdf, path / name), LIMITS_EVERY_NS)
+                yield ValueSensor(name, partial(_highest_level, quantity, pci_bdf, path / name), LIMITS_EVERY_NS)
         if not self._accumulators and (busy := path / "mem_busy_percent").exists():
             accessed = MEMORY_ACTIVE.series(pci_bdf, measure="time")
             yield ShareSensor("memory_active", lambda: {accessed: read_number(busy) / 100})

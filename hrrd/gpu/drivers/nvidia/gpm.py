@@ -42,7 +42,7 @@ class GpmSensor(Sensor):
     """Reads some of GPM's metrics of a GPU, or of one of its MIG instances, as counters of time or of bytes."""
 
     def __init__(self, gpu: NvmlHandle, instance: int | None, metrics: Mapping[int, Series]) -> None:
-        super().__init__("gpm" if instance is None else f"gpm-{instance}", dict)
+        super().__init__("gpm" if instance is None else f"gpm-{instance}")
         self._gpu, self._instance, self._metrics = gpu, instance, metrics
         self._samples: list[Any] = []
         self._sampled_ns = 0

@@ -16,6 +16,7 @@ from hrrd.gpu.drivers.sensors import (
     ShareSensor,
     ThrottleSensor,
     Values,
+    ValueSensor,
     single_sensor,
 )
 from hrrd.gpu.nvml import NvmlError, NvmlNotOfferedError
@@ -118,13 +119,13 @@ def _field_sensors(gpu: NvmlHandle, pci_bdf: str, *, has_gpm: bool) -> Iterator[
     if not offered.get(82):  # a GPU without that sensor may answer 0
         offered.pop(82, None)
     if fields := {number: each_second[number] for number in each_second.keys() & offered}:
-        yield Sensor("fields", partial(_read_fields, gpu, fields))
+        yield ValueSensor("fields", partial(_read_fields, gpu, fields))
     if fields := {number: faults[number] for number in faults.keys() & offered}:
         yield ErrorSensor("errors", partial(_read_fields, gpu, fields), LIMITS_EVERY_NS)
     if not has_gpm and _PCIE_BYTES_FIELDS.keys() <= offered.keys():
-        yield Sensor("pcie_traffic", partial(_pcie_bytes, gpu, pci_bdf))
+        yield ValueSensor("pcie_traffic", partial(_pcie_bytes, gpu, pci_bdf))
     if links := offered.get(_LINK_COUNT_FIELD):
-        yield Sensor("fabric_links", partial(_link_states, gpu, pci_bdf, links), 3 * LIMITS_EVERY_NS)
+        yield ValueSensor("fabric_links", partial(_link_states, gpu, pci_bdf, links), 3 * LIMITS_EVERY_NS)
     counted = {reason for field, reason in reasons.items() if field in offered}
     yield ThrottleSensor(pci_bdf, None, partial(_throttle_reasons, gpu), counted)
 
@@ -152,7 +153,7 @@ def _throttle_reasons(gpu: NvmlHandle) -> list[str]:
     return ["any", *active] if active else []
 
 
-class MemorySensor(Sensor):
+class MemorySensor(ValueSensor):
     """The memory of a GPU or of a MIG instance. `used_bytes` is the last figure."""
 
     def __init__(self, device: NvmlHandle, pci_bdf: str) -> None:
@@ -179,7 +180,7 @@ class XidSensor(Sensor):
     outlasts_failure = True
 
     def __init__(self, gpu: NvmlHandle, pci_bdf: str) -> None:
-        super().__init__("xid", dict)
+        super().__init__("xid")
         self._gpu, self._pci_bdf = gpu, pci_bdf
         self._events: Any = None
 
