@@ -296,6 +296,15 @@ def is_of_a_gpu_process(series_name: str) -> bool:
 
 
 RESIDENT = Series("process_resident", "gauge", "bytes")
+CGROUP_MEMORY_USED = Series("cgroup_memory_used", "gauge", "bytes")
+CGROUP_MEMORY_LIMIT = Series("cgroup_memory_limit", "gauge", "bytes")
+HOST_MEMORY_AVAILABLE = Series("host_memory_available", "gauge", "bytes")
+CGROUP_THROTTLED = Series("cgroup_throttled", "counter", "ns")
+CGROUP_CPU_LIMIT = Series("cgroup_cpu_limit", "gauge", "millicores")
+ALLOWED_CPUS = Series("process_allowed_cpus", "gauge", "")
+MAIN_RUN_QUEUE_DELAY = Series("process_run_queue_delay", "counter", "ns", (("threads", "main"),))
+OTHER_RUN_QUEUE_DELAY = Series("process_run_queue_delay", "counter", "ns", (("threads", "other"),))
+"""The time for which threads were ready to run but had no CPU."""
 
 
 class Reading(NamedTuple):

@@ -157,12 +157,7 @@ class Gauges(NamedTuple):
 
     def memory_folders(self) -> list[str]:
         """Its own and those above it, as far as they account for memory."""
-        folders, folder = [], self.memory
-        while folder and os.path.exists(f"{folder}/cgroup.procs"):
-            if self.memory_used(folder) is not None:
-                folders.append(folder)
-            folder = os.path.dirname(folder)
-        return folders
+        return [folder for folder in _upwards(self.memory) if self.memory_used(folder) is not None]
 
     def memory_used(self, folder: str) -> int | None:
         return read_int(f"{folder}/{'memory.usage_in_bytes' if self.memory_is_v1 else 'memory.current'}")
@@ -174,8 +169,19 @@ class Gauges(NamedTuple):
     def oom_kills(self, folder: str) -> int | None:
         return _keyed(f"{folder}/{'memory.oom_control' if self.memory_is_v1 else 'memory.events'}").get("oom_kill")
 
-    def throttled_ns(self) -> int | None:
-        figures = _keyed(f"{self.cpu}/cpu.stat") if self.cpu else {}
+    def cpu_folders(self) -> list[str]:
+        """Its own and those above it."""
+        return list(_upwards(self.cpu))
+
+    def cpu_limit_millicores(self, folder: str) -> int | None:
+        words = (read_text(f"{folder}/cpu.max") or "").split() or [
+            read_text(f"{folder}/cpu.cfs_{name}_us") or "" for name in ("quota", "period")
+        ]
+        return 1000 * int(words[0]) // int(words[1]) if all(map(str.isdecimal, words)) else None
+
+    def throttled_ns(self, folder: str) -> int | None:
+        """Summed over the CPUs on which it had tasks waiting."""
+        figures = _keyed(f"{folder}/cpu.stat")
         return figures["throttled_usec"] * 1000 if "throttled_usec" in figures else figures.get("throttled_time")
 
     def pressure_ns(self) -> dict[tuple[str, str], int]:
@@ -186,6 +192,12 @@ class Gauges(NamedTuple):
             if self.pressure
             for line in (read_text(f"{self.pressure}/{resource}.pressure") or "").splitlines()
         }
+
+
+def _upwards(folder: str | None) -> Iterator[str]:
+    while folder and os.path.exists(f"{folder}/cgroup.procs"):
+        yield folder
+        folder = os.path.dirname(folder)
 
 
 def host_oom_kills(proc_root: Path = PROC_ROOT) -> int | None:

@@ -222,6 +222,23 @@ class Procfs:
         except (OSError, IndexError):
             return None
 
+    def available_memory_bytes(self) -> int | None:
+        """The whole host's."""
+        kib = parse_status(read_text(self.root / "meminfo") or "").get("MemAvailable", "").removesuffix(" kB")
+        return int(kib) << 10 if kib.isdecimal() else None
+
+    def run_queue_delay_ns(self, pid: int, tid: int) -> int | None:
+        """How long a thread has waited for a CPU since it was born. None on kernels without scheduler statistics."""
+        fields = (read_text(f"{self.root}/{pid}/task/{tid}/schedstat") or "").split()
+        return int(fields[1]) if len(fields) == 3 and fields[2] != "0" else None
+
+    def allowed_cpus(self, pid: int) -> int | None:
+        """How many CPUs its main thread may run on."""
+        try:
+            return len(os.sched_getaffinity(pid))
+        except OSError:
+            return None
+
     def command_line(self, pid: int) -> bytes | None:
         """None if it is gone, or blocks the read."""
         try:

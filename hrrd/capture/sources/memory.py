@@ -5,17 +5,23 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from hrrd.capture.sources.base import Source
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.cgroups import Gauges, host_oom_kills
+from hrrd.host.procfs import Procfs
 from hrrd.host.system import System
-from hrrd.records import RESIDENT, Reading, Series
+from hrrd.records import (
+    CGROUP_CPU_LIMIT,
+    CGROUP_MEMORY_LIMIT,
+    CGROUP_MEMORY_USED,
+    CGROUP_THROTTLED,
+    HOST_MEMORY_AVAILABLE,
+    RESIDENT,
+    Reading,
+    Series,
+)
 
-_MEMORY_USED = Series("cgroup_memory_used", "gauge", "bytes")
-_MEMORY_LIMIT = Series("cgroup_memory_limit", "gauge", "bytes")
-_THROTTLED = Series("cgroup_throttled", "counter", "ns")
 _CGROUP_EVERY_NS = 5 * 10**9
 _IDLE_EVERY_NS = 60 * 10**9
 _KILL_VALID_NS = 5 * 10**9
@@ -25,10 +31,11 @@ _MAX_UNCLAIMED_KILLS = 1000
 class CgroupReader:
     """Reads one cgroup's figures, once for all the processes in it, and notices its OOM kills."""
 
-    def __init__(self, gauges: Gauges, proc_root: Path) -> None:
+    def __init__(self, gauges: Gauges, procfs: Procfs) -> None:
         self.limit: int | None = None
-        self._gauges, self._proc_root = gauges, proc_root
-        self._folders = gauges.memory_folders()
+        self._gauges, self._procfs = gauges, procfs
+        self._folders, self._cpu_folders = gauges.memory_folders(), gauges.cpu_folders()
+        self._throttled_ns: dict[str, int] = {}
         self._levels: dict[Series, int] = {}
         self._read_ns = 0
         self._kills = self._count_kills()
@@ -42,7 +49,8 @@ class CgroupReader:
             limit, folder = min(limits, default=(None, self._folders[0] if self._folders else None))
             used = gauges.memory_used(folder) if folder else None
             self.limit = limit if used is not None else self.limit
-            levels = {_MEMORY_LIMIT: limit, _MEMORY_USED: used, _THROTTLED: gauges.throttled_ns()}
+            levels = {CGROUP_MEMORY_LIMIT: limit, CGROUP_MEMORY_USED: used, **self._cpu_levels()}
+            levels[HOST_MEMORY_AVAILABLE] = self._procfs.available_memory_bytes()
             for (resource, kind), total in gauges.pressure_ns().items():
                 levels[Series("cgroup_pressure", "counter", "ns", (("resource", resource), ("kind", kind)))] = total
             self._levels = {series: level for series, level in levels.items() if level is not None}
@@ -55,9 +63,21 @@ class CgroupReader:
         self._unclaimed_kills = [seen_ns for seen_ns in self._unclaimed_kills if exit_ns - seen_ns < _KILL_VALID_NS]
         return bool(self._unclaimed_kills and self._unclaimed_kills.pop())
 
+    def _cpu_levels(self) -> dict[Series, int | None]:
+        """A quota is often a pod's or a job's, and its throttling is counted only where it is set."""
+        gauges = self._gauges
+        limits = {folder: limit for folder in self._cpu_folders if (limit := gauges.cpu_limit_millicores(folder))}
+        for folder in limits or self._cpu_folders[:1]:
+            if (throttled_ns := gauges.throttled_ns(folder)) is not None:
+                self._throttled_ns[folder] = throttled_ns
+        return {
+            CGROUP_CPU_LIMIT: min(limits.values(), default=None),
+            CGROUP_THROTTLED: sum(self._throttled_ns.values()) if self._throttled_ns else None,
+        }
+
     def _count_kills(self) -> tuple[int | None, int | None]:
         """The cgroup's count, and the host's for when the cgroup has gone with its last process."""
-        return self._gauges.oom_kills(self._folders[0]) if self._folders else None, host_oom_kills(self._proc_root)
+        return self._gauges.oom_kills(self._folders[0]) if self._folders else None, host_oom_kills(self._procfs.root)
 
     def _look_for_kills(self, now_ns: int) -> None:
         before, self._kills = self._kills, self._count_kills()
@@ -131,7 +151,7 @@ class MemorySource(Source):
     def _follow(self, process: CapturedProcess, resident_ns: int, resident_bytes: int = 0) -> _MemoryState:
         cgroups = process.description.cgroups
         gauges = self._cgroups.gauges(cgroups)
-        reader = self._readers[gauges] = self._readers.get(gauges) or CgroupReader(gauges, self._procfs.root)
+        reader = self._readers[gauges] = self._readers.get(gauges) or CgroupReader(gauges, self._procfs)
         known = self._processes[process] = _MemoryState(reader, cgroups, resident_ns, resident_bytes)
         return known
 

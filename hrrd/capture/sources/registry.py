@@ -12,6 +12,7 @@ from hrrd.capture.sources.off_cpu import OffCpuSource
 from hrrd.capture.sources.perf_maps import PerfMapSource
 from hrrd.capture.sources.py_spy import PySpySource
 from hrrd.capture.sources.python import PythonSource
+from hrrd.capture.sources.run_queue import RunQueueSource
 from hrrd.capture.sources.samples import SampleDecoder
 from hrrd.capture.sources.sleeping_threads import SleepingThreadSource
 from hrrd.capture.sources.stacks import StackSource
@@ -51,6 +52,7 @@ class Sources:
             self.sleeping_threads,
             self.off_cpu,
             memory,
+            RunQueueSource(system.procfs),
             self.crashes,
             self.exit_status,
         )
