@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 import shlex
 import sys
 import time
@@ -20,14 +21,17 @@ from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, type
 from hrrd.cli.logs import log_to_stderr
 from hrrd.config.options import CAPTURE, RECORDING, capture_options
 from hrrd.errors import UsageError
-from hrrd.host.procfs import Stat
-from hrrd.quantities import parse_duration
+from hrrd.host.files import to_text
+from hrrd.host.procfs import Procfs, Stat
+from hrrd.quantities import duration, parse_duration, plural, size
 from hrrd.record.run import Outcome, RecordSettings, record_command, record_process
-from hrrd.text.terminal import duration, plural, size
 
 log = logging.getLogger(__name__)
 
 _MOST_PROCESSES_NAMED = 8
+# hrrd explain needs a Python job's waits. A launcher or a shell may come first, so any word of the command counts.
+_RUNS_PYTHON = re.compile(r"\b(python[0-9.t]*|torchrun|deepspeed|accelerate)([\s\0;]|$)|\.py([\s\0;]|$)")
+_OTHER_PURPOSE = {"off_cpu", "events", "period", "stacks"}
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +59,11 @@ def run(args: argparse.Namespace) -> int:
             settings = replace(settings, hrr_bases=(), join_hrr=False)
         return record_command(command, settings) if command else record_process(args.pid, args.duration, settings)
 
-    return record(args, given(args, (*CAPTURE, *RECORDING)), start)
+    values = given(args, (*CAPTURE, *RECORDING))
+    words = " ".join(command) or to_text(Procfs().command_line(args.pid) or b"")
+    if _RUNS_PYTHON.search(words) and not values.keys() & _OTHER_PURPOSE:
+        values = {"off_cpu": True, "waits": "sampled"} | values
+    return record(args, values, start)
 
 
 def command_of(args: argparse.Namespace, example: str) -> list[str]:

@@ -142,8 +142,10 @@ CAPTURE = (
     ),
     Option("stacks", "text", _one_of(*STACKS), "full|fp|none", "unwound, by frame pointers, or none (full)"),
     Option("stack_size", "amount", _between(parse_size, "1K", "64K"), "SIZE", "copied for each full stack (32K)"),
-    _flag("off_cpu", "record where threads wait, too (serve: for GPU jobs)"),
-    Option("waits", "text", _one_of(*WAITS), "exact|sampled", "how that is done (record: exact; serve: sampled)"),
+    _flag("off_cpu", "record where threads wait, too (record: for Python; serve: for GPU jobs, ranks and PyTorch)"),
+    Option(
+        "waits", "text", _one_of(*WAITS), "exact|sampled", "how that is done (record --off-cpu: exact; else sampled)"
+    ),
     _flag("python", "name Python functions (on); if given, also use py-spy where hrrd cannot"),
     _flag("until_exec", "stop capturing a process when it starts another program"),
     Option("strategy", "text", _one_of(*STRATEGIES), "NAME", "which events are opened; see docs/serve.md (auto)"),

@@ -22,11 +22,14 @@ class Family(NamedTuple):
     rule: Rule | None
     uses_gpu: bool
     cuts: FamilyCuts
+    needs_waits: bool
+    """Whether it uses a GPU, has a rank or runs PyTorch. Why such a job is slow cannot be told without its waits."""
 
     @classmethod
     def of(cls, processes: Collection[CapturedProcess], rule: Rule | None, cuts: FamilyCuts) -> Family:
         threads = sum(len(process.threads) for process in processes)
-        return cls([process.pid for process in processes], threads, rule, any(p.uses_gpu for p in processes), cuts)
+        pids, uses_gpu = [process.pid for process in processes], any(process.uses_gpu for process in processes)
+        return cls(pids, threads, rule, uses_gpu, cuts, uses_gpu or any(map(_is_training, processes)))
 
     def cgroup(self, system: System) -> Cgroup | None:
         """The one cgroup that holds the whole family, if it is the workload's own or a rule names it."""
@@ -40,6 +43,13 @@ class Family(NamedTuple):
         only = paths.pop() if len(paths) == 1 else None
         cgroup = system.cgroups.for_perf(only) if only else None
         return cgroup if cgroup and not holds_us(cgroup, system) else None
+
+
+def _is_training(process: CapturedProcess) -> bool:
+    if process.is_ignored:
+        return False
+    is_python = process.description.script is not None
+    return "rank" in process.description.labels or (is_python and process.maps.has_file("/libtorch_cpu.so"))
 
 
 def holds_us(cgroup: Cgroup, system: System) -> bool:

@@ -101,7 +101,8 @@ class StrategyPolicy:
         recorder = self._recorder
         stats = [stat, *(child for child in descendants(stat) if child.pid not in recorder.processes)]
         cuts = self._cuts_of_cgroup_holding(stat.pid) or FamilyCuts()
-        family = Family([s.pid for s in stats], sum(s.thread_count for s in stats), reason.rule, uses_gpu, cuts)
+        pids, threads = [s.pid for s in stats], sum(s.thread_count for s in stats)
+        family = Family(pids, threads, reason.rule, uses_gpu, cuts, needs_waits=uses_gpu)
         choice = self._joinable(stat, reason) or self._choose(family)
         events_before = choice.strategy.event_count()
 
@@ -125,7 +126,7 @@ class StrategyPolicy:
     def take_cgroup(self, cgroup: Cgroup, rule: Rule) -> None:
         """Capture all that runs in a cgroup, unless that is done already or cannot be."""
         cuts = self._cgroup_cuts.setdefault(cgroup, FamilyCuts())
-        wanted = self._wanted(rule, cuts, uses_gpu=False)
+        wanted = self._wanted(rule, cuts, needs_waits=False)
         if wanted.strategy not in _MAY_USE_A_CGROUP or self._whole_holding(cgroup.path):
             return
         if not holds_us(cgroup, self._system) and (choice := self._on_cgroup(wanted, cgroup, None, cuts, rule)):
@@ -165,7 +166,7 @@ class StrategyPolicy:
 
     def _review(self, choice: StrategyChoice, family: Family, elapsed_s: float) -> None:
         strategy, members = choice.strategy, list(choice.strategy.members)
-        wanted = self._wanted(family.rule, family.cuts, uses_gpu=family.uses_gpu)
+        wanted = self._wanted(family.rule, family.cuts, needs_waits=family.needs_waits)
         strategy.set_count_every(SELDOM_ROUNDS if family.cuts.counts_seldom else 1)
         births, choice.births_at_review = strategy.births - choice.births_at_review, strategy.births
         strategy.limit_events(self._settings.max_events - self.events + strategy.event_count())
@@ -204,11 +205,11 @@ class StrategyPolicy:
         choice.made_s = now_s
         return not strategy.plan.samples or not self._why_not_inherited(self._planner.plan(choice.wanted), family)
 
-    def _wanted(self, rule: Rule | None, cuts: FamilyCuts, *, uses_gpu: bool) -> CaptureOptions:
+    def _wanted(self, rule: Rule | None, cuts: FamilyCuts, *, needs_waits: bool) -> CaptureOptions:
         options = self._settings.options_for(rule)
         if self.is_paused or self._planner.refusal:
             return replace(options, strategy="procfs", off_cpu=False)
-        options = replace(options, off_cpu=uses_gpu if options.off_cpu is None else options.off_cpu)
+        options = replace(options, off_cpu=needs_waits if options.off_cpu is None else options.off_cpu)
         return cuts.apply(options)
 
     def _family_of(self, choice: StrategyChoice) -> Family:
@@ -222,7 +223,7 @@ class StrategyPolicy:
         return next((cuts for cgroup, cuts in self._cgroup_cuts.items() if cgroup.holds(path)), None)
 
     def _choose(self, family: Family, leaving: Strategy | None = None) -> StrategyChoice:
-        wanted, cuts = self._wanted(family.rule, family.cuts, uses_gpu=family.uses_gpu), family.cuts
+        wanted, cuts = self._wanted(family.rule, family.cuts, needs_waits=family.needs_waits), family.cuts
         why = _PAUSED if self.is_paused else self._planner.refusal
         if wanted.strategy not in _MAY_USE_A_CGROUP:
             return self._make(wanted, wanted.strategy, why or (None if cuts.samples else cuts.why), cuts)

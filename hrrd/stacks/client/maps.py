@@ -276,6 +276,9 @@ class AddressSpace:
         files = {self.mappings.generated, *(piece.file for piece in self.mappings.ranges if piece.file)}
         return _RANGE_BYTES * len(self.mappings.ranges) + _FRAME_BYTES * sum(len(file.frames) for file in files)
 
+    def has_file(self, name: str) -> bool:
+        return any(piece.file and piece.file.module.path.endswith(name) for piece in self.mappings.ranges)
+
     def fork(self, pid: int) -> AddressSpace:
         return AddressSpace(self._files, pid, self.mappings)
 
