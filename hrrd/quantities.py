@@ -1,9 +1,11 @@
-"""Sizes, durations and addresses as people type them. Each parser raises ValueError with an example."""
+"""Sizes, durations and addresses as people type and read them. Each parser raises ValueError with an example."""
 
 from __future__ import annotations
 
 import ipaddress
+import itertools
 import re
+from collections.abc import Iterable
 
 _NUMBER = r"(?:[0-9]{1,19}(?:\.[0-9]+)?|\.[0-9]+)"
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])(i)?)?(b|bytes?)?", re.IGNORECASE)
@@ -70,3 +72,30 @@ def _is_host(text: str) -> bool:
         return bool(re.fullmatch(r"[\w.-]+|\*", text) or ipaddress.IPv6Address(text))
     except ValueError:
         return False
+
+
+def duration(ns: float) -> str:
+    for unit, size, start in (("d", 86400e9, 2), ("h", 3600e9, 2), ("min", 60e9, 10), ("s", 1e9, 1)):
+        if ns >= size * start:
+            return f"{ns / size:.2f} {unit}" if unit == "s" else f"{ns / size:.1f} {unit}"
+    return f"{ns / 1e6:.1f} ms"
+
+
+def size(count: float) -> str:
+    for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= factor:
+            return f"{count / factor:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def plural(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}es" if noun.endswith("s") else f"{count:,} {noun}s"
+
+
+def number_ranges(numbers: Iterable[int]) -> list[str]:
+    """Such as `0-2` and `5`."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]

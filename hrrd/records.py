@@ -29,6 +29,7 @@ UNKNOWN_TID = -1
 _PYTHON_INTERPRETER = re.compile(r"(^|/)((lib)?python[23](\.[0-9]+)?[a-z]*(\.so[.0-9]*)?|python)( \(deleted\))?$")
 _PYTHON_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[0-9.t]*/|/python3[0-9]+\.zip/")
 _GENERATED_PYTHON = re.compile(r"^<(?!stdin>)|/c[a-z2-7]{51}\.py$")  # torch.compile names its files by a hash
+_NOT_OWN_PROGRAM = re.compile(r"^\[|\.so(\.|$)|^(/usr)?/(s?bin|lib\w*)/")
 
 GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY = "gpu_process_busy", "gpu_process_memory"
 """The series of a process's own use of a GPU. All other GPU series describe a whole device."""
@@ -136,6 +137,11 @@ def python_function_name(qualified_name: str, filename: str) -> str:
 def is_own_code(path: str) -> bool:
     """Whether a Python file is neither installed, nor of the standard library, nor made up at run time."""
     return path != PYTHON_MODULE and not (_PYTHON_LIBRARY.search(path) or _GENERATED_PYTHON.search(path))
+
+
+def is_own_program(path: str) -> bool:
+    """Whether a module is a program, not a library or an interpreter, and none that came with the system."""
+    return not (_NOT_OWN_PROGRAM.search(path) or is_python_interpreter(path))
 
 
 def with_script(comm: str, script: str | None) -> str:

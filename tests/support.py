@@ -115,4 +115,4 @@ def _json_of(command, *args, **options):
     return json.loads(printed.getvalue())
 
 
-report, dump = functools.partial(_json_of, "report"), functools.partial(_json_of, "dump")
+report, dump, explain = (functools.partial(_json_of, command) for command in ("report", "dump", "explain"))

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from hrrd.analysis.selection import RUN_LABEL
+from hrrd.archive.format.summary import Summary
 from hrrd.archive.read.listing import Entry, children_of
 from hrrd.records import ProcessInfo
 
@@ -20,6 +21,11 @@ class Member:
     entry: Entry
     process: ProcessInfo
     children: list[Member] = field(default_factory=list)
+
+    @property
+    def summary(self) -> Summary:
+        assert self.entry.summary
+        return self.entry.summary
 
 
 def with_descendants(members: Iterable[Member], without: Iterable[Member] = ()) -> list[Member]:
@@ -44,6 +50,17 @@ def find_jobs(entries: list[Entry]) -> list[list[Member]]:
         if member not in have_parents:
             roots[member.process.id.boot_id, _launch(member.process)].append(member)
     return [with_descendants(group) for group in roots.values()]
+
+
+def recent_jobs(jobs: list[list[Member]], within_ns: int) -> list[list[Member]]:
+    """Those that still run, or ended at most so long before the last one did."""
+    ends = [max(member.summary.last_ns + member.summary.wall_offset_ns for member in job) for job in jobs]
+    since_ns = max(ends, default=0) - within_ns
+    return [job for job, end_ns in zip(jobs, ends, strict=True) if end_ns >= since_ns or is_running(job)]
+
+
+def is_running(members: Iterable[Member]) -> bool:
+    return any(member.entry.is_being_written for member in members)
 
 
 def _launch(process: ProcessInfo) -> Hashable:

@@ -26,9 +26,9 @@ from hrrd.records import (
 MAX_FUNCTIONS = 200_000
 _MAX_UNNAMED_MODULES = 1000
 GARBAGE_COLLECTION, GIL_WAIT = "[collecting garbage]", "[waiting for the GIL]"
-_COLLECTOR = re.compile(r"(gc_collect_\w+|_PyGC_Collect|_Py_RunGC)\b")
-_TAKE_GIL = re.compile(r"take_gil\b")
-_CONDITION_WAIT = re.compile(r"_*pthread_cond_(timed|clock)?wait")
+COLLECTOR = re.compile(r"(gc_collect_\w+|_PyGC_Collect|_Py_RunGC)\b")
+TAKE_GIL = re.compile(r"take_gil\b")
+CONDITION_WAIT = re.compile(r"_*pthread_cond_(timed|clock)?wait")
 _SYSTEM = re.compile(r"(libc|libpthread|librt|libstdc\+\+|libc\+\+|ld-musl)[-.]|\[vdso\]")
 _PLUMBING = re.compile(
     r"_?PyEval_(Eval|Vector)|_?Py[A-Za-z]+_\w*([Vv]ector[Cc]all|Call|call_prepend)|_Py_\w*Call|py_trampoline"
@@ -37,7 +37,7 @@ _PLUMBING = re.compile(
     r"|vectorcall_\w+|wrap_call|wrapperdescr_\w*call|partial_\w*call)\b"
 )
 _EVALUATOR = ("_PyEval_EvalFrameDefault", "_TAIL_CALL_")
-_OF_CPYTHON = (re.compile("_?Py"), _PLUMBING, _COLLECTOR, _TAKE_GIL)
+_OF_CPYTHON = (re.compile("_?Py"), _PLUMBING, COLLECTOR, TAKE_GIL)
 """What tells the interpreter's functions from the program's own, in a program that has it linked in."""
 _LAMBDA = "::{lambda"
 _OPERATOR_OR_BRACKET = re.compile(r"operator ?(?:<=>|<<?=?|>>?=?|\(\)|->\*?)|\(anonymous namespace\)|->|[<>()]")
@@ -150,7 +150,7 @@ def python_line(place: FrameLocation) -> int:
 
 
 def _as_runtime(callee: Callee) -> Callee:
-    for pattern, name in ((_COLLECTOR, GARBAGE_COLLECTION), (_TAKE_GIL, GIL_WAIT)):
+    for pattern, name in ((COLLECTOR, GARBAGE_COLLECTION), (TAKE_GIL, GIL_WAIT)):
         if pattern.match(callee.name):
             return Callee(name, callee.path, Role.RUNTIME)
     return callee
@@ -231,7 +231,7 @@ class Names:
             self._numbers[key] = len(self.callees)
             self.callees.append(callee)
             self.roles.append(min(callee.role, Role.INTERPRETER) if self.all_frames else callee.role)
-            if callee.role == Role.SYSTEM and _CONDITION_WAIT.match(callee.name) and not self.all_frames:
+            if callee.role == Role.SYSTEM and CONDITION_WAIT.match(callee.name) and not self.all_frames:
                 self.condition_waits.add(self._numbers[key])
         return self._numbers[key]
 

@@ -22,8 +22,8 @@ from hrrd.cli.arguments import add_budget_arguments, budget_from
 from hrrd.cli.selection import add_archive_argument, add_selection_arguments, archive_path, selection_from
 from hrrd.errors import ArchiveError, UsageError
 from hrrd.printable import printable
+from hrrd.quantities import plural, size
 from hrrd.text.inventory import render_inventory
-from hrrd.text.terminal import plural, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,22 +5,21 @@ from __future__ import annotations
 import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from hrrd.cli.arguments import positive, typed
-from hrrd.cli.selection import add_filter_arguments, selection_from
+from hrrd.cli.selection import add_archives_argument, add_filter_arguments, selection_of_archives
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.cli.times import parse_moment
 from hrrd.errors import ArchiveError, UsageError
+from hrrd.quantities import plural
 from hrrd.records import ProcessDump, Thread
-from hrrd.text.terminal import plural
 
 _ARCHIVE_OPTIONS = ("archives", "at", "pid", "comm", "label", "since", "until", "last")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", dest="live", type=positive, metavar="PID", help="a running process and its descendants")
-    parser.add_argument("archives", nargs="*", metavar="DIR", help="base folders, pid folders or packed files")
+    add_archives_argument(parser)
     parser.add_argument("--at", type=typed(parse_moment), metavar="T", help="written like --since (before the end)")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     parser.add_argument("--all", action="store_true", help="show idle helper threads and every stack")
@@ -55,20 +54,19 @@ def _dump_process(args: argparse.Namespace) -> int:
 
 
 def _dump_archive(args: argparse.Namespace) -> int:
-    from hrrd.analysis.dump.moments import RECENT_NS, dump_jobs, recent_jobs
-    from hrrd.analysis.jobs import find_jobs
+    from hrrd.analysis.dump.moments import RECENT_NS, dump_jobs
+    from hrrd.analysis.jobs import find_jobs, recent_jobs
     from hrrd.cli.dump_output import print_dump
     from hrrd.cli.reading import open_query
 
-    selection = selection_from(args, args.archives[0] if args.archives else None)
-    selection = replace(selection, paths=args.archives or selection.paths)
+    selection = selection_of_archives(args)
     has_ended = selection.until and selection.until.timestamp() <= time.time()
     at = args.at or (selection.until if has_ended else None)
     with open_query(selection, args, is_named=bool(args.archives or at)) as opened:
         query = opened.query
         query.selected.require_some()
         jobs = find_jobs(query.entries)
-        chosen = jobs if at or selection.is_filtered else recent_jobs(jobs)
+        chosen = jobs if at or selection.is_filtered else recent_jobs(jobs, RECENT_NS)
         if not (dumps := list(dump_jobs(query, chosen, at))):
             when = f"at {at:%F %T}" if at else "with threads"
             raise ArchiveError(f"none of the chosen processes was captured {when}; see: hrrd archive ls")

@@ -19,7 +19,7 @@ from hrrd.iket.listing import find_nvdisasm
 from hrrd.iket.run import Kernel, Run
 from hrrd.iket.verify import PATCHED_CUBIN, REPORT, Verdict, verify, withdraw_reports
 from hrrd.printable import printable
-from hrrd.text.terminal import plural
+from hrrd.quantities import plural
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,8 @@ from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import RECORD_FOLDER
 from hrrd.cli.stack_options import symbol_resolver
 from hrrd.printable import printable
-from hrrd.text.terminal import Progress, plural
+from hrrd.quantities import plural
+from hrrd.text.terminal import Progress
 
 _MAX_PROBLEMS = 10
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +19,10 @@ from hrrd.quantities import parse_duration
 def add_archive_argument(parser: argparse.ArgumentParser) -> None:
     text = f"a base folder, a pid folder or a packed file ({RECORD_FOLDER} if there is one, else the service's)"
     parser.add_argument("archive", nargs="?", metavar="DIR", help=text)
+
+
+def add_archives_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("archives", nargs="*", metavar="DIR", help="base folders, pid folders or packed files")
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,3 +87,9 @@ def selection_from(args: argparse.Namespace, archive: str | None, prefix: str = 
         until=given("until").after(given("since")) if given("until") else None,
         last=given("last"),
     )
+
+
+def selection_of_archives(args: argparse.Namespace) -> Selection:
+    """For a command that takes several."""
+    selection = selection_from(args, args.archives[0] if args.archives else None)
+    return replace(selection, paths=args.archives or selection.paths)

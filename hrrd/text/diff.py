@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from hrrd.analysis.diff import Comparison, SideResult
 from hrrd.printable import printable
+from hrrd.quantities import duration
 from hrrd.text.functions import MODULE_WIDTH, estimate_note, function_table
-from hrrd.text.terminal import duration, more, table
+from hrrd.text.terminal import more, table
 
 _UNEQUAL_LENGTHS = 0.02
 

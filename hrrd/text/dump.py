@@ -12,9 +12,9 @@ from hrrd.analysis.dump.results import DumpedProcess
 from hrrd.analysis.wording import signal_name
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
+from hrrd.quantities import duration, number_ranges, plural
 from hrrd.records import with_script
 from hrrd.text.stack import stack_lines
-from hrrd.text.terminal import duration, plural
 
 _MAX_GROUPS = 20
 _MAX_LISTED = 8
@@ -99,9 +99,7 @@ def _names(members: list[DumpedMember]) -> str:
 def _ranges(ranks: set[str]) -> str:
     if not all(rank.isdecimal() for rank in ranks):
         return _listed(sorted(ranks))
-    runs = itertools.groupby(enumerate(sorted(map(int, ranks))), lambda pair: pair[1] - pair[0])
-    spans = ([rank for _, rank in run] for _, run in runs)
-    return _listed(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    return _listed(number_ranges(map(int, ranks)))
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -7,8 +7,9 @@ from typing import Any
 
 from hrrd.gpu_series import DETAILS
 from hrrd.printable import printable
+from hrrd.quantities import size
 from hrrd.text.gpu_details import Figure, describe_details
-from hrrd.text.terminal import size, table
+from hrrd.text.terminal import table
 
 
 def _percent(share: float | None) -> str:

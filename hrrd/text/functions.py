@@ -10,8 +10,9 @@ from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, is_time
 from hrrd.analysis.results import FunctionResult, ProcessReport, WaiterResult
 from hrrd.analysis.wording import PYTHON_MISSING
 from hrrd.printable import printable
+from hrrd.quantities import duration
 from hrrd.records import CPU_TIME, PYTHON_FRAMES, PYTHON_GAP
-from hrrd.text.terminal import duration, more, percent, screen_size, table
+from hrrd.text.terminal import more, percent, screen_size, table
 
 MODULE_WIDTH, CALL_WIDTH = 40, 30
 

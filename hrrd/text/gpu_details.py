@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from hrrd.gpu_series import DETAILS, SECOND_NS, Quantity
-from hrrd.text.terminal import size
+from hrrd.quantities import size
 
 _LEVELS: dict[str, Callable[[float], str]] = {
     "bytes": lambda value: size(round(value)),

@@ -11,8 +11,9 @@ from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import PYTHON_MISSING
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
+from hrrd.quantities import duration, plural
 from hrrd.text.functions import CALL_WIDTH, MODULE_WIDTH, function_table
-from hrrd.text.terminal import duration, percent, plural, table
+from hrrd.text.terminal import percent, table
 
 _LARGE_SHARE = 0.1
 _CLEAR_STALL_PERIODS = 5

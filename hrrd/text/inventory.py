@@ -7,8 +7,9 @@ from collections.abc import Iterable
 
 from hrrd.analysis.inventory import ListedProcess
 from hrrd.analysis.wording import describe_end
+from hrrd.quantities import duration
 from hrrd.records import with_script
-from hrrd.text.terminal import duration, table
+from hrrd.text.terminal import table
 
 
 def render_inventory(processes: Iterable[ListedProcess]) -> list[str]:

@@ -10,9 +10,10 @@ from hrrd.analysis.results import ProcessReport, Timeline
 from hrrd.analysis.wording import describe_end, signal_name
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
+from hrrd.quantities import duration, size
 from hrrd.records import RESIDENT
 from hrrd.text.stack import stack_lines
-from hrrd.text.terminal import duration, percent, size, sparkline, table
+from hrrd.text.terminal import percent, sparkline, table
 
 _FEWEST_STEPS = 4
 _NO_LIMIT = 2**62

@@ -16,11 +16,12 @@ from hrrd.analysis.wording import describe_end
 from hrrd.archive.files.iket_results import IketResult
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
+from hrrd.quantities import duration, plural, size
 from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, is_of_a_gpu_process, with_script
 from hrrd.text.functions import amount, in_own_code, in_python, off_cpu, on_cpu
 from hrrd.text.gpu_details import Figure, describe_details
 from hrrd.text.life import crash_stack, curves, last_minutes, resources
-from hrrd.text.terminal import duration, more, percent, plural, size, table
+from hrrd.text.terminal import more, percent, table
 
 _DETAILED = 3
 _NEGLIGIBLE_FACTOR = 100

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from hrrd.analysis.names import module_name, shorten
 from hrrd.analysis.results import FrameResult
 from hrrd.printable import printable
+from hrrd.quantities import plural
 from hrrd.records import PYTHON_MODULE
-from hrrd.text.terminal import plural
 
 _INNERMOST_NATIVE, _OTHER_NATIVE = 10, 3
 _MAX_LINES = 60

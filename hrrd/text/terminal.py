@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from hrrd.printable import printable
+from hrrd.quantities import plural
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -38,26 +39,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str, inde
         ).rstrip()
         for row in cells
     ]
-
-
-def duration(ns: float) -> str:
-    for unit, size, start in (("d", 86400e9, 2), ("h", 3600e9, 2), ("min", 60e9, 10), ("s", 1e9, 1)):
-        if ns >= size * start:
-            return f"{ns / size:.2f} {unit}" if unit == "s" else f"{ns / size:.1f} {unit}"
-    return f"{ns / 1e6:.1f} ms"
-
-
-def size(count: float) -> str:
-    for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= factor:
-            return f"{count / factor:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def plural(count: int, noun: str) -> str:
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {noun}es" if noun.endswith("s") else f"{count:,} {noun}s"
 
 
 def more(count: int, noun: str) -> list[str]:

@@ -18,8 +18,9 @@ from hrrd.gpu_series import (
     Quantity,
 )
 from hrrd.printable import printable
+from hrrd.quantities import size
 from hrrd.text.gpu_details import Figure, describe_details
-from hrrd.text.terminal import size, table
+from hrrd.text.terminal import table
 from hrrd.top.scrape import View
 
 _BAR = 20

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from hrrd.analysis.live import HottestFunctions
 from hrrd.analysis.names import shorten
 from hrrd.printable import printable
+from hrrd.quantities import plural, size
 from hrrd.records import with_script
-from hrrd.text.terminal import plural, size, table
+from hrrd.text.terminal import table
 from hrrd.top.gpus import gpu_details, gpu_table, share
 from hrrd.top.scrape import View
 

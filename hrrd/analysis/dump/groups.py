@@ -9,15 +9,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hrrd.analysis.dump.results import DumpedProcess, DumpedThread
+from hrrd.analysis.marks import Mark, native_marks, python_marks
 from hrrd.analysis.names import GIL_WAIT
 from hrrd.analysis.results import FrameResult
 from hrrd.records import is_own_code
 
-_WAITS_FOR_OTHERS = re.compile(
-    r"c10d::|gloo::|p?nccl[A-Z]|P?MPI_|_*(waitpid|wait4|waitid|pthread_(clock)?join)"
-    r"|(Thread|BaseProcess|ProcessContext)\.join$|join$|Popen\._?wait$"
-)
-_COLLECTIVES = "/torch/distributed/distributed_c10d.py"
 _WAITS_FOR_A_LOCK = re.compile(rf"_*(GI_+)?(lll_lock_wait|pthread_(mutex|rwlock)_\w*lock)|{re.escape(GIL_WAIT)}")
 _IDLE_PYTHON = re.compile(r"/(threading|queue|selectors|socket|connection|thread)\.py$")
 
@@ -44,7 +40,12 @@ class ThreadGroup:
     def waits_for_others(self) -> bool:
         """In a collective or a join, or for a child to end."""
         frames = self.members[0].thread["frames"]
-        return any(_WAITS_FOR_OTHERS.match(f["function"]) or f["path"].endswith(_COLLECTIVES) for f in frames)
+        return any(_marks_of(frame) & (Mark.COLLECTIVE | Mark.JOIN) for frame in frames)
+
+
+def _marks_of(frame: FrameResult) -> Mark:
+    is_python = frame["kind"] == "python"
+    return python_marks(frame["function"], frame["path"]) if is_python else native_marks(frame["function"])
 
 
 def group_threads(job: list[DumpedProcess]) -> list[ThreadGroup]:

@@ -10,30 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hrrd.analysis.dump.nearest_rows import dump_process
-from hrrd.analysis.jobs import Member
+from hrrd.analysis.jobs import Member, is_running
 from hrrd.analysis.query import SECOND_NS, Query
 from hrrd.archive.format.segment import Segment
-from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import Window, to_wall_ns
 from hrrd.records import PYTHON_PREFIX, ProcessDump, is_own_code
 
 RECENT_NS = 300 * SECOND_NS
 _RANKS_END_WITHIN_NS, _SHUTDOWN_NS = 60 * SECOND_NS, 5 * SECOND_NS
-
-
-def _summary(member: Member) -> Summary:
-    assert member.entry.summary
-    return member.entry.summary
-
-
-def _wall_end_ns(job: list[Member]) -> int:
-    return max(_summary(member).last_ns + _summary(member).wall_offset_ns for member in job)
-
-
-def recent_jobs(jobs: list[list[Member]]) -> list[list[Member]]:
-    """Those that were there in the archive's last minutes."""
-    end_ns = max(map(_wall_end_ns, jobs), default=0)
-    return [job for job in jobs if _wall_end_ns(job) >= end_ns - RECENT_NS or _is_running(job)]
 
 
 def dump_jobs(query: Query, jobs: list[list[Member]], at: datetime | None) -> Iterator[list[ProcessDump]]:
@@ -45,33 +29,29 @@ def dump_jobs(query: Query, jobs: list[list[Member]], at: datetime | None) -> It
             yield found
 
 
-def _is_running(members: list[Member]) -> bool:
-    return any(member.entry.is_being_written for member in members)
-
-
 def _moments_at(job: list[Member], at: datetime) -> dict[Member, int | None]:
-    moments = {member: to_wall_ns(at) - _summary(member).wall_offset_ns for member in job}
+    moments = {member: to_wall_ns(at) - member.summary.wall_offset_ns for member in job}
     return {member: moment_ns for member, moment_ns in moments.items() if _was_alive(member, moment_ns)}
 
 
 def _was_alive(member: Member, moment_ns: int) -> bool:
-    summary = _summary(member)
+    summary = member.summary
     return summary.first_ns <= moment_ns and (moment_ns <= summary.last_ns or member.entry.is_being_written)
 
 
 def _last_moments(query: Query, job: list[Member]) -> dict[Member, int | None]:
     """When one rank dies, the others soon follow, and only the moment before tells what they were doing."""
     leading = _leading(job)
-    end_ns = max(_summary(member).last_ns for member in leading)
+    end_ns = max(member.summary.last_ns for member in leading)
     ended = [
         member
         for member in job
         if not member.entry.is_being_written
-        and end_ns - _summary(member).last_ns <= (_RANKS_END_WITHIN_NS if member in leading else _SHUTDOWN_NS)
-        and (member in leading or (_summary(member).end or {}).get("signal") not in (None, signal.SIGPIPE))
+        and end_ns - member.summary.last_ns <= (_RANKS_END_WITHIN_NS if member in leading else _SHUTDOWN_NS)
+        and (member in leading or (member.summary.end or {}).get("signal") not in (None, signal.SIGPIPE))
     ]
     last = {member: _last_activity(query, member) for member in ended}
-    if _is_running(leading):
+    if is_running(leading):
         alive: dict[Member, int | None] = {member: None for member in job if member.entry.is_being_written}
         return alive | {member: time_ns for member, (time_ns, _) in last.items()}
     crashes = {member: time_ns for member, (time_ns, has_crashed) in last.items() if has_crashed}
@@ -86,7 +66,7 @@ def _leading(job: list[Member]) -> list[Member]:
     parents = {child: member for member in job for child in member.children}
     ranks = {
         rank: member
-        for member in sorted(job, key=lambda member: _summary(member).first_ns)
+        for member in sorted(job, key=lambda member: member.summary.first_ns)
         if (rank := member.process.labels.get("rank"))
         and not (member in parents and parents[member].process.labels.get("rank") == rank)
     }
@@ -95,7 +75,7 @@ def _leading(job: list[Member]) -> list[Member]:
 
 def _last_activity(query: Query, member: Member) -> tuple[int, bool]:
     """When it crashed, or else was last seen in the user's own code, or else outside the kernel's teardown."""
-    summary = _summary(member)
+    summary = member.summary
     in_own_code = outside_kernel = 0
     for segment in query.narrowed([member.entry], Window(summary.last_ns - _SHUTDOWN_NS)).segments():
         if crash := segment.crash():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from hrrd.analysis.gpu_idle.activity import Activity, joined, without_repeats
 from hrrd.analysis.jobs import Member
-from hrrd.analysis.query import Query
-from hrrd.archive.read.arrays import Readings, join_readings
+from hrrd.archive.format.segment import Segment
+from hrrd.archive.read.arrays import Readings
 from hrrd.gpu_series import (
     ENGINE_BUSY,
     GROUP_ACTIVE,
@@ -97,27 +97,24 @@ def compute_or_other(compute: Activity | None, other: Activity | None) -> Activi
 class Evidence:
     """The GPU readings in one job's archives. `refusal` says why a process's own could not be read."""
 
-    def __init__(self, query: Query, members: list[Member], wanted: Collection[str]) -> None:
+    def __init__(self, wanted: Collection[str] = ()) -> None:
+        self._wanted = wanted
         self.holdings: dict[Member, dict[Unit, Holding]] = defaultdict(dict)
         self.refusal = ""
         self._device: dict[tuple[Unit, str], dict[str, list[Readings]]] = defaultdict(lambda: defaultdict(list))
         self._activities: dict[tuple[Unit, str], Activity | None] = {}
         self._resolutions: dict[Unit, Resolution] = {}
-        sources = query.narrowed([member.entry for member in members]).read()
-        for member, (_, segments) in zip(members, sources, strict=True):
-            for segment in segments:
-                found = join_readings([segment])
-                grouped = {dict(series.labels).get("pci_bdf") for series in found if series.name == GROUP_ACTIVE.name}
-                for series in list(found)[:_MAX_SERIES]:
-                    labels = dict(series.labels)
-                    if (bdf := labels.get("pci_bdf")) and (not wanted or bdf in wanted):
-                        self._add(member, Unit(bdf, labels.get("tile", "")), series, found[series], bdf in grouped)
-                for status in (
-                    *(s._asdict() for s in segment.head.process.sources),
-                    *(n.details for n in segment.notes),
-                ):
-                    if status.get("source") == "gpu:fdinfo" and status.get("state") == "failed":
-                        self.refusal = str(status.get("reason"))
+
+    def add(self, member: Member, segment: Segment, found: Mapping[Series, Readings]) -> None:
+        """`found` are the segment's readings."""
+        grouped = {dict(series.labels).get("pci_bdf") for series in found if series.name == GROUP_ACTIVE.name}
+        for series in list(found)[:_MAX_SERIES]:
+            labels = dict(series.labels)
+            if (bdf := labels.get("pci_bdf")) and (not self._wanted or bdf in self._wanted):
+                self._add(member, Unit(bdf, labels.get("tile", "")), series, found[series], bdf in grouped)
+        for status in (*(s._asdict() for s in segment.head.process.sources), *(n.details for n in segment.notes)):
+            if status.get("source") == "gpu:fdinfo" and status.get("state") == "failed":
+                self.refusal = str(status.get("reason"))
 
     def _add(self, member: Member, unit: Unit, series: Series, readings: Readings, has_group: bool) -> None:
         labels = dict(series.labels)

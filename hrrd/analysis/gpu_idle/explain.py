@@ -159,21 +159,14 @@ class _GpuIdleSums:
         for rows in tables.values():
             rows.sort(key=lambda row: (-row["excess_ns"], -row["total_idle_ns"], row["name"]))
         gpu: GpuIdleResult = {
-            "rank": use.rank,
-            "pci_bdf": use.unit.pci_bdf,
-            "tile": use.unit.tile or None,
-            "assignment": use.assignment,
+            **use.load(),  # type: ignore[typeddict-item]  # mypy wants even the optional keys in it
             "pids": [member.process.id.pid for member in use.members],
             "figure": "process" if use.is_own else "device",
             "start_ns": int(activity.edges[0]),
             "end_ns": int(activity.edges[-1]),
             "interval_ns": activity.interval_ns,
             "resolution_ns": use.resolution.ns,
-            "observed_ns": activity.observed_ns,
-            "idle_ns": activity.idle_ns,
-            "idle_share": round(activity.idle_ns / activity.observed_ns, 4),
             "resolved_idle_ns": activity.resolved_idle_ns,
-            "sm_share": use.sm_share,
             "tensor_share": use.tensor_share,
             "stalls": len(lengths),
             "stalled_ns": int(lengths.sum()),

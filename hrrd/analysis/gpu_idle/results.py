@@ -40,24 +40,29 @@ class IdleCause(TypedDict):
     excess_ns: int
 
 
-class _GpuIdleResultRequiredKeys(TypedDict):
-    """The keys that every GpuIdleResult has."""
+class GpuLoad(TypedDict):
+    """How busy one rank's GPU was, which is what ranks are compared by."""
 
     rank: str | None
     pci_bdf: str
     tile: str | None
     assignment: Assignment
+    observed_ns: int
+    idle_ns: int
+    idle_share: float
+    sm_share: float | None
+
+
+class _GpuIdleResultRequiredKeys(GpuLoad):
+    """The keys that every GpuIdleResult has."""
+
     pids: list[int]
     figure: Literal["process", "device"]
     start_ns: int
     end_ns: int
     interval_ns: int
     resolution_ns: int
-    observed_ns: int
-    idle_ns: int
-    idle_share: float
     resolved_idle_ns: int
-    sm_share: float | None
     tensor_share: float | None
     stalls: int
     stalled_ns: int
@@ -109,6 +114,6 @@ def unit_name(pci_bdf: str, tile: str | None) -> str:
     return f"{pci_bdf} tile {tile}" if tile else pci_bdf
 
 
-def gpu_name(gpu: GpuIdleResult | Straggler) -> str:
+def gpu_name(gpu: GpuLoad | Straggler) -> str:
     name = f"GPU {unit_name(gpu['pci_bdf'], gpu['tile'])}"
     return name if gpu["rank"] is None else f"{name} (rank {gpu['rank']})"

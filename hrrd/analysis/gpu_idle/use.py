@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from hrrd.analysis.gpu_idle.activity import Activity
 from hrrd.analysis.gpu_idle.evidence import IN_USE, Evidence, Holding, Resolution, Unit
-from hrrd.analysis.gpu_idle.results import Assignment
+from hrrd.analysis.gpu_idle.results import Assignment, GpuLoad
 from hrrd.analysis.jobs import Member, find_jobs, with_descendants
 from hrrd.analysis.query import Query
+from hrrd.archive.read.arrays import join_readings
 from hrrd.gpu_series import SM_ACTIVE, TENSOR_ACTIVE
 
 _SOLE_USER = 0.9
@@ -34,6 +35,18 @@ class Use:
     remarks: list[str]
     sm_share: float | None
     tensor_share: float | None
+
+    def load(self) -> GpuLoad:
+        return GpuLoad(
+            rank=self.rank,
+            pci_bdf=self.unit.pci_bdf,
+            tile=self.unit.tile or None,
+            assignment=self.assignment,
+            observed_ns=self.activity.observed_ns,
+            idle_ns=self.activity.idle_ns,
+            idle_share=round(self.activity.idle_ns / self.activity.observed_ns, 4),
+            sm_share=self.sm_share,
+        )
 
 
 @dataclass
@@ -59,18 +72,27 @@ def find_uses(query: Query, gpus: Collection[str] = ()) -> Iterator[Job]:
     doubtful: list[list[Member]] = []
     has_certain = False
     for members in find_jobs(query.entries):
-        evidence = Evidence(query, members, gpus)
+        evidence = _read_evidence(query, members, gpus)
         if evidence.holdings or evidence.refusal:
             has_certain |= bool(evidence.holdings)
-            yield _job(members, evidence)
+            yield assign_gpus(members, evidence)
         elif evidence.units:
             doubtful.append(members)
     if not has_certain:
         for members in doubtful:
-            yield _job(members, Evidence(query, members, gpus))
+            yield assign_gpus(members, _read_evidence(query, members, gpus))
 
 
-def _job(members: list[Member], evidence: Evidence) -> Job:
+def _read_evidence(query: Query, members: list[Member], gpus: Collection[str]) -> Evidence:
+    evidence = Evidence(gpus)
+    sources = query.narrowed([member.entry for member in members]).read()
+    for member, (_, segments) in zip(members, sources, strict=True):
+        for segment in segments:
+            evidence.add(member, segment, join_readings([segment]))
+    return evidence
+
+
+def assign_gpus(members: list[Member], evidence: Evidence) -> Job:
     worked_on = _units_worked_on(evidence.holdings)
     teams = _teams(members, worked_on)
     claims: list[_Claim] = []

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from operator import itemgetter
 
-from hrrd.analysis.gpu_idle.results import GpuIdleResult, IdleCause, IdleFunction, Straggler, TableName, gpu_name
+from hrrd.analysis.gpu_idle.results import (
+    GpuIdleResult,
+    GpuLoad,
+    IdleCause,
+    IdleFunction,
+    Straggler,
+    TableName,
+    gpu_name,
+)
 from hrrd.analysis.names import shorten
 
 NOTABLE_SHARE = 0.02
@@ -63,7 +72,7 @@ def verdict_of(gpu: GpuIdleResult) -> list[str]:
     return []
 
 
-def find_straggler(gpus: list[GpuIdleResult]) -> Straggler | None:
+def find_straggler(gpus: Sequence[GpuLoad]) -> Straggler | None:
     """The others wait for it inside a collective, which is a kernel that runs on few SMs.
 
     So its GPU is the idlest or, if it is slow on the GPU itself, the one whose SMs are busiest.
@@ -86,7 +95,7 @@ def find_straggler(gpus: list[GpuIdleResult]) -> Straggler | None:
     return _straggler(busiest, others) | {"sm_share": busiest["sm_share"], "others_sm_share": usual}
 
 
-def _straggler(gpu: GpuIdleResult, others: list[GpuIdleResult]) -> Straggler:
+def _straggler(gpu: GpuLoad, others: list[GpuLoad]) -> Straggler:
     return Straggler(
         rank=gpu["rank"],
         pci_bdf=gpu["pci_bdf"],

@@ -1,0 +1,265 @@
+"""The facts about a job that every kind of finding shares: its ranks, their loops, and their GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from hrrd.analysis.curves import Floats, Steps
+from hrrd.analysis.explain.call_paths import CallPaths
+from hrrd.analysis.explain.process_facts import OWN_CPU, SHORT_CHILDREN_CPU, ProcessFacts, read_process
+from hrrd.analysis.explain.progress import Pause, Progress, find_progress
+from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside
+from hrrd.analysis.gpu_idle.evidence import Evidence
+from hrrd.analysis.gpu_idle.use import Use, assign_gpus
+from hrrd.analysis.jobs import Member, with_descendants
+from hrrd.analysis.marks import TRAINING, Mark
+from hrrd.analysis.query import SECOND_NS, Query
+from hrrd.archive.format.window import to_datetime
+from hrrd.records import Series, is_python_interpreter
+
+RECURRING = 3
+"""What has happened so often is part of how the job runs."""
+
+_MAX_BINS = 1200
+_SHORTEST_STRETCH_NS, _ENOUGH_STRETCH_NS, _ENOUGH_STRETCH_SHARE = 4 * SECOND_NS, 60 * SECOND_NS, 0.4
+_MAIN_THREAD_CPU_SHARE = 0.05
+_IN_A_JOB = TRAINING | Mark.COLLECTIVE
+
+
+class Stretch(NamedTuple):
+    """A time in which a rank lost `lost_ns` to one cause, which is `share` of the time in which it ran its loop."""
+
+    start_ns: int
+    end_ns: int
+    lost_ns: int
+    share: float
+
+    @property
+    def span(self) -> Span:
+        return self.start_ns, self.end_ns
+
+
+class Helper(NamedTuple):
+    """A thread of a rank's process, or of one of its descendants, other than the one that runs the loop."""
+
+    process: ProcessFacts
+    tid: int
+    time: ThreadTime
+
+    def __str__(self) -> str:
+        if self.tid == self.process.pid:
+            return f"{self.process.name} (pid {self.tid})"
+        return f"thread {self.process.thread_names[self.tid]} ({self.tid})"
+
+
+class _LoopThread(NamedTuple):
+    """The thread that runs a process's loop, if it has one."""
+
+    tid: int
+    time: ThreadTime
+    progress: Progress | None
+
+
+@dataclass(eq=False)
+class Rank:
+    """A process that runs the job's loop, whether or not it has a rank's number. `time` is that of the loop's thread.
+
+    `steady` is when it ran the loop, without the job's rare pauses. Amounts over time are arrays over `bins`.
+    """
+
+    process: ProcessFacts
+    descendants: list[ProcessFacts]
+    tid: int
+    time: ThreadTime
+    progress: Progress | None
+    steady: list[Span]
+    bins: Steps
+    gpu: Use | None
+
+    @property
+    def helpers(self) -> list[Helper]:
+        processes = (self.process, *self.descendants)
+        return [Helper(p, tid, time) for p in processes for tid, time in p.threads.items() if tid != self.tid]
+
+    @cached_property
+    def steady_time(self) -> ThreadTime:
+        return self.time.within(*self.steady)
+
+    @cached_property
+    def bin_edges_ns(self) -> Floats:
+        return self.bins.start_ns + self.bins.step_ns * np.arange(self.bins.count + 1.0)
+
+    @cached_property
+    def steady_ns(self) -> Floats:
+        ends = self.bin_edges_ns[1:].astype(np.int64)
+        return self.bins.step_ns * share_inside(self.steady, ends, np.full_like(ends, self.bins.step_ns))
+
+    def per_bin(self, time: ThreadTime) -> Floats:
+        return self.bins.spread(time.end_ns, time.span_ns, time.weight_ns)
+
+    def rise_per_bin(self, series: Series) -> Floats:
+        """Of one of its process's counters, while it was steady."""
+        if not (found := self.process.readings.get(series)):
+            return np.zeros(self.bins.count)
+        return self.bins.spread(found.time_ns, found.span_ns, found.value) * self.steady_ns / self.bins.step_ns
+
+    def worst_stretch(self, lost_ns: Floats, least_share: float) -> Stretch | None:
+        """The stretch in which the loss exceeds a share of the time by most, if that is long enough to tell."""
+        lost_ns = np.minimum(lost_ns, 2 * self.steady_ns)
+        excess = np.append(0, np.cumsum(lost_ns - least_share * self.steady_ns))
+        last = int(np.argmax(excess - np.minimum.accumulate(excess)))
+        first = last - int(np.argmin(excess[last::-1]))
+        length_ns, whole_ns = self.steady_ns[first:last].sum(), self.steady_ns.sum()
+        if length_ns < max(_SHORTEST_STRETCH_NS, min(_ENOUGH_STRETCH_NS, _ENOUGH_STRETCH_SHARE * whole_ns)):
+            first, last, length_ns = 0, self.bins.count, whole_ns  # a rare cause can still be large over all
+            if whole_ns < _SHORTEST_STRETCH_NS or excess[-1] <= 0:
+                return None
+        total_ns = min(length_ns, lost_ns[first:last].sum())
+        start_ns, end_ns = np.clip(self.bin_edges_ns[[first, last]], self.steady[0][0], self.steady[-1][1])
+        return Stretch(int(start_ns), int(end_ns), int(total_ns), total_ns / length_ns)
+
+    def time_in(self, stretch: Stretch) -> ThreadTime:
+        return self.steady_time.within(stretch.span)
+
+
+@dataclass(eq=False)
+class JobFacts:
+    """One job or, where it was restarted, one generation of its ranks."""
+
+    processes: list[ProcessFacts]
+    ranks: list[Rank]
+    paths: CallPaths
+    why_no_gpu: str
+
+    @property
+    def wall_offset_ns(self) -> int:
+        return self.processes[0].member.summary.wall_offset_ns
+
+    @property
+    def start_ns(self) -> int:
+        return min(rank.process.start_ns for rank in self.ranks)
+
+    @property
+    def end_ns(self) -> int:
+        return max(rank.process.end_ns for rank in self.ranks)
+
+    @property
+    def is_running(self) -> bool:
+        return any(rank.process.end is None and rank.process.member.entry.is_being_written for rank in self.ranks)
+
+    def cpus_used(self, span: Span) -> float:
+        used_ns = sum(
+            process.rise(series, span) for process in self.processes for series in (OWN_CPU, SHORT_CHILDREN_CPU)
+        )
+        return used_ns / max(1, span[1] - span[0])
+
+    def clock(self, time_ns: int) -> str:
+        """The time of day."""
+        return f"{to_datetime(time_ns + self.wall_offset_ns):%T}"
+
+
+def read_job(query: Query, members: list[Member]) -> Iterator[JobFacts]:
+    """Each generation of a job's ranks."""
+    paths, gpus = CallPaths(), Evidence()
+    readers = query.narrowed([member.entry for member in members]).read()
+    processes = {
+        member: read_process(member, segments, query.window, paths, gpus)
+        for member, (_, segments) in zip(members, readers, strict=True)
+    }
+    uses = assign_gpus(members, gpus).uses if gpus.holdings or gpus.refusal else []
+    why_no_gpu = "nothing shows which GPU the job used" if gpus.units else "the recording has no GPU readings"
+    threads = {process: _loop_thread(process) for process in processes.values()}
+    generations = _generations(_leaders(processes, threads))
+    for number, leaders in enumerate(generations):
+        start_ns = leaders[0].start_ns if number else 0
+        next_ns = generations[number + 1][0].start_ns if number + 1 < len(generations) else None
+        born = [p for p in processes.values() if start_ns <= p.start_ns and (next_ns is None or p.start_ns < next_ns)]
+        pauses = _rare([pause for leader in leaders if (p := threads[leader].progress) for pause in p.pauses], leaders)
+        bins = Steps(leaders[0].start_ns, max(leader.end_ns for leader in leaders), SECOND_NS, _MAX_BINS)
+        ranks = []
+        for leader in sorted(leaders, key=lambda leader: (leader.rank or 0, leader.pid)):
+            descendants = [processes[member] for member in with_descendants(leader.member.children)]
+            own = (use for use in uses if leader.member in use.members and use.assignment != "unknown")
+            gpu = max(own, key=lambda use: use.activity.busy_ns, default=None)
+            steady = _steady_spans(leader, threads[leader], pauses)
+            ranks.append(Rank(leader, descendants, *threads[leader], steady, bins, gpu))
+        yield JobFacts(born, ranks, paths, why_no_gpu)
+
+
+def _loop_thread(process: ProcessFacts) -> _LoopThread:
+    """The one that trains, or else the main thread, unless that only starts others."""
+    threads = {
+        tid: time
+        for tid, time in process.threads.items()
+        if (tid == process.pid or time.path.any()) and not time.has(Mark.LOADER_WORKER).any()
+    }
+    if not threads:
+        return _LoopThread(process.pid, ThreadTime.joined(process.paths, []), None)
+    cpu_ns = {tid: time.without(Mark.IMPORT).on_cpu().total_ns for tid, time in threads.items()}
+
+    def merit(tid: int) -> tuple[int, bool, int]:
+        is_main_and_works = tid == process.pid and (
+            cpu_ns[tid] >= _MAIN_THREAD_CPU_SHARE * max(cpu_ns.values()) or threads[tid].share(Mark.JOIN) < 0.5
+        )
+        return threads[tid].marked(_IN_A_JOB).in_own_code().total_ns, is_main_and_works, cpu_ns[tid]
+
+    tid = max(threads, key=merit)
+    return _LoopThread(tid, threads[tid], find_progress(threads[tid], process.end_ns))
+
+
+def _leaders(processes: dict[Member, ProcessFacts], threads: dict[ProcessFacts, _LoopThread]) -> list[ProcessFacts]:
+    """The topmost processes that are ranks or train, or else that run a loop of the user's, or else the busiest."""
+
+    def is_rank(process: ProcessFacts) -> bool:
+        time, member = threads[process].time, process.member
+        is_program = time.path.any() or is_python_interpreter(member.process.comm) or not member.children
+        is_worker = any(thread.has(Mark.LOADER_WORKER).any() for thread in process.threads.values())
+        is_labelled = process.rank is not None and is_program and process.end_ns - process.start_ns >= SECOND_NS
+        return not is_worker and bool(is_labelled or time.marked(TRAINING) or time.marked(_IN_A_JOB).in_own_code())
+
+    def loops(process: ProcessFacts) -> bool:
+        return bool(threads[process].progress and threads[process].time.in_own_code())
+
+    tests: tuple[Callable[[ProcessFacts], bool], ...] = (is_rank, loops)
+    for test in tests:
+        if found := [process for process in processes.values() if test(process)]:
+            below = set(with_descendants(child for process in found for child in process.member.children))
+            return [process for process in found if process.member not in below] or found[:1]
+    return [max(processes.values(), key=lambda process: process.rise(OWN_CPU, (process.start_ns, process.end_ns)))]
+
+
+def _generations(leaders: list[ProcessFacts]) -> list[list[ProcessFacts]]:
+    generations: list[list[ProcessFacts]] = []
+    end_ns = -1
+    for leader in sorted(leaders, key=lambda leader: leader.start_ns):
+        if leader.start_ns > end_ns:
+            generations.append([])
+        generations[-1].append(leader)
+        end_ns = max(end_ns, leader.end_ns)
+    return generations
+
+
+def _rare(pauses: list[Pause], leaders: list[ProcessFacts]) -> list[Span]:
+    """Those that are far longer than any which recur."""
+    lengths = sorted((pause.length_ns for pause in pauses), reverse=True)
+    usual_ns = next(iter(lengths[RECURRING * len(leaders) - 1 :]), 0)
+    return [pause.span for pause in pauses if pause.length_ns > RECURRING * usual_ns]
+
+
+def _steady_spans(process: ProcessFacts, thread: _LoopThread, pauses: list[Span]) -> list[Span]:
+    if thread.progress:
+        start_ns, end_ns = thread.progress[:2]
+    else:
+        imports = thread.time.marked(Mark.IMPORT).episodes(SECOND_NS)
+        start_ns, end_ns = imports[0][1] if imports else process.start_ns, process.end_ns
+    spans = []
+    for first_ns, last_ns in (*sorted([*pauses, *process.gaps]), (end_ns, end_ns)):
+        if min(first_ns, end_ns) > start_ns:
+            spans.append((start_ns, min(first_ns, end_ns)))
+        start_ns = max(start_ns, last_ns)
+    return spans

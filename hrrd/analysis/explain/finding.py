@@ -1,0 +1,105 @@
+"""A finding, and the checks that a kind of finding makes before it looks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from hrrd.analysis.explain.call_paths import Place
+from hrrd.analysis.explain.facts import JobFacts, Rank, Stretch
+from hrrd.analysis.explain.process_facts import ProcessFacts
+from hrrd.analysis.gpu_idle.use import Use
+from hrrd.quantities import number_ranges
+from hrrd.records import PYTHON_FRAMES
+
+_MOST_NAMED = 4
+
+
+class CannotCheckError(Exception):
+    """The recording lacks what a kind of finding needs. The text says what, and how to get it."""
+
+
+@dataclass
+class Finding:
+    """One thing that went wrong. Its summary is the culprits' names followed by `predicate`, in the past tense.
+
+    Without culprits, `predicate` is the whole summary. `detail` is the command that shows more.
+    """
+
+    kind: str
+    culprits: list[ProcessFacts]
+    predicate: str
+    start_ns: int
+    end_ns: int
+    lost_ns: int
+    place: Place | None
+    evidence: list[str]
+    advice: str
+    detail: Literal["report", "dump", "gpu-idle"] = "report"
+    is_guess: bool = False
+
+    @classmethod
+    def over(
+        cls,
+        stretch: Stretch,
+        kind: str,
+        rank: Rank,
+        predicate: str,
+        place: Place | None,
+        evidence: list[str],
+        advice: str,
+        detail: Literal["report", "gpu-idle"] = "report",
+    ) -> Finding:
+        """Of time that a rank lost, step after step."""
+        is_guess = detail == "gpu-idle" and rank.gpu is not None and rank.gpu.assignment == "guessed"
+        evidence = [*evidence, *(rank.gpu.remarks if is_guess and rank.gpu else ())]
+        return cls(kind, [rank.process], predicate, *stretch[:3], place, evidence, advice, detail, is_guess)
+
+    @property
+    def summary(self) -> str:
+        if not self.culprits:
+            return self.predicate
+        who = names_of(self.culprits)
+        return f"{who.replace('rank', 'Rank', 1) if who.startswith('rank') else who} {self.predicate}"
+
+
+def names_of(processes: Sequence[ProcessFacts]) -> str:
+    """Such as `ranks 0-2, 5`, or `python train.py (pid 42)`."""
+    if any(process.rank is None for process in processes):
+        pids = [str(process.pid) for process in processes]
+        listed = ", ".join(pids if len(pids) <= _MOST_NAMED else [*pids[:_MOST_NAMED], "..."])
+        return f"{processes[0].name} (pid{'s' * (len(pids) > 1)} {listed})"
+    ranks = {process.rank or 0 for process in processes}
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(number_ranges(ranks))}"
+
+
+def at(place: Place | None) -> str:
+    """For the end of a clause."""
+    return f" in {place}" if place else ""
+
+
+def with_waits(job: JobFacts) -> list[Rank]:
+    """The ranks whose short waits have stacks."""
+    if ranks := [rank for rank in with_stacks(job) if rank.process.waits_since_ns is not None]:
+        return ranks
+    process = job.ranks[0].process
+    if reason := process.problems.get("waits"):
+        raise CannotCheckError(f"waits have no stacks: {reason}")
+    raise CannotCheckError("no waits with stacks were recorded; that takes --off-cpu and CAP_PERFMON")
+
+
+def with_stacks(job: JobFacts) -> list[Rank]:
+    """The ranks that have frames of Python, or of the user's program."""
+    if ranks := [rank for rank in job.ranks if rank.time.path.any()]:
+        return ranks
+    problems = job.ranks[0].process.problems
+    reason = problems.get(PYTHON_FRAMES) or problems.get("sampling")
+    raise CannotCheckError("no stack has a frame of Python or of the job's own program" + f": {reason}" * bool(reason))
+
+
+def with_gpus(job: JobFacts) -> list[tuple[Rank, Use]]:
+    """The ranks that used a GPU, each with the one that it used most."""
+    if found := [(rank, rank.gpu) for rank in job.ranks if rank.gpu]:
+        return found
+    raise CannotCheckError(job.why_no_gpu)

@@ -1,0 +1,158 @@
+"""A job that made steady progress and then none."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hrrd.analysis.explain.call_paths import Place
+from hrrd.analysis.explain.facts import RECURRING, JobFacts, Rank
+from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of, with_stacks
+from hrrd.analysis.explain.process_facts import ProcessFacts
+from hrrd.analysis.explain.progress import Pause
+from hrrd.analysis.explain.standstill import Doing, Standstill, examine
+from hrrd.analysis.explain.thread_time import Span
+from hrrd.analysis.marks import Mark
+from hrrd.analysis.query import SECOND_NS
+from hrrd.analysis.wording import describe_end
+from hrrd.quantities import duration
+
+KIND = "hang"
+SHORTEST_NS = 10 * SECOND_NS
+
+_AT_FAULT = {Doing.STOPPED: "stopped by a signal", Doing.BLOCKED: "blocked", Doing.SPINNING: "spinning"}
+_WAITS = {
+    Mark.STORAGE: ("storage", "Check the filesystem or its server, and the kernel's log."),
+    Mark.INPUT: ("input", "See what should send it, and give the wait a timeout."),
+    Mark.LOCK: ("a lock", "Find the thread that holds the lock; the dump shows every thread."),
+    Mark.JOIN: ("a thread or child to end", "See what that one waits for; the dump shows every thread."),
+    Mark.TIMER: ("a timer", "If it polls, find out why what it waits for never comes, and give the loop a deadline."),
+}
+
+
+def find(job: JobFacts) -> Iterator[Finding]:
+    if not (looping := [(rank, rank.progress) for rank in with_stacks(job) if rank.progress]):
+        raise CannotCheckError("the recording shows no steady loop; hrrd dump shows where each thread is")
+    told: list[Span] = []
+    for pause in sorted(pause for rank, progress in looping for pause in _unusual(rank, progress.pauses)):
+        is_told = any(start_ns < pause.end_ns and pause.start_ns < end_ns for start_ns, end_ns in told)
+        if not is_told and (finding := _explain(job, pause)):
+            told.append(pause.span)
+            yield finding
+
+
+def _unusual(rank: Rank, pauses: list[Pause]) -> Iterator[Pause]:
+    """A pause that keeps coming back to one line, and ends each time, is a part of a longer step."""
+    places = [rank.time.within(pause.span).main_place() for pause in pauses]
+    for pause, place in zip(pauses, places, strict=True):
+        alike = [
+            o for o, there in zip(pauses, places, strict=True) if there == place and 3 * o.length_ns > pause.length_ns
+        ]
+        if pause.length_ns >= SHORTEST_NS and len(alike) < RECURRING:
+            yield pause
+
+
+def _explain(job: JobFacts, pause: Pause) -> Finding | None:
+    ranks = [rank for rank in job.ranks if rank.process.start_ns < pause.start_ns]
+    has_peers = len(ranks) > 1 or any(rank.process.rank is not None for rank in ranks)
+    seen = [examine(rank, pause, has_peers=has_peers) for rank in ranks]
+    waiting = [one for one in seen if one.doing is Doing.WAITING_FOR_PEERS]
+    if at_fault := [one for one in seen if one.doing in _AT_FAULT]:
+        return _stuck(job, pause, at_fault, waiting)
+    if any(one.doing in (Doing.WORKING, Doing.IDLE, Doing.UNKNOWN) for one in seen):
+        return None
+    gone = [one.rank.process for one in seen if one.doing is Doing.GONE]
+    evidence = [_steps(job, pause), *_where_they_wait(waiting)]
+    if gone and waiting:
+        text = f"ended at {job.clock(gone[0].end_ns)} ({describe_end(gone[0].end)}){_others(waiting)}."
+        advice = "Look at its log. If it only ran out of data first, give every rank the same number of steps."
+        return _finding(pause, gone, text, None, evidence, advice)
+    if waiting:
+        return _all_wait(job, pause, waiting, evidence)
+    if not (on_gpu := [one for one in seen if one.doing is Doing.WAITING_FOR_GPU]):
+        return None
+    place = on_gpu[0].time.main_place()
+    text = f"stopped making progress at {job.clock(pause.start_ns)}, waiting for its GPU{at(place)}."
+    advice = "A kernel that was launched before this line does not end. CUDA_LAUNCH_BLOCKING=1 shows which."
+    return _finding(pause, [on_gpu[0].rank.process], text, place, evidence, advice)
+
+
+def _stuck(job: JobFacts, pause: Pause, at_fault: list[Standstill], waiting: list[Standstill]) -> Finding:
+    """Of ranks that are stuck in different places, the fewest that agree most likely hold the others up."""
+    groups = _by_place(at_fault)
+    place, culprits = min(groups.items(), key=lambda group: (group[1][0].time.share(Mark.INPUT) > 0.5, len(group[1])))
+    first = culprits[0]
+    time = first.stuck.time if first.stuck else first.time
+    evidence, advice = [_steps(job, pause)], "See what it waits for; the dump shows its whole stack."
+    if first.stuck:
+        evidence.append(f"Its loop waited for {first.stuck}{at(first.time.main_place())}.")
+    is_spin = first.doing is Doing.SPINNING or (first.stuck is not None and time.share(Mark.ASLEEP) < 0.5)
+    if first.doing is Doing.STOPPED:
+        advice = "Something sent it SIGSTOP, or a debugger holds it. kill -CONT lets it go on."
+    elif is_spin:
+        evidence.append("It used the CPU, but stayed within a few lines. A long computation there would look the same.")
+        advice = "Find out why that loop's condition never changes, and give the loop a deadline."
+    elif mark := next((mark for mark in _WAITS if time.share(mark) > 0.5), None):
+        evidence.append(f"It waited for {_WAITS[mark][0]}.")
+        advice = _WAITS[mark][1]
+    elif not time.path.any():
+        evidence.append(
+            f"Its stack is not known: {first.rank.process.problems.get('sleeping threads', 'none was read')}."
+        )
+    evidence += [f"Also stuck: {_names(group)}{at(other)}." for other, group in groups.items() if other != place]
+    how = _AT_FAULT[Doing.SPINNING if is_spin else first.doing]
+    text = f"stopped making progress at {job.clock(pause.start_ns)}, {how}{at(place)}{_others(waiting)}."
+    processes = [one.stuck.process if one.stuck else one.rank.process for one in culprits]
+    finding = _finding(pause, processes, text, place, [*evidence, *_where_they_wait(waiting)], advice)
+    finding.is_guess = is_spin and not waiting
+    return finding
+
+
+def _all_wait(job: JobFacts, pause: Pause, waiting: list[Standstill], evidence: list[str]) -> Finding:
+    when = job.clock(pause.start_ns)
+    place, fewest = min((groups := _by_place(waiting)).items(), key=lambda group: len(group[1]))
+    if len(groups) > 1 and 2 * len(fewest) < len(waiting):
+        text = f"stopped at {when} in another collective than the others{at(place)}."
+        advice = "Every rank must make the same collective calls in the same order. Look for a branch on the rank."
+        finding = _finding(pause, [one.rank.process for one in fewest], text, place, evidence, advice)
+        finding.is_guess = True
+        return finding
+    cause = "they are in different collectives, or the cause is on another host"
+    text = f"All ranks here wait, from {when}; {cause if len(groups) > 1 else 'the cause is on another host'}."
+    advice = "Run hrrd explain on the job's other hosts. If all wait there too, or there are none, suspect the network"
+    return _finding(pause, [], text, None, evidence, f"{advice}, a GPU, or collective calls that do not match.")
+
+
+def _finding(
+    pause: Pause, culprits: list[ProcessFacts], text: str, place: Place | None, evidence: list[str], advice: str
+) -> Finding:
+    return Finding(KIND, culprits, text, *pause.span, pause.length_ns, place, evidence, advice, "dump")
+
+
+def _by_place(ranks: list[Standstill]) -> dict[Place | None, list[Standstill]]:
+    groups: dict[Place | None, list[Standstill]] = defaultdict(list)
+    for one in ranks:
+        groups[(one.stuck.time if one.stuck else one.time).main_place()].append(one)
+    return groups
+
+
+def _names(ranks: list[Standstill]) -> str:
+    return names_of([one.rank.process for one in ranks])
+
+
+def _others(waiting: list[Standstill]) -> str:
+    return f"; {_names(waiting)} waited for it" if waiting else ""
+
+
+def _where_they_wait(waiting: list[Standstill]) -> Iterator[str]:
+    for place, group in _by_place(waiting).items():
+        what = "in a collective" if group[0].time.share(Mark.COLLECTIVE) >= 0.5 else "for the GPU"
+        yield f"Waiting {what}: {_names(group)}{at(place)}."
+
+
+def _steps(job: JobFacts, pause: Pause) -> str:
+    if pause.end_ns < job.end_ns - SECOND_NS:
+        then = f"for {duration(pause.length_ns)}, up to {job.clock(pause.end_ns)}"
+    else:
+        then = f"in the {duration(pause.length_ns)} up to " + ("now" if job.is_running else "the end")
+    return f"Steps came at least every {duration(pause.step_ns)} before, and then none {then}."

@@ -1,0 +1,240 @@
+"""Reads one process's archive into the facts that findings are made from."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hrrd.analysis.explain.call_paths import CallPaths, Place
+from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside
+from hrrd.analysis.gpu_idle.activity import joined
+from hrrd.analysis.gpu_idle.evidence import Evidence
+from hrrd.analysis.jobs import Member
+from hrrd.analysis.marks import OFF_CPU, Mark
+from hrrd.analysis.query import SECOND_NS, grouped
+from hrrd.analysis.results import End
+from hrrd.archive.format.segment import Ints, Segment
+from hrrd.archive.format.window import Window
+from hrrd.archive.read.arrays import Readings, join_readings
+from hrrd.archive.read.python_samples import sample_times
+from hrrd.gpu_series import (
+    ERRORS,
+    FREQUENCY,
+    FREQUENCY_LIMIT,
+    MEMORY_TOTAL,
+    PROCESS_MEMORY,
+    THROTTLE_TIME,
+    XID_ERRORS,
+    Quantity,
+)
+from hrrd.records import CPU_TIME, KERNEL_MODULE, ROLLUP_TID, RunState, Series, ThreadSnapshot, with_script
+
+OWN_CPU = Series("cpu", "counter", "ns")
+SHORT_CHILDREN_CPU = Series("short_children_cpu", "counter", "ns")
+PAGE_FAULTS = Series("page_faults", "counter", "")
+
+_GPU_SERIES = {
+    quantity.name
+    for quantity in (ERRORS, FREQUENCY, FREQUENCY_LIMIT, MEMORY_TOTAL, PROCESS_MEMORY, THROTTLE_TIME, XID_ERRORS)
+}
+_COARSE_NS = 2 * SECOND_NS
+_WRITTEN_WITHIN_NS = 2 * SECOND_NS
+_SLEEPS = (RunState.SLEEPING, RunState.UNINTERRUPTIBLE, RunState.STOPPED)
+_MAX_THREADS = 2000
+_MAX_SERIES = 1000
+_MAX_GAPS = 1000
+
+
+@dataclass(eq=False)
+class ProcessFacts:
+    """One process from `start_ns` to `end_ns`. `end` is None unless its capture ended in that time.
+
+    `problems` has the reason for each source that did not work. `gaps` are the times from which data is missing.
+    """
+
+    member: Member
+    paths: CallPaths
+    start_ns: int
+    end_ns: int
+    end: End | None
+    threads: dict[int, ThreadTime] = field(default_factory=dict)
+    thread_names: dict[int, str] = field(default_factory=dict)
+    readings: dict[Series, Readings] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+    gaps: list[Span] = field(default_factory=list)
+    crash: ThreadSnapshot | None = None
+    crash_place: Place | None = None
+    waits_since_ns: int | None = None
+    """From when it has waits with stacks."""
+    has_kernel_names: bool = False
+
+    @property
+    def pid(self) -> int:
+        return self.member.process.id.pid
+
+    @property
+    def name(self) -> str:
+        return with_script(self.member.process.comm, self.member.process.script)
+
+    @property
+    def rank(self) -> int | None:
+        label = self.member.process.labels.get("rank", "")
+        return int(label) if label.isascii() and label.isdecimal() and len(label) < 10 else None
+
+    @property
+    def has_exited(self) -> bool:
+        return self.end is not None and self.end["reason"] == "exited"
+
+    @property
+    def ended_well(self) -> bool:
+        return self.end is not None and self.end.get("exit_code") == 0
+
+    def of_gpu(self, quantity: Quantity, pci_bdf: str) -> dict[Series, Readings]:
+        wanted = (s for s in self.readings if s.name == quantity.name and ("pci_bdf", pci_bdf) in s.labels)
+        return {series: self.readings[series] for series in wanted}
+
+    def rise(self, series: Series, span: Span) -> int:
+        """Of a counter. 0 if it was not read."""
+        found = self.readings.get(series)
+        return int(found.value @ share_inside([span], found.time_ns, found.span_ns)) if found else 0
+
+    def level(self, series: Series, time_ns: int) -> int | None:
+        """A gauge's last reading up to a time, or else its first."""
+        found = self.readings.get(series)
+        return int(found.value[max(0, int(np.searchsorted(found.time_ns, time_ns, "right")) - 1)]) if found else None
+
+
+def read_process(
+    member: Member, segments: Iterable[Segment], window: Window, paths: CallPaths, gpus: Evidence
+) -> ProcessFacts:
+    """Its GPU readings also go to `gpus`."""
+    summary = member.summary
+    since_ns, until_ns = window.bounds(summary.wall_offset_ns)
+    last_ns = summary.last_ns
+    if member.entry.is_being_written:  # an idle process writes seldom
+        last_ns = max(last_ns, time.time_ns() - summary.wall_offset_ns - _WRITTEN_WITHIN_NS)
+    end = summary.end if summary.last_ns < until_ns else None
+    builder = _ProcessBuilder(ProcessFacts(member, paths, max(summary.first_ns, since_ns), min(last_ns, until_ns), end))
+    for segment in segments:
+        readings = join_readings([segment])
+        gpus.add(member, segment, readings)
+        builder.add(segment, readings, uses_gpu=member in gpus.holdings or bool(gpus.refusal))
+    return builder.build()
+
+
+class _ProcessBuilder:
+    """Adds segments up into a process's facts."""
+
+    def __init__(self, facts: ProcessFacts) -> None:
+        self._facts, self._paths = facts, facts.paths
+        self._threads: dict[int, list[ThreadTime]] = defaultdict(list)
+        self._readings: dict[Series, list[Readings]] = defaultdict(list)
+        self._last_ran_ns: dict[int, int] = {}
+
+    def add(self, segment: Segment, readings: dict[Series, Readings], *, uses_gpu: bool) -> None:
+        for series, found in (readings | self._counted(segment)).items():
+            is_wanted = not series.name.startswith("gpu_") or (uses_gpu and series.name in _GPU_SERIES)
+            if is_wanted and (series in self._readings or len(self._readings) < _MAX_SERIES):
+                self._readings[series].append(found)
+        self._add_notes(segment)
+        self._add_stacks(segment)
+
+    def build(self) -> ProcessFacts:
+        facts = self._facts
+        facts.readings = {series: joined(parts) for series, parts in self._readings.items()}
+        for tid in list(self._threads):
+            rows = ThreadTime.joined(self._paths, self._threads.pop(tid))
+            facts.threads[tid] = self._with_sleep_prolonged(tid, rows) if facts.end is None else rows
+        return facts
+
+    def _with_sleep_prolonged(self, tid: int, rows: ThreadTime) -> ThreadTime:
+        """A sleep is confirmed only now and then, but its end would have been written at once, with the counts."""
+        if not (len(rows) and rows.marks[-1] & Mark.ASLEEP and self._last_ran_ns.get(tid, 0) <= rows.end_ns[-1]):
+            return rows
+        more_ns = np.zeros(len(rows), np.int64)
+        more_ns[-1] = max(0, self._facts.end_ns - rows.end_ns[-1]) * (rows.span_ns[-1] >= SECOND_NS // 2)
+        return replace(
+            rows, end_ns=rows.end_ns + more_ns, span_ns=rows.span_ns + more_ns, weight_ns=rows.weight_ns + more_ns
+        )
+
+    def _counted(self, segment: Segment) -> dict[Series, Readings]:
+        """The threads' counts, added up."""
+        counts, counters = segment.counts, segment.head.capture.counters
+        deltas = {counter.name: column for counter, column in zip(counters, counts.deltas, strict=True)}
+        is_rollup = np.zeros(len(counts.thread), bool)
+        for number, rows in grouped(counts.thread):
+            tid = segment.definitions.thread(number).tid
+            is_rollup[rows] = tid == ROLLUP_TID
+            if CPU_TIME in deltas and (tid in self._last_ran_ns or len(self._last_ran_ns) < _MAX_THREADS):
+                ran_ns = (counts.time_ns - counts.span_ns)[rows[deltas[CPU_TIME][rows] > 0]]
+                self._last_ran_ns[tid] = int(ran_ns.max(initial=self._last_ran_ns.get(tid, 0)))
+        found = {}
+        for series, counter, chosen in (
+            (OWN_CPU, CPU_TIME, ~is_rollup),
+            (SHORT_CHILDREN_CPU, CPU_TIME, is_rollup),
+            (PAGE_FAULTS, "page-faults", ~is_rollup),
+        ):
+            if counter in deltas and chosen.any():
+                times, first, at = np.unique(counts.time_ns[chosen], return_index=True, return_inverse=True)
+                sums = np.bincount(at, deltas[counter][chosen]).astype(np.int64)
+                found[series] = Readings(times, counts.span_ns[chosen][first], sums)
+        return found
+
+    def _add_notes(self, segment: Segment) -> None:
+        facts = self._facts
+        facts.problems |= {status.source: status.reason for status in segment.head.process.sources}
+        for note in segment.notes:
+            if note.kind == "gap" and len(facts.gaps) < _MAX_GAPS:
+                facts.gaps.append((note.details["start_ns"], note.time_ns))
+            elif note.kind == "source" and note.details["state"] != "working" and len(facts.problems) < _MAX_SERIES:
+                facts.problems[note.details["source"]] = note.details["reason"]
+        modules = segment.definitions.modules.values()
+        facts.has_kernel_names |= any(module.path == KERNEL_MODULE and not module.problem for module in modules)
+
+    def _add_stacks(self, segment: Segment) -> None:
+        facts, samples, waits, snapshots = self._facts, segment.samples, segment.waits, segment.snapshots
+        tables = (samples, waits, snapshots)
+        if not len(stacks := np.concatenate([table.stack for table in tables])):
+            return
+        paths, marks = self._paths.classify(segment.definitions, stacks)
+        if not facts.crash and (crash := segment.crash()):
+            path = paths[len(paths) - len(snapshots.state) + np.argmax(snapshots.state == RunState.CRASHED)]
+            facts.crash, facts.crash_place = crash, self._paths.own_place(int(path))
+        if facts.waits_since_ns is None and (waits.stack[waits.span_ns < SECOND_NS // 4] > 0).any():
+            facts.waits_since_ns = int((waits.time_ns - waits.span_ns).min())
+        on_cpu_ns = sample_times(segment)
+        on_cpu_ns = np.zeros_like(samples.time_ns) if on_cpu_ns is None else on_cpu_ns
+        states = (
+            np.zeros_like(samples.time_ns),
+            np.where(waits.preempted, int(Mark.PREEMPTED), int(Mark.ASLEEP)),
+            np.where(snapshots.state == RunState.STOPPED, int(Mark.ASLEEP | Mark.STOPPED), int(Mark.ASLEEP)),
+        )
+        everything = ThreadTime(
+            self._paths,
+            np.concatenate([table.time_ns for table in tables]),
+            np.concatenate((on_cpu_ns, waits.span_ns, snapshots.span_ns)),
+            np.concatenate((on_cpu_ns, waits.weight_ns, snapshots.span_ns * np.isin(snapshots.state, _SLEEPS))),
+            paths,
+            marks | np.concatenate(states),
+        )
+        is_snapshot = np.arange(len(stacks)) >= len(stacks) - len(snapshots.state)
+        for number, rows in grouped(np.concatenate([table.thread for table in tables])):
+            thread, rows = segment.definitions.thread(number), rows[everything.weight_ns[rows] > 0]
+            if thread.tid > 0 and (thread.tid in self._threads or len(self._threads) < _MAX_THREADS):
+                facts.thread_names[thread.tid] = thread.name
+                self._add_thread(thread.tid, *(self._sorted(everything, rows[is_snapshot[rows] == s]) for s in (0, 1)))
+
+    def _sorted(self, everything: ThreadTime, rows: Ints) -> ThreadTime:
+        return everything.rows(rows[np.argsort(everything.end_ns[rows], kind="stable")])
+
+    def _add_thread(self, tid: int, sampled: ThreadTime, snapshots: ThreadTime) -> None:
+        """A snapshot comes from memory, so its stack is whole. It takes the place of the waits of the same time."""
+        sleeps = snapshots.episodes(1)
+        outside = 1 - share_inside(sleeps, sampled.end_ns, sampled.span_ns).round(3) * sampled.has(OFF_CPU)
+        rows = ThreadTime.joined(self._paths, [sampled.weighted(outside), snapshots])
+        may_lead = (tid == self._facts.pid or rows.path.any()) and not rows.has(Mark.LOADER_WORKER).any()
+        self._threads[tid].append(rows.with_repeats_joined() if may_lead else rows.coarsened(_COARSE_NS))

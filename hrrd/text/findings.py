@@ -1,0 +1,58 @@
+"""`hrrd explain` for a terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+
+from hrrd.analysis.explain.results import ExaminedJob, Explanation, FindingResult
+from hrrd.analysis.selection import RUN_LABEL
+from hrrd.archive.format.window import to_datetime
+from hrrd.printable import printable
+from hrrd.quantities import duration, plural
+from hrrd.text.terminal import screen_size
+
+_WIDEST = 110
+
+
+def render_explanation(explanation: Explanation) -> Iterator[str]:
+    yield printable(_title(explanation["job"]))
+    for number, finding in enumerate(explanation["findings"], 1):
+        yield ""
+        yield from _finding(number, finding)
+    yield from [""] if explanation["findings"] else ["", "Nothing found."]
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for each in explanation["not_checked"]:
+        by_reason[each["reason"]].append(each["kind"])
+    for reason, kinds in by_reason.items():
+        yield from wrapped(f"Not checked: {', '.join(kinds)}, because {reason}.", "", "  ")
+
+
+def headline(finding: FindingResult) -> str:
+    return f"{finding['kind']}: {finding['summary']}"
+
+
+def wrapped(text: str, first: str, rest: str) -> list[str]:
+    width = max(60, min(_WIDEST, screen_size(_WIDEST)[0] - 1))
+    options = {"initial_indent": first, "subsequent_indent": rest}
+    return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False, **options)  # type: ignore[arg-type]
+
+
+def _title(job: ExaminedJob) -> str:
+    start = to_datetime(job["start_ns"] + job["wall_offset_ns"])
+    parts = [job["name"], f"pid {job['pid']}", *([plural(len(job["ranks"]), "rank")] if job["ranks"] else [])]
+    parts += [f"{key}={value[:40]}" for key, value in job["labels"].items() if key not in (RUN_LABEL, "pod_uid")]
+    parts.append(f"{start:%F %T} for {duration(job['end_ns'] - job['start_ns'])}")
+    return "  ".join([*parts, *filter(None, ["running" if job["running"] else job["end"]])])
+
+
+def _finding(number: int, finding: FindingResult) -> Iterator[str]:
+    start, end = (to_datetime(finding[key] + finding["wall_offset_ns"]) for key in ("start_ns", "end_ns"))
+    span = f"from {start:%T} to {end:{'%T' if start.date() == end.date() else '%F %T'}}"
+    yield from wrapped(headline(finding), f"{number}. ", "   ")
+    cost = f"It cost {duration(finding['lost_ns'])}, {span}." if finding["lost_ns"] else f"It was seen {span}."
+    for line in (cost, *finding["evidence"], *["The culprit is a guess."] * finding["is_guess"]):
+        yield from wrapped(line, "   - ", "     ")
+    yield from wrapped(finding["advice"], "   Try: ", "        ")
+    yield printable(f"   See: {finding['command']}")
