@@ -35,13 +35,14 @@ def _is_removed(folder):
 
 
 @contextlib.contextmanager
-def own_cgroup(name=None, memory_limit=None):
-    """A new cgroup in the hierarchy that perf uses and, for a limit, in the memory controller's."""
+def own_cgroup(name=None, memory_limit=None, cpu_limit=None):
+    """A new cgroup in the hierarchy that perf uses and, for a limit, in that controller's. `cpu_limit` is in CPUs."""
     assert not memory_limit or IN_GUEST, "a memory limit can wake the out-of-memory killer; mark the test guest_only"
     name = name or f"hrrd-test-{os.urandom(5).hex()}"
     mounts, ours = Cgroups(Procfs()), Procfs().cgroups(os.getpid())
     controllers = [
         "perf_event" if "perf_event" in ours else UNIFIED,
+        *["cpu"] * bool(cpu_limit and "cpu" in ours),
         *["memory"] * bool(memory_limit and "memory" in ours),
     ]
     parents = [mounts.folder(controller, ours.get(controller, "/")) for controller in controllers]
@@ -52,6 +53,8 @@ def own_cgroup(name=None, memory_limit=None):
             folder.mkdir()
         if memory_limit:
             _limit_memory(folders[-1], memory_limit)
+        if cpu_limit:
+            _limit_cpu(folders[-1], round(cpu_limit * 100_000))
         yield OwnCgroup(f"{perf_path(ours).rstrip('/')}/{name}", folders)
     finally:
         for folder in folders:
@@ -66,3 +69,11 @@ def _limit_memory(folder, limit):
     for name, value in limits.items():
         if (folder / name).exists():
             (folder / name).write_text(str(value))
+
+
+def _limit_cpu(folder, quota_us):
+    with contextlib.suppress(OSError):
+        (folder.parent / "cgroup.subtree_control").write_text("+cpu")
+    files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us") if (folder / name).exists()]
+    require(files, "the cpu controller is not delegated")
+    files[0].write_text(str(quota_us))

@@ -8,6 +8,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 # The numbers and the structures are those of linux/fuse.h, version 7.19.
@@ -34,7 +35,7 @@ def _answer(code, node, body, content):
     return {OPEN: struct.pack("Q2I", 0, 2, 0), FLUSH: b"", RELEASE: b""}.get(code)  # 2 is FOPEN_KEEP_CACHE
 
 
-def _serve(folder, source):
+def _serve(folder, source, latency_s):
     fd, content = os.open("/dev/fuse", os.O_RDWR), Path(source).read_bytes()
     options = f"fd={fd},rootmode=40755,user_id=0,group_id=0,allow_other".encode()
     if ctypes.CDLL(None).mount(b"test", os.fsencode(folder), b"fuse", ctypes.c_ulong(0), options):
@@ -43,6 +44,7 @@ def _serve(folder, source):
     while request := os.read(fd, 1 << 18):
         code, unique, node = struct.unpack_from("4xIQQ", request)
         if code not in (FORGET, BATCH_FORGET, INTERRUPT):
+            time.sleep(float(latency_s) * (code == LOOKUP))
             answer = _answer(code, node, request[40:], content)
             head = struct.pack("IiQ", 16 + len(answer or b""), -errno.ENOSYS if answer is None else 0, unique)
             with contextlib.suppress(FileNotFoundError):  # the caller has been killed
@@ -50,12 +52,16 @@ def _serve(folder, source):
 
 
 class HangingMount(contextlib.AbstractContextManager):
-    """Every name in `folder` is a copy of `source`. `works` is false without root or without FUSE."""
+    """Every name in `folder` is a copy of `source`. `works` is false without root or without FUSE.
 
-    def __init__(self, folder, source):
+    Looking a name up takes `latency_s`.
+    """
+
+    def __init__(self, folder, source, latency_s=0):
         folder.mkdir()
         self.folder = folder
-        self._server = subprocess.Popen([sys.executable, "-I", __file__, folder, source], stdout=subprocess.PIPE)
+        command = [sys.executable, "-I", __file__, folder, source, str(latency_s)]
+        self._server = subprocess.Popen(command, stdout=subprocess.PIPE)
         self.works = self._server.stdout.readline() == b"ready\n"
 
     def hang(self):

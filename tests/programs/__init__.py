@@ -15,6 +15,12 @@ def build(folder, *flags, name="workload", source=SOURCE):
     return path
 
 
+def build_cudart(folder):
+    source = SOURCE.parent.parent / "zoo/programs/cudart.c"
+    return build(folder, "-shared", "-fPIC", "-fno-inline", name="libcudart.so", source=source)
+
+
 def build_for_guests(folder):
+    build_cudart(folder)
     build(folder)
     build(folder, "-O2", "-fomit-frame-pointer", name="train", source=SOURCE.with_name("train.c"))

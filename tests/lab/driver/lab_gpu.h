@@ -41,7 +41,8 @@ struct lab_gpu {
 
 	struct pmu pmu;
 	atomic_t events, refusals, resumes;
-	bool blocked, throttled;
+	bool blocked;
+	int throttled; /* 1 by its power limit, 2 by heat */
 	wait_queue_head_t unblocked;
 
 	struct kobject *folders[256];

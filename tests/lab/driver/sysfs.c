@@ -4,7 +4,7 @@
 
 #include "lab_gpu.h"
 
-enum quantity { ZERO, ACTUAL, REQUESTED, ASLEEP_MS, THROTTLED, ENERGY_UJ, CONTROL, CLIENT_BUSY, CLIENT_PID };
+enum quantity { ZERO, ACTUAL, REQUESTED, ASLEEP_MS, THROTTLED, POWER_LIMITED, HOT, ENERGY_UJ, CONTROL, CLIENT_BUSY, CLIENT_PID };
 
 struct lab_file {
 	struct kobj_attribute attribute;
@@ -36,13 +36,17 @@ static ssize_t show(struct kobject *folder, struct kobj_attribute *attribute, ch
 	else if (file->quantity == ASLEEP_MS)
 		value = gt_asleep(gpu, file->gt, 0) / NSEC_PER_MSEC;
 	else if (file->quantity == THROTTLED)
-		value = gpu->throttled;
+		value = gpu->throttled != 0;
+	else if (file->quantity == POWER_LIMITED)
+		value = gpu->throttled == 1;
+	else if (file->quantity == HOT)
+		value = gpu->throttled == 2;
 	else if (file->quantity == ENERGY_UJ)
 		value = (ktime_get_ns() - gpu->born) * WATTS / NSEC_PER_USEC;
 	return sysfs_emit(page, "%llu\n", value);
 }
 
-/* "block 0|1", "throttle 0|1", or "ENGINE NANOSECONDS" to offset that engine's count in the PMU. */
+/* "block 0|1", "throttle 0|1|2", or "ENGINE NANOSECONDS" to offset that engine's count in the PMU. */
 static ssize_t control(struct kobject *folder, struct kobj_attribute *attribute, const char *text, size_t size)
 {
 	struct lab_gpu *gpu = container_of(attribute, struct lab_file, attribute)->gpu;
@@ -118,8 +122,8 @@ static void add_i915(struct lab_gpu *gpu, struct kobject *card)
 		add(gpu, card, REQUESTED, i, "gt/gt%d/punit_req_freq_mhz", i);
 		add(gpu, card, ASLEEP_MS, i, "gt/gt%d/rc6_residency_ms", i);
 		add(gpu, card, THROTTLED, i, "gt/gt%d/throttle_reason_status", i);
-		add(gpu, card, THROTTLED, i, "gt/gt%d/throttle_reason_pl1", i);
-		add(gpu, card, ZERO, i, "gt/gt%d/throttle_reason_thermal", i);
+		add(gpu, card, POWER_LIMITED, i, "gt/gt%d/throttle_reason_pl1", i);
+		add(gpu, card, HOT, i, "gt/gt%d/throttle_reason_thermal", i);
 	}
 }
 
@@ -136,8 +140,8 @@ static void add_xe(struct lab_gpu *gpu, struct kobject *device)
 		add(gpu, device, REQUESTED, i, "tile0/gt%d/freq0/cur_freq", i);
 		add(gpu, device, ASLEEP_MS, i, "tile0/gt%d/gtidle/idle_residency_ms", i);
 		add(gpu, device, THROTTLED, i, "tile0/gt%d/freq0/throttle/status", i);
-		add(gpu, device, THROTTLED, i, "tile0/gt%d/freq0/throttle/reason_pl1", i);
-		add(gpu, device, ZERO, i, "tile0/gt%d/freq0/throttle/reason_thermal", i);
+		add(gpu, device, POWER_LIMITED, i, "tile0/gt%d/freq0/throttle/reason_pl1", i);
+		add(gpu, device, HOT, i, "tile0/gt%d/freq0/throttle/reason_thermal", i);
 	}
 }
 
