@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple
@@ -97,6 +97,18 @@ class ProcessInfo:
     sources: tuple[SourceStatus, ...] = ()
     host: str | None = None
     script: str | None = None
+
+
+RUN_LABEL = "run"
+JOB_LABELS = (RUN_LABEL, "slurm_job", "pod_uid")
+
+
+def job_key(process: ProcessInfo) -> Hashable:
+    """What the ranks of one job have in common where their launcher was not captured."""
+    for label in JOB_LABELS:
+        if label in process.labels:
+            return label, process.labels[label]
+    return process.parent_pid if "rank" in process.labels else process.id
 
 
 @dataclass(eq=False, slots=True)
@@ -331,6 +343,20 @@ class Note(NamedTuple):
     time_ns: int
     kind: str
     details: dict[str, Any]
+
+
+EXIT_REASONS = ("success", "error", "signal", "crash", "oom", "unknown")
+
+
+def exit_reason(end: Mapping[str, Any]) -> str | None:
+    """One of EXIT_REASONS for the details of an `end` note. None if only the capture ended."""
+    if end["reason"] != "exited":
+        return None
+    if end.get("oom_kill"):
+        return "oom"
+    if "signal" in end:
+        return "crash" if end["signal"] in CRASH_SIGNALS else "signal"
+    return "unknown" if "exit_code" not in end else "error" if end["exit_code"] else "success"
 
 
 def gap(start_ns: int, end_ns: int, reason: str, lost_samples: int = 0) -> Note:

@@ -44,6 +44,41 @@ groups:
         for: 2h
         labels: {severity: info}
         annotations: {summary: "hrrd is still paused; SIGUSR2 resumes it"}
+      - alert: JobHung
+        expr: hrrd_finding_active{kind="hang"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "The job of pid {{ $labels.pid }} on {{ $labels.instance }} makes no progress; run hrrd explain there"}
+      - alert: JobHasStraggler
+        expr: hrrd_finding_active{kind="straggler"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The job of pid {{ $labels.pid }} on {{ $labels.instance }} waits for a slow rank; run hrrd explain there"}
+      - alert: JobDied
+        expr: increase(hrrd_exits_total{reason=~"crash|oom"}[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A process on {{ $labels.instance }} has died ({{ $labels.reason }}); run hrrd explain there"}
+      - alert: RankMostlyBlocked
+        # It needs no steady loop, so it also tells of a job that is stuck from its start.
+        expr: |
+          rate(hrrd_process_blocked_seconds_total[10m]) > 0.95
+            and on (instance, pid) rate(hrrd_process_cpu_seconds_total[10m]) < 0.02
+            and on (instance, pid) hrrd_process_info{rank!=""}
+            and on (instance, pid) hrrd_gpu_process_memory_bytes > 0
+        for: 10m
+        labels: {severity: info}
+        annotations: {summary: "Pid {{ $labels.pid }} on {{ $labels.instance }} holds a GPU and only sleeps; run hrrd dump there"}
+      - alert: JobWaitsForCpus
+        expr: |
+          rate(hrrd_process_run_queue_delay_seconds_total[10m]) > 0.3
+            and on (instance, pid, comm) rate(hrrd_process_run_queue_delay_seconds_total[10m]) > 0.5 * rate(hrrd_process_cpu_seconds_total[10m])
+        for: 10m
+        labels: {severity: info}
+        annotations: {summary: "{{ $labels.comm }} (pid {{ $labels.pid }}) on {{ $labels.instance }} often has no CPU to run on"}
+      - alert: JobCpuThrottled
+        expr: rate(hrrd_process_cgroup_throttled_seconds_total[10m]) > 0.2 and rate(hrrd_process_cpu_seconds_total[10m]) > 0.1
+        for: 10m
+        labels: {severity: info}
+        annotations: {summary: "{{ $labels.comm }} (pid {{ $labels.pid }}) on {{ $labels.instance }} is held back by its CPU quota"}
       - alert: GpuHeldButIdle
         expr: |
           rate(hrrd_gpu_group_active_seconds_total{group="ALL", tile=""}[15m]) < 0.1

@@ -6,12 +6,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from hrrd.analysis.selection import RUN_LABEL
 from hrrd.archive.format.summary import Summary
 from hrrd.archive.read.listing import Entry, children_of
-from hrrd.records import ProcessInfo
-
-_JOB_LABELS = (RUN_LABEL, "slurm_job", "pod_uid")
+from hrrd.records import ProcessInfo, job_key
 
 
 @dataclass(eq=False)
@@ -48,7 +45,7 @@ def find_jobs(entries: list[Entry]) -> list[list[Member]]:
     roots: dict[Hashable, list[Member]] = defaultdict(list)
     for member in members.values():
         if member not in have_parents:
-            roots[member.process.id.boot_id, _launch(member.process)].append(member)
+            roots[member.process.id.boot_id, job_key(member.process)].append(member)
     return [with_descendants(group) for group in roots.values()]
 
 
@@ -63,9 +60,8 @@ def is_running(members: Iterable[Member]) -> bool:
     return any(member.entry.is_being_written for member in members)
 
 
-def _launch(process: ProcessInfo) -> Hashable:
-    """What the ranks of one job have in common where their launcher was not captured."""
-    for label in _JOB_LABELS:
-        if label in process.labels:
-            return label, process.labels[label]
-    return process.parent_pid if "rank" in process.labels else process.id
+def rank_leaders(job: list[Member]) -> list[Member]:
+    """The processes that have a rank which their parents do not, oldest first. A rank's workers have it too."""
+    parents = {child: member.process.labels.get("rank") for member in job for child in member.children}
+    leaders = (member for member in job if member.process.labels.get("rank") not in (None, "", parents.get(member)))
+    return sorted(leaders, key=lambda member: member.summary.first_ns)

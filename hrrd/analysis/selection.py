@@ -11,8 +11,7 @@ from hrrd.archive.files.folder import Tree
 from hrrd.archive.format.window import Window, to_datetime
 from hrrd.archive.read.listing import Entry, ProcessFilter, find_entries, oldest_first, open_root
 from hrrd.errors import ArchiveError, UsageError
-
-RUN_LABEL = "run"
+from hrrd.records import RUN_LABEL
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.analysis.selection import Selected
 from hrrd.archive.files.folder import Folder, describe
 from hrrd.archive.files.pins import add_pin, read_pins, write_pins
+from hrrd.archive.format import layout
 from hrrd.archive.read.listing import Entry, is_process_folder, open_root, without_collector
 from hrrd.archive.retention.catalog import Catalog
 from hrrd.archive.retention.policy import prune
@@ -172,10 +173,10 @@ def _pin(args: argparse.Namespace) -> int:
 
 def _unpin(args: argparse.Namespace) -> int:
     def change(folder: Folder, _: Entry) -> str | None:
-        if not read_pins(folder):
-            return None
-        write_pins(folder, [])
-        return "unpinned"
+        names = [name for name in (layout.PINS, layout.AUTOMATIC_PINS) if read_pins(folder, name)]
+        for name in names:
+            write_pins(folder, [], name)
+        return "unpinned" if names else None
 
     with _open(args) as selected:
         return int(_change_each(selected, change) > 0)

@@ -62,7 +62,7 @@ def given(args: argparse.Namespace, table: Iterable[Option]) -> dict[str, Any]:
 
 
 def add_budget_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, "budgets (each may be 'none')", options.PRUNING)
+    add_options(parser, "budgets (the first three may be 'none')", options.PRUNING)
 
 
 def budget_from(args: argparse.Namespace) -> Budget:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import json
 
+from hrrd.analysis.dump.document import dump_document
 from hrrd.analysis.dump.groups import group_threads
-from hrrd.analysis.dump.results import GroupResult, process_result
-from hrrd.analysis.results import SCHEMA_VERSION
+from hrrd.analysis.dump.results import process_result
 from hrrd.analysis.stack_frames import StackFrames
 from hrrd.cli.stack_options import symbol_resolver
 from hrrd.printable import printable
@@ -19,22 +19,11 @@ from hrrd.text.terminal import print_lines
 def print_dump(dumps: list[list[ProcessDump]], remarks: list[str], args: argparse.Namespace) -> None:
     """`dumps` has the processes of each job."""
     frames = StackFrames(symbol_resolver(args), all_frames=args.all_frames)
-    jobs = [[process_result(dump, frames) for dump in job] for job in dumps]
-    groups = [group_threads(job) for job in jobs]
     if args.json:
-        listed = [
-            GroupResult(job=job[0]["pid"], kind=group.kind, tids=[member.thread["tid"] for member in group.members])
-            for job, of_job in zip(jobs, groups, strict=True)
-            for group in of_job
-        ]
-        processes = [process for job in jobs for process in job]
-        print(
-            json.dumps(
-                {"schema_version": SCHEMA_VERSION, "processes": processes, "groups": listed, "problems": remarks}
-            )
-        )
+        print(json.dumps(dump_document(dumps, frames, remarks)))
     else:
-        for number, (job, of_job) in enumerate(zip(jobs, groups, strict=True)):
+        for number, of_job in enumerate(dumps):
+            job = [process_result(dump, frames) for dump in of_job]
             print_lines(["", ""] if number else [])
-            print_lines(render_job(job, of_job, everything=args.all, all_frames=args.all_frames))
+            print_lines(render_job(job, group_threads(job), everything=args.all, all_frames=args.all_frames))
         print_lines(["", *map(printable, remarks)] if remarks else [])

@@ -14,7 +14,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hrrd.analysis.selection import RUN_LABEL
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.format.layout import pid_of_folder
 from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
@@ -25,6 +24,7 @@ from hrrd.host.files import to_text
 from hrrd.host.procfs import Procfs, Stat
 from hrrd.quantities import duration, parse_duration, plural, size
 from hrrd.record.run import Outcome, RecordSettings, record_command, record_process
+from hrrd.records import RUN_LABEL
 
 log = logging.getLogger(__name__)
 

@@ -170,6 +170,8 @@ RETENTION = (
     Option("max_size", "amount", _or_none(budgets.standing_size), "SIZE", "of all data (10GiB)"),
     Option("max_age", "amount", _or_none(budgets.standing_age_ns), "AGE", "of any data (14d)"),
     Option("max_processes", "amount", _or_none(positive), "N", "folders (20000)"),
+    Option("max_pinned_size", "amount", budgets.byte_count, "SIZE", "pinned automatically (a tenth of max_size)"),
+    Option("max_pinned_age", "amount", budgets.age_ns, "AGE", "of an automatic pin (30d)"),
 )
 # Pruning by hand happens once, so it may be told to keep little or nothing.
 _ONCE = {"max_size": _or_none(budgets.byte_count), "max_age": _or_none(budgets.age_ns)}
@@ -199,6 +201,7 @@ SERVICE = (
     Option("tls_client_ca", "text", _path, "FILE", "admit only clients with a certificate from these authorities"),
     Option("series_grace", "amount", parse_duration, "TIME", "keep a dead process's series this long (1m)"),
     Option("pod_logs", "text", _path, "DIR", "the kubelet's log folders, whose names name pods (/var/log/pods)"),
+    _flag("findings", "notice hangs, stragglers and deaths, and pin the time around them (yes)"),
     _flag("hold_xe", "keep Xe's events open while the GPU is unused, at a cost in power"),
     _flag("netlink", "use the process connector and taskstats, given CAP_NET_ADMIN (yes)"),
 )

@@ -41,6 +41,7 @@ class Settings:
     series_grace: float = 60
     pod_logs: str = "/var/log/pods"
     gpu_interval: float = 0.1
+    findings: bool = True
     hold_xe: bool = False
     netlink: bool = True
     max_captures: int = 512
@@ -65,6 +66,7 @@ def default_folder() -> str:
 
 def retention_budget(values: Mapping[str, Any]) -> Budget:
     fields = {"max_size": "max_bytes", "max_age": "max_age_ns", "max_processes": "max_processes"}
+    fields |= {"max_pinned_size": "max_pinned_bytes", "max_pinned_age": "max_pinned_age_ns"}
     return Budget(**{fields[name]: values[name] for name in fields if name in values})
 
 

@@ -19,7 +19,9 @@ from hrrd.capture.interfaces import RecorderSettings
 from hrrd.capture.planner import Planner, rings_for_any_plan
 from hrrd.capture.recorder import ROUND_NS, Recorder
 from hrrd.config.settings import Settings
+from hrrd.daemon.incidents.watcher import IncidentWatcher
 from hrrd.daemon.metrics.endpoint import Endpoint, tls_context
+from hrrd.daemon.metrics.findings import FindingCollector
 from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.daemon.metrics.health import HealthCollector, Snapshot
 from hrrd.daemon.metrics.process import ProcessCollector
@@ -51,7 +53,7 @@ STEP_S = ROUND_NS / 2e9 + 0.005  # a little over half a round, so that every sec
 _BACKLOG_STEP_S = 0.02
 MAX_THREAD_READS = 500  # about 0.1 s
 _STACK_PATIENCE_S = 1.3  # just under three steps, which leaves time to write the sample within 2 s
-_NAMING_SHARE_OF_MAX_CPU, _HTTP_SHARE_OF_MAX_CPU = 0.2, 0.15
+_NAMING_SHARE_OF_MAX_CPU, _HTTP_SHARE_OF_MAX_CPU, _EXAMINING_SHARE_OF_MAX_CPU = 0.2, 0.15, 0.05
 _WORKER_SHARE_OF_MEMORY, _ARCHIVE_SHARE_OF_MEMORY = 0.5, 0.2
 _ALWAYS = {"always": True}
 _FIXED_AT_START = ("output", "listen", "reserve", "gpu_interval", "hold_xe", "netlink", "max_locked_memory")
@@ -107,7 +109,9 @@ class Daemon:
         self._archive = ArchiveSink(self._store, system.procfs)
         self._totals = MetricTotals(system.clock, settings.max_series, settings.series_grace)
         rings, rules = rings_for_any_plan(settings.max_locked_memory), RulePolicy(system, settings)
-        self._recorder = Recorder(system, rings, gpu, [self._totals, self._archive], rules, self._netlink)
+        self._incidents = IncidentWatcher(system.clock, settings.output)
+        sinks = [self._totals, self._archive, self._incidents]
+        self._recorder = Recorder(system, rings, gpu, sinks, rules, self._netlink)
         cleanup.callback(self._recorder.close)
         self._gpu_users = GpuUsers(system.procfs, gpu.has_devices, gpu.named_pids, self._recorder.mapped_paths)
         self._gpu_users.start()
@@ -115,6 +119,7 @@ class Daemon:
         self._policies = PolicyRunner(system, self._recorder, rules, self._planner, self._gpu_users, settings)
         for collector in (ProcessCollector(self._totals), self._health, GpuCollector(gpu, self._totals.comm_of)):
             registry.register(collector)
+        registry.register(FindingCollector(self._incidents))
 
         self._mappings_status = self._follow_host_mappings()
         self._status_log = StatusLog(failure_level=logging.WARNING)
@@ -190,6 +195,7 @@ class Daemon:
         self._settings = settings
         self._recorder.configure(recorder_settings(settings, self._system))
         self._endpoint.limit_cpu(settings.max_cpu * _HTTP_SHARE_OF_MAX_CPU)
+        self._incidents.configure(settings.max_cpu * _EXAMINING_SHARE_OF_MAX_CPU, is_on=settings.findings)
         self._archive.set_hrr_bases(settings.hrr_bases)
         self._store.set_budget(settings.budget)
         self._totals.set_limits(settings.max_series, settings.series_grace)
@@ -211,7 +217,7 @@ class Daemon:
     def _statuses(self) -> list[SourceStatus]:
         netlink = self._netlink.statuses()
         own = [*self._planner.statuses(), *self._recorder.statuses(), self._policies.memory.status]
-        own += [self._mappings_status, *netlink, *self._gpu_users.statuses()]
+        own += [self._mappings_status, self._incidents.status, *netlink, *self._gpu_users.statuses()]
         # Netlink is opt-in, so its absence is not worth a line. The others log their own.
         self._status_log.update(status for status in own if status not in netlink or status.state != "absent")
         return [*own, self._store.status, *self._gpu.statuses(), fault_status()]

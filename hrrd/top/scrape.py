@@ -31,6 +31,10 @@ class View:
     url: str
     scrapes: list[tuple[float, Scrape]]
 
+    @property
+    def is_local(self) -> bool:
+        return urllib.parse.urlsplit(self.url).hostname in ("127.0.0.1", "::1", "localhost")
+
     def levels(self, name: str) -> Iterator[tuple[dict[str, str], float]]:
         for labels, value in self.scrapes[-1][1].get(f"hrrd_{name}", {}).items():
             yield dict(labels), value

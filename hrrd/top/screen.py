@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pwd
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from hrrd.top.scrape import View
 ORDERS = ("cpu", "gpu", "memory", "faults")
 _MAX_PROBLEMS = 3
 _OVERFLOW_PID = "other"
+_FINDINGS: dict[str | None, str] = {"hang": "HUNG", "straggler": "STRAGGLER"}
+_RUNNING_CPUS, _THROTTLED_SHARE = 0.01, 0.1
 
 Figures = dict[str, float]
 
@@ -37,7 +40,8 @@ def render(
         foot.append(printable(f"Function names are private, and come only from the archive. Cannot read {problem}."))
         foot.append("Run as the daemon's user or root, and name the archive if it is elsewhere: hrrd top DIR")
     shown = sorted(processes, key=lambda key: (-processes[key].get(order, -1), -processes[key].get("cpu", 0), key))
-    rows = []
+    rows, info = [], {labels.get("pid"): labels for labels, _ in view.levels("process_info")}
+    found_in = {labels.get("pid"): labels.get("kind") for labels, _ in view.levels("finding_active")}
     for pid, comm in shown[: max(1, min(top, height - len(head) - len(foot) - 2))]:
         figures = processes[pid, comm]
         found = hottest.of(int(pid), comm) if not problem and pid.isdecimal() and len(pid) < 11 else None
@@ -48,11 +52,45 @@ def render(
                 *(share(figures.get(name)) for name in ("cpu", "gpu")),
                 *(size(figures[name]) if name in figures else "-" for name in ("memory", "gpu_memory")),
                 f"{figures['faults']:,.0f}" if "faults" in figures else "-",
-                f"{found.share:4.0%} {shorten(found.function, max(20, width - 80))}" if found else "-",
+                info.get(pid, {}).get("rank", "-"),
+                _user(info.get(pid, {}).get("uid", "-"), is_local=view.is_local),
+                _FINDINGS.get(found_in.get(pid)) or _state(figures),
+                f"{found.share:4.0%} {shorten(found.function, max(20, width - 105))}" if found else "-",
             ]
         )
-    header = ["PID", "COMMAND", "CPU", "GPU", "MEMORY", "GPU MEM", "FAULTS/S", "HOTTEST FUNCTION"]
-    return [*head, *table(header, rows, "><>>>>><"), *(["", *foot] if foot else [])]
+    header = [
+        "PID",
+        "COMMAND",
+        "CPU",
+        "GPU",
+        "MEMORY",
+        "GPU MEM",
+        "FAULTS/S",
+        "RANK",
+        "USER",
+        "STATE",
+        "HOTTEST FUNCTION",
+    ]
+    return [*head, *table(header, rows, "><>>>>>><<<"), *(["", *foot] if foot else [])]
+
+
+def _user(uid: str, *, is_local: bool) -> str:
+    """Another host's uid may be another user here."""
+    try:
+        return pwd.getpwuid(int(uid)).pw_name if is_local else uid
+    except (KeyError, ValueError):
+        return uid
+
+
+def _state(figures: Figures) -> str:
+    """What it mostly did since the last update."""
+    if "cpu" not in figures:
+        return "-"
+    if figures["cpu"] < _RUNNING_CPUS:
+        return "sleeping"
+    if figures.get("throttled", 0) > _THROTTLED_SHARE:
+        return "throttled"
+    return "queued" if figures.get("queued", 0) > figures["cpu"] / 2 else "running"
 
 
 def render_details(view: View) -> list[str]:
@@ -70,6 +108,8 @@ def _processes(view: View) -> dict[tuple[str, str], Figures]:
         "cpu": view.rates("process_cpu_seconds_total"),
         "faults": view.rates("process_page_faults_total"),
         "gpu": view.rates("gpu_process_busy_seconds_total"),
+        "queued": view.rates("process_run_queue_delay_seconds_total"),
+        "throttled": view.rates("process_cgroup_throttled_seconds_total"),
         "memory": view.levels("process_resident_bytes"),
         "gpu_memory": view.levels("gpu_process_memory_bytes"),
     }

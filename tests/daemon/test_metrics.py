@@ -54,6 +54,29 @@ ALERTS = {
     "HrrdNotWriting": {'hrrd_source_state{source="archive", state="failed"}': ("0x200", "0x177 1x3")},
     "HrrdReloadFailed": {"hrrd_config_ok": ("1x200", "0x200")},
     "HrrdLeftPaused": {"hrrd_paused": ("0x100 1x100", "1x200")},
+    "JobHung": {
+        'hrrd_finding_active{kind="hang"}': ("1x100 stale", "_x180 1"),
+        'hrrd_finding_active{kind="straggler"}': ("1x200",) * 2,
+    },
+    "JobHasStraggler": {'hrrd_finding_active{kind="straggler"}': ("_x178 1x3", "_x170 1x30")},
+    "JobDied": {
+        'hrrd_exits_total{reason="success"}': ("0+1x200",) * 2,
+        'hrrd_exits_total{reason="oom"}': ("0x100 1x100", "0x175 1x25"),
+    },
+    "RankMostlyBlocked": {
+        'hrrd_process_blocked_seconds_total{pid="7"}': ("0+40x200", "0+60x200"),
+        'hrrd_process_cpu_seconds_total{pid="7"}': ("0x200",) * 2,
+        'hrrd_process_info{pid="7", rank="0"}': ("1x200",) * 2,
+        'hrrd_gpu_process_memory_bytes{pid="7"}': ("1000x200",) * 2,
+    },
+    "JobWaitsForCpus": {
+        'hrrd_process_run_queue_delay_seconds_total{pid="7"}': ("0+30x200",) * 2,
+        'hrrd_process_cpu_seconds_total{pid="7"}': ("0+600x200", "0+30x200"),
+    },
+    "JobCpuThrottled": {
+        'hrrd_process_cgroup_throttled_seconds_total{pid="7"}': ("0+3x200", "0+30x200"),
+        'hrrd_process_cpu_seconds_total{pid="7"}': ("0+30x200",) * 2,
+    },
     "GpuHeldButIdle": {
         'hrrd_gpu_group_active_seconds_total{group="ALL", pci_bdf="a"}': ("0+30x200", "0+3x200"),
         'hrrd_gpu_process_memory_bytes{pci_bdf="a", pid="7"}': ("2147483648x200",) * 2,

@@ -29,7 +29,7 @@ class Run(contextlib.ExitStack):
     def __init__(self, case, folder, torch):
         super().__init__()
         self.case, self.folder, self.out = case, folder, folder / "out"
-        self._python = sys.executable if case.gpu else torch
+        self._python = os.path.realpath(sys.executable) if case.gpu else torch
         self._script = shutil.copy(PROGRAMS / f"{case.program}.py", folder)
         self._environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}
         self._cpus = sorted(os.sched_getaffinity(0))[:2]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hrrd.analysis.dump.nearest_rows import dump_process
-from hrrd.analysis.jobs import Member, is_running
+from hrrd.analysis.jobs import Member, is_running, rank_leaders
 from hrrd.analysis.query import SECOND_NS, Query
 from hrrd.archive.format.segment import Segment
 from hrrd.archive.format.window import Window, to_wall_ns
@@ -63,14 +63,9 @@ def _last_moments(query: Query, job: list[Member]) -> dict[Member, int | None]:
 
 def _leading(job: list[Member]) -> list[Member]:
     """The last process of each rank, without its workers, or else the job's first processes."""
-    parents = {child: member for member in job for child in member.children}
-    ranks = {
-        rank: member
-        for member in sorted(job, key=lambda member: member.summary.first_ns)
-        if (rank := member.process.labels.get("rank"))
-        and not (member in parents and parents[member].process.labels.get("rank") == rank)
-    }
-    return list(ranks.values()) or [member for member in job if member not in parents]
+    ranks = {member.process.labels["rank"]: member for member in rank_leaders(job)}
+    children = {child for member in job for child in member.children}
+    return list(ranks.values()) or [member for member in job if member not in children]
 
 
 def _last_activity(query: Query, member: Member) -> tuple[int, bool]:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hrrd.analysis.call_paths import CallPaths
 from hrrd.analysis.curves import Floats, Steps
-from hrrd.analysis.explain.call_paths import CallPaths
 from hrrd.analysis.explain.process_facts import OWN_CPU, SHORT_CHILDREN_CPU, ProcessFacts, read_process
 from hrrd.analysis.explain.progress import Pause, Progress, find_progress
 from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hrrd.analysis.explain.call_paths import Place
+from hrrd.analysis.call_paths import Place
 from hrrd.analysis.explain.facts import JobFacts, Rank, Stretch
 from hrrd.analysis.explain.process_facts import ProcessFacts
 from hrrd.analysis.gpu_idle.use import Use

@@ -12,9 +12,9 @@ from hrrd.analysis.explain.ranking import worst_first
 from hrrd.analysis.explain.results import ExaminedJob, Explanation, FindingResult, NotChecked
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.query import SECOND_NS, Query
-from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import describe_end
 from hrrd.archive.format.window import Window, to_datetime
+from hrrd.records import JOB_LABELS
 
 HOUR_NS = 3600 * SECOND_NS
 USUAL_NS, LONGEST_NS = 2 * HOUR_NS, 24 * HOUR_NS
@@ -71,6 +71,7 @@ def _examined(job: JobFacts) -> ExaminedJob:
         labels={key: value for key, value in first.member.process.labels.items() if not key.endswith("rank")},
         pids=[process.pid for process in job.processes],
         ranks=sorted({rank.process.rank for rank in job.ranks if rank.process.rank is not None}),
+        rank_pids=[rank.process.pid for rank in job.ranks],
         start_ns=job.start_ns,
         end_ns=job.end_ns,
         wall_offset_ns=job.wall_offset_ns,
@@ -113,9 +114,7 @@ def _command(job: JobFacts, finding: Finding) -> str:
     processes = ranks if is_hang else finding.culprits[:_MOST_PIDS_IN_A_COMMAND] or ranks[:1]
     words = ["hrrd", "dump" if finding.detail == "dump" else "report", processes[0].member.entry.root.path]
     labels = ranks[0].member.process.labels
-    if len(processes) > _MOST_PIDS_IN_A_COMMAND and (
-        key := next((k for k in (RUN_LABEL, "slurm_job", "pod_uid") if k in labels), None)
-    ):
+    if len(processes) > _MOST_PIDS_IN_A_COMMAND and (key := next((k for k in JOB_LABELS if k in labels), None)):
         words += ["--label", f"{key}={labels[key]}"]
     else:
         words += [*(word for process in processes for word in ("--pid", str(process.pid))), "--descendants"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hrrd.analysis.explain.call_paths import CallPaths, Place
+from hrrd.analysis.call_paths import CallPaths, Place
 from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside
 from hrrd.analysis.gpu_idle.activity import joined
 from hrrd.analysis.gpu_idle.evidence import Evidence

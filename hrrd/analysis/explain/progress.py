@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hrrd.analysis.explain.call_paths import Place
+from hrrd.analysis.call_paths import Place
 from hrrd.analysis.explain.thread_time import Span, ThreadTime
 from hrrd.analysis.marks import TRAINING, Mark
 from hrrd.analysis.query import SECOND_NS, grouped

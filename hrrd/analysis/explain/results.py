@@ -42,6 +42,7 @@ class ExaminedJob(TypedDict):
     labels: dict[str, str]
     pids: list[int]
     ranks: list[int]
+    rank_pids: list[int]
     start_ns: int
     end_ns: int
     wall_offset_ns: int

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from hrrd.analysis.call_paths import CallPaths, Place
 from hrrd.analysis.curves import Floats
-from hrrd.analysis.explain.call_paths import CallPaths, Place
 from hrrd.analysis.marks import OFF_CPU, Mark
 from hrrd.archive.format.segment import Ints
 

@@ -1,4 +1,4 @@
-"""Pins: stretches of a process's time that no budget removes."""
+"""Pins: stretches of a process's time that the budgets spare. The daemon's own have a budget and an age."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from hrrd.archive.format.window import FOREVER, to_wall_ns
 
 Pins = list[tuple[int, int]]
 _MAX_BYTES = 256 << 10
+_MAX_AUTOMATIC = 100
 
 
-def read_pins(folder: Tree) -> Pins:
+def read_pins(folder: Tree, name: str = layout.PINS) -> Pins:
     """Ranges of wall-clock nanoseconds. A file that cannot be understood pins everything, to be safe."""
     try:
-        document = parse_json(folder.read(layout.PINS, _MAX_BYTES))
+        document = parse_json(folder.read(name, _MAX_BYTES))
         return [(first, last) for first, last in checked_rows(document.get("pins"), int, int)]
     except FileNotFoundError:
         return []
@@ -26,11 +27,11 @@ def read_pins(folder: Tree) -> Pins:
         return [(0, FOREVER)]
 
 
-def write_pins(folder: Folder, pins: Pins) -> None:
+def write_pins(folder: Folder, pins: Pins, name: str = layout.PINS) -> None:
     if pins:
-        folder.replace(layout.PINS, json.dumps({"pins": sorted(set(pins))}).encode() + b"\n", sync=True)
+        folder.replace(name, json.dumps({"pins": sorted(set(pins))}).encode() + b"\n", sync=True)
     else:
-        folder.unlink(layout.PINS)
+        folder.unlink(name)
 
 
 def add_pin(folder: Folder, since: datetime | None, until: datetime | None) -> None:
@@ -38,6 +39,11 @@ def add_pin(folder: Folder, since: datetime | None, until: datetime | None) -> N
     first_ns = max(0, to_wall_ns(since)) if since else 0
     last_ns = min(to_wall_ns(until), FOREVER) if until else time.time_ns()
     write_pins(folder, [*read_pins(folder), (first_ns, last_ns)])
+
+
+def add_automatic_pin(folder: Folder, first_wall_ns: int, last_wall_ns: int) -> None:
+    earlier = read_pins(folder, layout.AUTOMATIC_PINS)[-_MAX_AUTOMATIC:]
+    write_pins(folder, [*earlier, (first_wall_ns, last_wall_ns)], layout.AUTOMATIC_PINS)
 
 
 def is_pinned(pins: Pins, first_wall_ns: int, last_wall_ns: int) -> bool:

@@ -16,6 +16,7 @@ BLOBS = "blobs"
 CODE_OBJECTS = "code_objects"
 SEGMENTS = "segments"
 PINS = "pins.json"
+AUTOMATIC_PINS = "automatic_pins.json"
 INSIDE_HRR = "hrrd"
 HRR_SIGNATURE = "hrr.sig"
 
@@ -25,6 +26,11 @@ _SEGMENT = re.compile(r"([0-9]{1,20})_([0-9]{1,19})_([0-9]{1,19})_(-?[0-9]{1,19}
 
 def process_folder(pid: int) -> str:
     return f"pid-{pid}"
+
+
+def stored_dump(kind: str) -> str:
+    """The file with the dump that the daemon made at the latest finding of a kind."""
+    return f"dump-{kind}.json"
 
 
 def pid_of_folder(name: str) -> int | None:

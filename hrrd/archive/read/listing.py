@@ -205,5 +205,5 @@ def _own_entry(
         route,
         hrr_route,
         is_being_written,
-        folder.has(layout.PINS),
+        folder.has(layout.PINS) or folder.has(layout.AUTOMATIC_PINS),
     )

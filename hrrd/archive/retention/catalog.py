@@ -27,12 +27,16 @@ _ROW = '    { "pid": %d, "parent_pid": %d, "complete": %s, "event_count": %d, "b
 
 
 class PrunableUnit(NamedTuple):
-    """What can be removed in one step: a sealed segment, or a whole folder once it has none."""
+    """What can be removed in one step: a sealed segment, or a whole folder once it has none.
+
+    `incident_wall_ns` is the end of the latest automatic pin that covers it, or 0.
+    """
 
     last_wall_ns: int
     segment: SegmentName | None
     size: int
     pinned: bool
+    incident_wall_ns: int = 0
 
 
 class IndexRow(NamedTuple):
@@ -82,14 +86,17 @@ def inspect(folder: Folder, name: str) -> FolderUsage:
         remains = [PrunableUnit(found.st_mtime_ns, None, disk_usage(folder), False)] if _is_our_remains(folder) else []
         return FolderUsage(name, stamp, units=tuple(remains), in_use=in_use)
     size = disk_usage(folder, skip=layout.SEGMENTS)
-    pins = read_pins(folder)
+    pins, automatic = read_pins(folder), read_pins(folder, layout.AUTOMATIC_PINS)
     units = []
     with sealed_segments(folder) as sealed:
         for segments, segment in sealed:
             first, last = (time + segment.wall_offset_ns for time in (segment.first_ns, segment.last_ns))
             blocks = -(-segments.size(str(segment)) // found.st_blksize)
-            units.append(PrunableUnit(last, segment, blocks * found.st_blksize, is_pinned(pins, first, last)))
-    units.append(PrunableUnit(summary.last_ns + summary.wall_offset_ns, None, size, bool(pins)))
+            pinned = is_pinned(pins, first, last)
+            incident_ns = max((pin[1] for pin in automatic if is_pinned([pin], first, last)), default=0)
+            units.append(PrunableUnit(last, segment, blocks * found.st_blksize, pinned, incident_ns))
+    incident_ns = max((last for _, last in automatic), default=0)
+    units.append(PrunableUnit(summary.last_ns + summary.wall_offset_ns, None, size, bool(pins), incident_ns))
     return FolderUsage(name, stamp, sys.intern(summary.process.workload), tuple(units), in_use, _index_row(folder))
 
 

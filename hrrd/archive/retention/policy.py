@@ -18,11 +18,16 @@ Victim = tuple[FolderUsage, PrunableUnit]
 
 @dataclass(frozen=True)
 class Budget:
-    """How much an archive may keep. None is no limit. Pinned data neither counts nor goes."""
+    """How much an archive may keep. None is no limit. Pinned data neither counts nor goes.
+
+    The last two limit what is pinned automatically. Without `max_pinned_bytes`, that is a tenth of `max_bytes`.
+    """
 
     max_bytes: int | None = 10 << 30
     max_age_ns: int | None = 14 * 86400 * 10**9
     max_processes: int | None = 20_000
+    max_pinned_bytes: int | None = None
+    max_pinned_age_ns: int = 30 * 86400 * 10**9
 
 
 @dataclass
@@ -38,6 +43,35 @@ class Pruned:
 
 def used_bytes(usages: Iterable[FolderUsage]) -> int:
     return sum(unit.size for usage in usages for unit in usage.units if not unit.pinned)
+
+
+def with_automatic_pins(usages: Iterable[FolderUsage], budget: Budget, now_wall_ns: int) -> list[FolderUsage]:
+    """The same, with those automatic pins in force that have not expired and fit their budget, the latest first.
+
+    A workload that has a fair share of that budget comes after all others, so that a crash loop displaces nobody.
+    """
+    usages, oldest_ns = list(usages), max(1, now_wall_ns - budget.max_pinned_age_ns)
+    room = budget.max_pinned_bytes
+    if room is None:
+        room = (1 << 30) if budget.max_bytes is None else budget.max_bytes // 10
+    incidents: Counter[tuple[int, int]] = Counter()
+    for at, usage in enumerate(usages):
+        for unit in usage.units:
+            if unit.incident_wall_ns >= oldest_ns and not unit.pinned:
+                incidents[unit.incident_wall_ns, at] += unit.size
+    taken: Counter[str] = Counter()
+    kept: dict[int, set[int]] = defaultdict(set)
+    for share in (FAIR_SHARE * room, room):
+        for (incident_ns, at), size in sorted(incidents.items(), reverse=True):
+            is_fair = taken[usages[at].workload] <= share and taken.total() + size <= room
+            if is_fair and incident_ns not in kept[at]:
+                kept[at].add(incident_ns)
+                taken[usages[at].workload] += size
+    for at, times in kept.items():
+        pinned = (unit.incident_wall_ns in times or (bool(times) and not unit.segment) for unit in usages[at].units)
+        units = (unit._replace(pinned=unit.pinned or new) for unit, new in zip(usages[at].units, pinned, strict=True))
+        usages[at] = usages[at]._replace(units=tuple(units))
+    return usages
 
 
 def choose_victims(usages: Iterable[FolderUsage], budget: Budget, now_wall_ns: int) -> list[Victim]:
@@ -102,9 +136,10 @@ def _evict_fairly(units: list[Victim], costs: dict[int, int], limit: int) -> set
 
 def prune(catalog: Catalog, budget: Budget, *, dry_run: bool = False) -> Pruned:
     """Apply a budget to a catalog that has just been refreshed."""
-    result = Pruned(kept_bytes=used_bytes(catalog.usages.values()))
+    usages = with_automatic_pins(catalog.usages.values(), budget, time.time_ns())
+    result = Pruned(kept_bytes=used_bytes(usages))
     by_folder: dict[str, list[PrunableUnit]] = defaultdict(list)
-    for usage, unit in choose_victims(catalog.usages.values(), budget, time.time_ns()):
+    for usage, unit in choose_victims(usages, budget, time.time_ns()):
         by_folder[usage.name].append(unit)
     for name, units in by_folder.items():
         try:

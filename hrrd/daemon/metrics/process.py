@@ -7,7 +7,17 @@ from collections.abc import Iterable
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hrrd.daemon.metrics.totals import CHILDREN_CPU, GPU_BUSY, LOST, SAMPLES, MetricTotals, SeriesSet
+from hrrd.daemon.metrics.totals import (
+    BLOCKED,
+    CHILDREN_CPU,
+    GPU_BUSY,
+    LOST,
+    RUN_QUEUE_DELAY,
+    SAMPLES,
+    THROTTLED,
+    MetricTotals,
+    SeriesSet,
+)
 from hrrd.records import CPU_TIME
 
 # For each total: the metric's name after its prefix, the factor to its unit, and what it is.
@@ -20,6 +30,9 @@ _OF_PROCESSES = _SHARED | {
     CHILDREN_CPU: ("children_cpu_seconds", 1e-9, "CPU time of the short-lived children"),
     SAMPLES: ("samples", 1, "Samples taken"),
     LOST: ("lost_samples", 1, "Lost records"),
+    BLOCKED: ("blocked_seconds", 1e-9, "Time asleep of the main thread"),
+    RUN_QUEUE_DELAY: ("run_queue_delay_seconds", 1e-9, "Time without a CPU of the threads that were ready to run,"),
+    THROTTLED: ("cgroup_throttled_seconds", 1e-9, "Time at the CPU quota, summed over the CPUs, of the cgroup"),
 }
 _OF_WORKLOADS = _SHARED | {GPU_BUSY: ("gpu_busy_seconds", 1e-9, "GPU engine time, summed over all engines,")}
 
@@ -38,7 +51,11 @@ class ProcessCollector(Collector):
 
     def collect(self) -> Iterable[Metric]:
         totals = self._totals
+        exits = CounterMetricFamily("hrrd_exits", "Processes with a folder that have ended.", labels=["reason"])
+        for reason, count in totals.exits.items():
+            exits.add_metric([reason], count)
         return [
+            exits,
             *self._of_processes([*totals.processes.copy().values(), totals.other_processes]),
             *self._of_workloads([*totals.workloads.copy().values(), totals.other_workloads]),
         ]

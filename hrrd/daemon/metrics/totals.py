@@ -12,7 +12,20 @@ from hrrd.capture.interfaces import CapturedProcess, Sink
 from hrrd.host.allowance import Allowance
 from hrrd.host.system import Clock
 from hrrd.printable import printable
-from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, RESIDENT, ROLLUP_TID, Batch, Note
+from hrrd.records import (
+    CGROUP_THROTTLED,
+    CPU_TIME,
+    EXIT_REASONS,
+    FIRST_CGROUP_PID,
+    GPU_PROCESS_BUSY,
+    MAIN_RUN_QUEUE_DELAY,
+    OTHER_RUN_QUEUE_DELAY,
+    RESIDENT,
+    ROLLUP_TID,
+    Batch,
+    Note,
+    exit_reason,
+)
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +33,14 @@ WORKLOAD_LABELS = ("namespace", "pod", "pod_uid", "slurm_job", "container", "uni
 OTHER = "[other]"
 # Totals besides the counters. The space keeps each from being an event's name.
 SAMPLES, LOST, CHILDREN_CPU, GPU_BUSY = " samples", " lost", " children", " gpu"
+BLOCKED, RUN_QUEUE_DELAY, THROTTLED = " blocked", " run queue", " throttled"
+_OF_SERIES = {
+    MAIN_RUN_QUEUE_DELAY: RUN_QUEUE_DELAY,
+    OTHER_RUN_QUEUE_DELAY: RUN_QUEUE_DELAY,
+    CGROUP_THROTTLED: THROTTLED,
+}
 SERIES_FOR_A_WORKLOAD = 5
-_SERIES_BESIDE_COUNTERS = 5
+_SERIES_BESIDE_COUNTERS = 8
 _SERIES_FOR_A_GPU_USER = 8
 _SHARE_WITHOUT_A_GPU = 0.8
 _REMEMBERED_WORKLOADS = 2000
@@ -66,6 +85,7 @@ class MetricTotals(Sink):
 
     def __init__(self, clock: Clock, max_series: int, grace_s: float) -> None:
         self.series = 0
+        self.exits = dict.fromkeys(EXIT_REASONS, 0)
         self.processes: dict[tuple[int, str], SeriesSet] = {}
         self.workloads: dict[Labels, SeriesSet] = {}
         self.other_processes = SeriesSet({"pid": "other", "comm": OTHER}, 0)
@@ -98,6 +118,8 @@ class MetricTotals(Sink):
 
     def end(self, process: CapturedProcess, end: Note) -> None:
         self._leave(process)
+        if (reason := exit_reason(end.details)) and process.pid < FIRST_CGROUP_PID:
+            self.exits[reason] += 1
 
     def sweep(self) -> None:
         """Drop the series that have been dead for the grace period."""
@@ -154,12 +176,14 @@ class MetricTotals(Sink):
             if not self._take(cost, 1 if process.uses_gpu else _SHARE_WITHOUT_A_GPU):
                 return self.other_processes
             self.processes[key] = SeriesSet({}, cost)
-        self.processes[key].labels = _printable({"pid": str(process.pid), "comm": comm, **process.description.labels})
+        uid = {} if process.description.uid is None else {"uid": str(process.description.uid)}
+        labels = {"pid": str(process.pid), "comm": comm, **uid, **process.description.labels}
+        self.processes[key].labels = printable_labels(labels)
         self._comms[process.pid] = self.processes[key].labels["comm"]
         return self.processes[key]
 
     def _workload_series(self, process: CapturedProcess) -> SeriesSet:
-        labels = _printable(process.description.labels)
+        labels = printable_labels(process.description.labels)
         if labels.keys() & {"pod", "pod_uid", "slurm_job"}:
             labels.pop("container", None)
         key = tuple(labels.get(name, "") for name in WORKLOAD_LABELS)
@@ -183,7 +207,7 @@ class MetricTotals(Sink):
         return True
 
 
-def _printable(labels: Mapping[str, str]) -> dict[str, str]:
+def printable_labels(labels: Mapping[str, str]) -> dict[str, str]:
     """A name must not drive the terminal of someone who runs curl. The format itself escapes newlines."""
     return {name: "\n".join(map(printable, value.split("\n"))) for name, value in labels.items()}
 
@@ -206,4 +230,8 @@ def _amounts(process: CapturedProcess, batch: Batch) -> tuple[Counter[str], Coun
     for reading in batch.readings:
         if reading.series.name == GPU_PROCESS_BUSY:
             whole[GPU_BUSY] += reading.value
+        elif reading.series in _OF_SERIES:
+            own[_OF_SERIES[reading.series]] += reading.value
+    if plan.follows_waits:  # the other threads mostly sleep, and would drown it
+        own[BLOCKED] = sum(row.weight_ns for row in batch.waits if row.thread.tid == process.pid and not row.preempted)
     return own, whole

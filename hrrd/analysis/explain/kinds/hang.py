@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hrrd.analysis.explain.call_paths import Place
+from hrrd.analysis.call_paths import Place
 from hrrd.analysis.explain.facts import RECURRING, JobFacts, Rank
 from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of, with_stacks
 from hrrd.analysis.explain.process_facts import ProcessFacts

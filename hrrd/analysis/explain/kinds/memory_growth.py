@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hrrd.analysis.explain.call_paths import Place
+from hrrd.analysis.call_paths import Place
 from hrrd.analysis.explain.facts import JobFacts, Rank
 from hrrd.analysis.explain.finding import CannotCheckError, Finding, at
 from hrrd.analysis.explain.process_facts import PAGE_FAULTS, ProcessFacts
@@ -37,18 +37,18 @@ class Growth(NamedTuple):
     bytes_per_second: float
 
     def __str__(self) -> str:
-        return f"from {size(self.first_bytes)} to {size(self.last_bytes)} in {duration(self.span[1] - self.span[0])}"
+        return f"from {size(self.first_bytes)} to {size(self.last_bytes)} in {duration(_length_ns(self.span))}"
 
 
 def find(job: JobFacts) -> Iterator[Finding]:
-    ranks = [rank for rank in job.ranks if rank.steady and rank.steady[-1][1] - rank.steady[0][0] >= _SHORTEST_NS]
+    ranks = [rank for rank in job.ranks if _length_ns(_longest(rank)) >= _SHORTEST_NS]
     if not ranks:
         raise CannotCheckError(f"the job ran steadily for less than {_SHORTEST_NS // SECOND_NS} s")
     growing = {
         process: growth
         for rank in ranks
         for process in (rank.process, *rank.descendants)
-        if (growth := find_growth(process.readings.get(RESIDENT), (rank.steady[0][0], rank.steady[-1][1])))
+        if (growth := find_growth(process.readings.get(RESIDENT), _longest(rank)))
     }
     for process, growth in growing.items():
         place, cause = likely_cause(process, growth)
@@ -59,6 +59,15 @@ def find(job: JobFacts) -> Iterator[Finding]:
         yield Finding(KIND, [process], text, *growth.span, 0, place, evidence, advice, is_guess=place is not None)
     for rank in ranks:
         yield from _on_the_gpu(rank)
+
+
+def _length_ns(span: Span) -> int:
+    return span[1] - span[0]
+
+
+def _longest(rank: Rank) -> Span:
+    """Compiling or an evaluation may take memory once, so only a stretch between such pauses is judged."""
+    return max(rank.steady, key=_length_ns, default=(0, 0))
 
 
 def find_growth(readings: Readings | None, span: Span) -> Growth | None:
@@ -116,7 +125,7 @@ def _time_left(job: JobFacts, process: ProcessFacts, now_ns: int, bytes_per_seco
 
 def _on_the_gpu(rank: Rank) -> Iterator[Finding]:
     pci_bdf, process = rank.gpu.unit.pci_bdf if rank.gpu else "", rank.process
-    span = rank.steady[0][0], rank.steady[-1][1]
+    span = _longest(rank)
     if growth := next(
         filter(None, (find_growth(r, span) for r in process.of_gpu(PROCESS_MEMORY, pci_bdf).values())), None
     ):

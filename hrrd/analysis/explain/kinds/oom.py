@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hrrd.analysis.explain.call_paths import Place
+from hrrd.analysis.call_paths import Place
 from hrrd.analysis.explain.facts import JobFacts
 from hrrd.analysis.explain.finding import Finding, at
 from hrrd.analysis.explain.kinds.crash import lost_work

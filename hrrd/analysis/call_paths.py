@@ -1,4 +1,4 @@
-"""Reduces stacks to what findings need: their marks, and the path of calls through Python or the user's program."""
+"""Reduces stacks to their marks, and the path of calls through Python or the user's program."""
 
 from __future__ import annotations
 
@@ -73,15 +73,15 @@ class CallPaths:
         is_interpreter = np.array([*map(is_python_interpreter, files)])[module_at][definitions.node_frame]
         # A stripped interpreter has no name for take_gil, but waits on a condition variable for nothing else.
         marks[(waits_on_condition[definitions.node_frame] > 0) & is_interpreter[definitions.node_parent]] |= Mark.GIL
-        nearest = definitions.innermost_python
-        if not nearest.any():
-            is_own = np.array([*map(is_own_program, files)])[module_at]
-            nearest = definitions.nearest_with(is_own)
+        if not definitions.innermost_python.any():
+            is_own = _in_own_program(definitions)
         marks = _with_marks_of_callers(marks, definitions.node_parent, is_own[definitions.node_frame] > 0)
-        return self._paths(definitions, nearest, nearest[stacks]), marks[stacks]
+        return self.paths_of(definitions, stacks), marks[stacks]
 
-    def _paths(self, definitions: Definitions, nearest: Ints, leaves: Ints) -> Ints:
-        callers = nearest[definitions.node_parent]
+    def paths_of(self, definitions: Definitions, stacks: Ints) -> Ints:
+        if not (nearest := definitions.innermost_python).any():
+            nearest = definitions.nearest_with(_in_own_program(definitions))
+        callers, leaves = nearest[definitions.node_parent], nearest[stacks]
         nodes = np.flatnonzero(with_callers(callers, leaves))[1:]
         frames = definitions.node_frame[nodes].tolist()
         places = {frame: _place_of(definitions.place(frame)) for frame in set(frames)}
@@ -115,6 +115,12 @@ class CallPaths:
             chain.append(path)
             path = self.callers[path]
         return chain[::-1]
+
+
+def _in_own_program(definitions: Definitions) -> NDArray[np.bool_]:
+    """For each frame."""
+    own = [number for number, module in definitions.modules.items() if is_own_program(module.path)]
+    return np.isin(definitions.frame_module, own)
 
 
 def _place_of(location: FrameLocation) -> tuple[Place, bool] | None:

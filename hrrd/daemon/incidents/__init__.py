@@ -1,0 +1,1 @@
+"""Notices hangs, stragglers and deaths while the daemon runs."""
