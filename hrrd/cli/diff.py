@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
-from hrrd.analysis.diff import Side, compare, find_regressions, measure
+from hrrd.analysis.diff.compare import compare, find_regressions
+from hrrd.analysis.diff.side import Side, measure
 from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import positive, typed
@@ -31,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", nargs="?", metavar="DIR_A", help="the baseline; with no filter, its last two runs")
     parser.add_argument("b", nargs="?", metavar="DIR_B", help="what is compared with it (DIR_A)")
     parser.add_argument(
-        "--per", choices=("second", "run"), default="second", help="run compares totals, for runs of equal work"
+        "--per", choices=("second", "run"), help="compare rates, or totals (rates; for finished runs, both)"
     )
     parser.add_argument(
         "--fail-above",
         type=_percentage,
         metavar="PERCENT",
-        help="exit 1 if the whole, or one function, grew by more than this share of A, and beyond noise",
+        help="exit 1 if the whole, its length or one function grew by more than this share of A, and beyond noise",
     )
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     parser.add_argument("--top", type=positive, default=15, metavar="N", help="rows in the table (%(default)s)")
@@ -71,7 +72,10 @@ def _measure(selection: Selection, args: argparse.Namespace, weight: str | None)
 def run(args: argparse.Namespace) -> int:
     selection_a, selection_b = _selections(args)
     a = _measure(selection_a, args, args.weight)
-    result = compare(a, _measure(selection_b, args, a.weight), per_run=args.per == "run")
+    b = _measure(selection_b, args, a.weight)
+    result = compare(a, b, per_run=args.per == "run")
+    if args.per is None and a.has_finished and b.has_finished:
+        result["whole_runs"] = compare(a, b, per_run=True)
     if args.fail_above is not None:
         result["regressions"] = find_regressions(result, args.fail_above)
     if args.json:
@@ -79,5 +83,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         print_lines(render_diff(result, args.top))
     for row in result.get("regressions", [])[: args.top]:
-        warn(f"{row['name']} grew by {row['change']:.1%} of A, which is above {args.fail_above:g}%")
+        how = f" per {row['per']}" if row["measure"] != "elapsed" else ""
+        how += " in total" if row["measure"] == "total" and row["name"] != "[total]" else ""
+        warn(f"{row['name']} grew by {row['change']:.1%} of A{how}, which is above {args.fail_above:g}%")
     return 1 if result.get("regressions") else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hrrd.analysis.diff import Comparison, SideResult
+from hrrd.analysis.diff.results import Comparison, FunctionChange, SideResult
 from hrrd.printable import printable
 from hrrd.quantities import duration
 from hrrd.text.functions import MODULE_WIDTH, estimate_note, function_table
@@ -14,35 +14,52 @@ _UNEQUAL_LENGTHS = 0.02
 
 
 def render_diff(result: Comparison, top: int) -> Iterator[str]:
+    views = [*([result["whole_runs"]] if "whole_runs" in result else []), result]
     yield from _sides(result)
+    shown: list[FunctionChange] = []
+    for view in views:
+        changed = [function for function in view["functions"] if function["change"] or function["growth"]]
+        shown += (chosen := sorted(changed, key=_interest)[: -(-top // len(views))])
+        yield from ["", "  The whole runs:" if view["per"] == "run" else "  Per second:"]
+        yield from _functions(view, chosen) if chosen else ["  No function changed."]
+        yield from more(len(changed) - len(chosen), "function")
+    waits = " and its time asleep" if result["includes_waits"] else ""
     yield ""
-    changed = [function for function in result["functions"] if function["change"]]
-    chosen = sorted(changed, key=lambda function: not function["significant"])[:top]
-    if not chosen:
-        yield "  No function changed."
-        return
+    yield printable(
+        f"  Changes are shares of all of A's {result['weight']}. A total includes a function's callees{waits}."
+    )
+    if not all(function["significant"] and function["total_significant"] for function in shown):
+        yield "  ? is within the noise of sampling. Record for longer, or raise -F."
+    if result["estimated"]:
+        yield estimate_note(result["weight"])
+    if not result["includes_waits"] and (result["a"]["asleep_ns"], result["b"]["asleep_ns"]) != (None, None):
+        yield "  Only one side has waits, so time asleep is left out."
+    is_unequal = abs(result["b"]["elapsed_ns"] / result["a"]["elapsed_ns"] - 1) > _UNEQUAL_LENGTHS
+    if result["per"] == "second" and is_unequal:
+        yield "  If both sides did the same work, judge only their totals: --per run."
+        yield from ["  If each ran for a set time, judge only their rates: --per second."] * (len(views) > 1)
+
+
+def _interest(function: FunctionChange) -> tuple[float, float]:
+    changes = (abs(function["change"]), abs(function["growth"]))
+    return -max(changes[0] * function["significant"], changes[1] * function["total_significant"]), -max(changes)
+
+
+def _functions(result: Comparison, chosen: list[FunctionChange]) -> list[str]:
     per, mark = "/s" if result["per"] == "second" else "", "~" if result["estimated"] else ""
     rows = [
         [
+            f"{mark}{function['total_change']:+.1%}{' ' if function['total_significant'] else '?'}",
             f"{mark}{function['change']:+.1%}{' ' if function['significant'] else '?'}",
-            *(mark + _figure(result, side["self"]) + per for side in (function["a"], function["b"])),
+            *(mark + _figure(result, s["total"] + s["total_asleep"]) + per for s in (function["a"], function["b"])),
             *(f"{side['self_samples']:,}" for side in (function["a"], function["b"])),
             function["name"],
             function["module"][:MODULE_WIDTH],
         ]
         for function in chosen
     ]
-    yield from function_table(["change ", "A", "B", "A samples", "B samples", "function", "module"], rows)
-    yield from more(len(changed) - len(chosen), "function")
-    yield printable(
-        f"  A change is in a function's own {result['weight']} per {result['per']}, as a share of all of A's."
-    )
-    if not all(function["significant"] for function in chosen):
-        yield "  ? is within the noise of sampling. Record for longer, or raise -F."
-    if mark:
-        yield estimate_note(result["weight"])
-    if per and abs(result["b"]["elapsed_ns"] / result["a"]["elapsed_ns"] - 1) > _UNEQUAL_LENGTHS:
-        yield "  If both sides did the same work, compare their totals: --per run."
+    header = ["total ", "self ", "A total", "B total", "A samples", "B samples", "function", "module"]
+    return function_table(header, rows)
 
 
 def _sides(result: Comparison) -> list[str]:
