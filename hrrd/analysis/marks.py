@@ -100,7 +100,7 @@ _LIBRARY_PYTHON = _compiled(
         Mark.INPUT: r"/(queues?\.py:(\w+\.)?get|selectors\.py:.*|connection\.py:.*(recv|poll|wait).*"
         r"|threading\.py:((Event|Condition)\.)?wait)$",
         Mark.JOIN: r"/(threading|process|spawn)\.py:(\w+\.)?join$|/subprocess\.py:(\w+\.)?(_?wait|communicate)$"
-        r"|/concurrent/futures/_base\.py:|/multiprocessing/pool\.py:(\w+\.)?(get|wait|next)$",
+        r"|/torch/distributed/elastic/agent/|/concurrent/futures/_base\.py:|/multiprocessing/pool\.py:(\w+\.)?(get|wait|next)$",
         Mark.IMPORT: r"importlib[./]_bootstrap",
         Mark.LOADER: r"/torch/utils/data/dataloader\.py:(\w+\.)?(__next__|_next_data|_get_data|_try_get_data)$",
         Mark.LOADER_WORKER: r"/torch/utils/data/_utils/worker\.py:_worker_loop$",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Callable, Container, Sequence
@@ -20,6 +21,8 @@ from hrrd.records import (
     Function,
     Module,
     Stack,
+    is_own_code,
+    is_own_program,
     is_python_interpreter,
 )
 
@@ -80,6 +83,18 @@ class Callee(NamedTuple):
     @property
     def module(self) -> str:
         return module_name(self.path)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is the user's Python, or a function of the user's program."""
+        return _is_own(self)
+
+
+@functools.lru_cache(16384)
+def _is_own(callee: Callee) -> bool:
+    if callee.role == Role.PYTHON:
+        return is_own_code(callee.path)
+    return callee.role == Role.PLAIN and callee.is_named and callee.name != "_start" and is_own_program(callee.path)
 
 
 Resolver = Callable[[Module, list[int]], Sequence[tuple[Function, str | None] | None]]

@@ -10,6 +10,7 @@ import numpy as np
 from hrrd.analysis.functions import FunctionTable
 from hrrd.analysis.names import Names
 from hrrd.analysis.own_code import OwnCodeLines
+from hrrd.analysis.own_functions import OwnFunctions
 from hrrd.analysis.query import SAMPLES, sample_weights
 from hrrd.analysis.results import OwnLine, ProfileResult, ThreadResult, WaiterResult, WaitingLine
 from hrrd.analysis.tree import sum_by
@@ -45,8 +46,10 @@ class Profile:
         self._time_column = CPU_TIME
         self._derived_python_samples = 0
         self._running_lines, self._sleeping_lines = OwnCodeLines(self._names), OwnCodeLines(self._names)
+        self._own_functions = OwnFunctions()
 
     def add(self, segment: Segment) -> None:
+        self._own_functions.add(segment)
         self._counters |= {counter.name: counter for counter in segment.head.capture.counters}
         if len(segment.counts.time_ns):
             self._add_counts(segment)
@@ -131,6 +134,8 @@ class Profile:
         }
         if self._sampled_ns is not None and CPU_TIME in totals:
             result["unsampled_ns"] = max(0, totals[CPU_TIME] - self._sampled_ns)
+        if own_functions := self._own_functions.results():
+            result["own_functions"] = own_functions
         if self._python.columns:
             result["python_functions"] = python = self._python.results()
             result["own_lines"] = _own_lines(self._running_lines)

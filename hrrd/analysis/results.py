@@ -71,6 +71,24 @@ class OwnLine(TypedDict):
     time_ns: int
 
 
+class TimedLine(TypedDict):
+    """A line of an OwnFunction, and its part of that function's own time."""
+
+    line: int
+    time_ns: int
+
+
+class OwnFunction(TypedDict):
+    """A function of the user's code. `own_ns`, on the CPU and asleep, includes library code but not its own callees."""
+
+    function: str
+    file: str
+    total_on_cpu_ns: int
+    total_asleep_ns: int
+    own_ns: int
+    lines: list[TimedLine]
+
+
 class PythonStacks(TypedDict):
     """How many samples have all their Python frames, and how many have a gap among them."""
 
@@ -163,6 +181,7 @@ class ProfileResult(_ProfileResultRequiredKeys, total=False):
     python_functions: list[FunctionResult]
     python_stacks: PythonStacks
     own_lines: list[OwnLine]
+    own_functions: list[OwnFunction]
     off_cpu: OffCpuResult
 
 

@@ -25,7 +25,7 @@ COMMANDS = {
     "record": "capture a command or a running process into an archive",
     "serve": "capture chosen processes all the time, and serve Prometheus metrics",
     "explain": "say why a job was slow, stuck or dead",
-    "report": "summarise an archive by process, thread and function",
+    "report": "summarise a job by rank and function",
     "dump": "show every thread's stack, now or at a past moment",
     "export": "write an archive as a web page, or for pprof, Perfetto, flame graph tools or SQL",
     "diff": "compare two archives, time ranges or ranks",

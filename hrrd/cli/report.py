@@ -5,8 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from hrrd.analysis.calls import Calls, CallsResult
+from hrrd.analysis.explain.jobs import explain_job
+from hrrd.analysis.jobs import find_jobs
+from hrrd.analysis.overview import JobOverview
+from hrrd.analysis.query import Query
 from hrrd.analysis.report import checked_report, report
 from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.cli.arguments import positive
@@ -15,15 +20,25 @@ from hrrd.cli.selection import add_selection_arguments, selection_from
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import UsageError
 from hrrd.printable import printable
+from hrrd.text.calls import render_calls
+from hrrd.text.overview import ROWS, Remarks, job_row, render_job, render_jobs
 from hrrd.text.report import render
 from hrrd.text.terminal import print_lines
 
+_DETAIL_ROWS = 15
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gpu-idle", action="store_true", help="say what each job did while its GPUs were idle")
+    views = parser.add_mutually_exclusive_group()
+    views.add_argument("--details", action="store_true", help="show each process, with its threads and all functions")
+    views.add_argument("--tree", action="store_true", help="show the call tree")
+    views.add_argument("--callers", metavar="FUNCTION", help="show who calls this function")
+    views.add_argument("--gpu-idle", action="store_true", help="say what each job did while its GPUs were idle")
     parser.add_argument("--gpu", action="append", default=[], metavar="ADDRESS", help="with --gpu-idle: only this GPU")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
-    parser.add_argument("--top", type=positive, default=15, metavar="N", help="rows in each table (%(default)s)")
+    parser.add_argument(
+        "--top", type=positive, metavar="N", help=f"rows in each table ({ROWS}; in details {_DETAIL_ROWS})"
+    )
     parser.add_argument("--all", action="store_true", help="show everything in detail, not just the busiest")
     add_selection_arguments(parser)
     add_stack_arguments(parser, "rank functions by this counter (the event that triggered the samples)")
@@ -50,13 +65,54 @@ def run(args: argparse.Namespace) -> int:
 
             if not (jobs := list(explain_idle_time(query, args.gpu))):
                 raise no_readings_error(query, args.gpu)
-            lines = list(render_idle(jobs, args.top, args.all))
+            lines = list(render_idle(jobs, args.top or _DETAIL_ROWS, args.all))
+        elif args.tree or args.callers is not None:
+            title = "function" if args.tree else "function, and its callers below it"
+            lines = list(render_calls(_calls(query, args), title, everything=args.all))
+        elif _wants_details(query, args):
+            lines = list(render(checked_report(query, args.weight), args.top or _DETAIL_ROWS, args.all, args.weight))
         else:
-            lines = list(render(checked_report(query, args.weight), args.top, args.all, args.weight))
-    if warnings := opened.warnings(with_damage=args.gpu_idle):  # the report shows each process's damage with it
+            lines = list(_first_screen(query, args.top or ROWS))
+    shows_damage = not (args.gpu_idle or args.tree or args.callers)
+    if warnings := opened.warnings(with_damage=not shows_damage):
         lines += ["", *map(printable, warnings)]
     print_lines(lines)
     return 0
+
+
+def _wants_details(query: Query, args: argparse.Namespace) -> bool:
+    """Choosing a process, a thread or a weight asks for them, and what HRR alone captured has nothing else."""
+    is_one_process = args.pid and len(query.entries) == 1
+    is_asked_for = args.details or args.all or args.all_frames or args.weight or query.chooses_threads
+    return bool(is_asked_for or is_one_process or not all(entry.summary for entry in query.entries))
+
+
+def _first_screen(query: Query, top: int) -> Iterator[str]:
+    """The job that has died or else is the busiest, below a list of the jobs if there are several."""
+    rows: list[tuple[tuple[bool, int], list[str]]] = []
+    shown: tuple[tuple[bool, int], JobOverview, Remarks] | None = None
+    for members in find_jobs(query.entries):
+        job, remarks = JobOverview(members), Remarks()
+        for process in report(query.narrowed([member.entry for member in members])):
+            job.add(process)
+            remarks.add(process)
+        if job.groups:
+            rows.append((interest := (job.has_died, job.cpu_ns), job_row(job)))
+            shown = (interest, job, remarks) if shown is None or interest > shown[0] else shown
+    if len(rows) > 1:
+        yield from [*render_jobs([row for _, row in sorted(rows, reverse=True)], top), ""]
+    if shown:
+        _, job, remarks = shown
+        findings = [finding for each in explain_job(query, job.members) for finding in each["findings"]]
+        yield from render_job(job, findings, remarks, top)
+        others = " For another job: --pid N --descendants." if len(rows) > 1 else ""
+        has_gpus = any(group.gpu_share is not None for group in job.groups.values())
+        yield from ["", f"For more: --details, --tree, --callers FUNCTION{', --gpu-idle' * has_gpus}.{others}"]
+
+
+def _calls(query: Query, args: argparse.Namespace) -> CallsResult:
+    calls = Calls(query, args.weight)
+    return calls.tree() if args.tree else calls.callers(args.callers)
 
 
 def _print_json(opened: OpenQuery, args: argparse.Namespace) -> None:
@@ -71,7 +127,10 @@ def _print_json(opened: OpenQuery, args: argparse.Namespace) -> None:
             write((",\n" if position else "\n") + json.dumps(item))
         write("\n]")
 
+    calls = _calls(query, args) if args.tree or args.callers is not None else None
     write(f'{{"schema_version": {SCHEMA_VERSION}, "problems": {json.dumps(query.selected.problems)}')
+    if calls:
+        write(f', "{"tree" if args.tree else "callers"}": {json.dumps(calls)}')
     if args.gpu_idle:
         from hrrd.analysis.gpu_idle.explain import explain_idle_time
 

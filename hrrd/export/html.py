@@ -24,7 +24,6 @@ from hrrd.analysis.gpu_idle.use import Use, find_uses
 from hrrd.analysis.gpu_idle.verdict import describe_straggler
 from hrrd.analysis.names import Role, abbreviate
 from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, StackRows, is_time, stacks_of, unknown_weight
-from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.tree import CallTree
 from hrrd.analysis.wording import PYTHON_MISSING, describe_end
 from hrrd.archive.format.segment import Segment
@@ -33,7 +32,7 @@ from hrrd.errors import ArchiveError
 from hrrd.export.page_lanes import Lanes
 from hrrd.export.page_stacks import BUSY, IDLE, PageStacks
 from hrrd.printable import printable
-from hrrd.records import ProcessId, with_script
+from hrrd.records import RUN_LABEL, ProcessId, with_script
 
 _SCRIPTS = ("format.js", "data.js", "timeline.js", "flame.js", "table.js", "main.js")
 _MOST_STEPS = 4096

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hrrd.analysis.explain.results import ExaminedJob, Explanation, FindingResult
-from hrrd.analysis.selection import RUN_LABEL
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, plural
+from hrrd.records import RUN_LABEL
 from hrrd.text.terminal import screen_size
 
 _WIDEST = 110

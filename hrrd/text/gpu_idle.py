@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from hrrd.analysis.gpu_idle.results import GpuIdleResult, JobIdleResult, TableName, gpu_name, unit_name
 from hrrd.analysis.gpu_idle.verdict import ACTIVITIES, NOTABLE_SHARE, TOO_SHORT, describe_straggler, notable_functions
 from hrrd.analysis.names import shorten
-from hrrd.analysis.selection import RUN_LABEL
 from hrrd.analysis.wording import PYTHON_MISSING
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, plural
+from hrrd.records import RUN_LABEL
 from hrrd.text.functions import CALL_WIDTH, MODULE_WIDTH, function_table
 from hrrd.text.terminal import percent, table
 

@@ -1,4 +1,4 @@
-"""The report for a terminal. It is drawn from the same data as the JSON, so the two cannot disagree."""
+"""The report's details for a terminal. They are drawn from the same data as the JSON, so the two cannot disagree."""
 
 from __future__ import annotations
 
@@ -10,17 +10,16 @@ from typing import NamedTuple
 
 from hrrd.analysis.gpu_idle.results import unit_name
 from hrrd.analysis.query import OFF_CPU, PYTHON, is_time
-from hrrd.analysis.results import ROLLUP_PID, CaptureResult, Copies, HipResult, ProcessReport, SeriesResult
-from hrrd.analysis.selection import RUN_LABEL
+from hrrd.analysis.results import ROLLUP_PID, CaptureResult, ProcessReport, SeriesResult
 from hrrd.analysis.wording import describe_end
-from hrrd.archive.files.iket_results import IketResult
-from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, plural, size
-from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, is_of_a_gpu_process, with_script
+from hrrd.records import CPU_TIME, GPU_PROCESS_BUSY, GPU_PROCESS_MEMORY, RUN_LABEL, is_of_a_gpu_process, with_script
+from hrrd.text.attachments import hip_calls, iket_verdicts
 from hrrd.text.functions import amount, in_own_code, in_python, off_cpu, on_cpu
 from hrrd.text.gpu_details import Figure, describe_details
 from hrrd.text.life import crash_stack, curves, last_minutes, resources
+from hrrd.text.remarks import remarks_on, when
 from hrrd.text.terminal import more, percent, table
 
 _DETAILED = 3
@@ -54,8 +53,9 @@ def render(processes: Iterable[ProcessReport], top: int, everything: bool, weigh
         by_name[_name(process)].update(_overview_figures(process))
         end = process.get("end") or {}
         if end.get("oom_kill") or end.get("signal") not in (None, signal.SIGPIPE):
-            when = _when(process, process.get("last_seen_ns", 0))
-            deaths.append([when, str(process["pid"]), _name(process), describe_end(end)])
+            deaths.append(
+                [when(process, process.get("last_seen_ns", 0)), str(process["pid"]), _name(process), describe_end(end)]
+            )
         interest = (bool(end.get("oom_kill")) or "crash" in process, _weigh(process, weight))
         if everything or len(details) < _DETAILED or interest > details[0][:2]:
             heapq.heappush(details, _Detail(*interest, -count, list(_process(process, top, weight))))
@@ -97,10 +97,6 @@ def _weigh(process: ProcessReport, weight: str | None) -> int:
     return counters[weight] if weight in counters else counters.get(CPU_TIME, process["samples"])
 
 
-def _when(process: ProcessReport, time_ns: int) -> str:
-    return f"{to_datetime(time_ns + process.get('wall_offset_ns', 0)):%F %T}"
-
-
 def _overview(by_name: dict[str, Counter[str]], top: int) -> Iterator[str]:
     total = sum(by_name.values(), Counter())
     yield (
@@ -140,9 +136,9 @@ def _process(process: ProcessReport, top: int, weight: str | None) -> Iterator[s
         *profiles.values(),
         _gpu(process["gpu"], top),
         _gpu_details(process["gpu"]),
-        _hip(process["hip"], top) if "hip" in process else (),
-        _iket(process["iket"], top) if "iket" in process else (),
-        (f"  {printable(line)}" for line in _warnings(process)),
+        hip_calls(process["hip"], top) if "hip" in process else (),
+        iket_verdicts(process["iket"], top) if "iket" in process else (),
+        (f"  {printable(line)}" for line in remarks_on(process)),
     ]
     for lines in filter(None, map(list, sections)):
         yield from ["", *lines]
@@ -155,14 +151,14 @@ def _title(process: ProcessReport) -> str:
     parts = [_name(process), f"pid {process['pid']}"]
     if "start_ns" in process:
         parts.append(
-            f"{_when(process, process['start_ns'])} for {duration(max(0, process['end_ns'] - process['start_ns']))}"
+            f"{when(process, process['start_ns'])} for {duration(max(0, process['end_ns'] - process['start_ns']))}"
         )
     if process["running"]:
         return "  ".join([*parts, "being captured"])
     if process["end"]:
         is_later = process.get("last_seen_ns", 0) > process.get("end_ns", 0)
         parts.append(
-            describe_end(process["end"]) + (f" at {_when(process, process['last_seen_ns'])}" if is_later else "")
+            describe_end(process["end"]) + (f" at {when(process, process['last_seen_ns'])}" if is_later else "")
         )
     return "  ".join([*parts, *([] if process["complete"] else ["INCOMPLETE"])])
 
@@ -268,46 +264,3 @@ def _gpu(readings: list[SeriesResult], top: int) -> Iterator[str]:
         yield from table(["GPU", "whose", "engine or memory", ""], chosen, "<<<>", "  ")
         yield from more(len(used) - top, "row")
         yield "  For what filled the GPU's idle time, add --gpu-idle."
-
-
-def _hip(hip: HipResult, top: int) -> Iterator[str]:
-    rows = [[f"{row['count']:,}", "launch", row["kernel"][:200]] for row in hip["launches"][:top]]
-    rows += [[f"{row['count']:,}", "copy", f"{row['api']}, {_copied(row)}"] for row in hip["copies"]]
-    rows += [[f"{row['count']:,}", "synchronise", row["api"]] for row in hip["synchronisations"]]
-    rows += [[f"{row['count']:,}", "other", row["api"]] for row in hip["other"][:top]]
-    yield from table(["HIP calls", "", "from HRR's capture"], rows, "><<", "  ")
-
-
-def _copied(row: Copies) -> str:
-    if row["unsized"] == row["count"]:
-        return "size unknown"
-    return f"{'at least ' if row['unsized'] else ''}{size(row['bytes'])}"
-
-
-def _iket(verdicts: list[IketResult], top: int) -> Iterator[str]:
-    rows = []
-    for verdict in verdicts[:top]:
-        problems = [
-            (f"{p['address']:#x}: " if p["address"] is not None else "") + p["reason"] for p in verdict["problems"][:1]
-        ]
-        result = f"REJECTED, {plural(verdict['problem_count'], 'problem')}" if not verdict["passed"] else "passed"
-        rows.append([result, str(verdict["site_count"] or "-"), verdict["kernel"][:80], *(problems or [""])])
-    yield from table(["IKET patch", "sites", "kernel", "first problem"], rows, "<><<", "  ")
-    yield from more(len(verdicts) - top, "kernel")
-
-
-def _warnings(process: ProcessReport) -> Iterator[str]:
-    yield from (f"Damage: {problem}" for problem in process["problems"][:_MAX_REMARKS])
-    for gap in process["gaps"][:_MAX_REMARKS]:
-        lost = f", {plural(gap['lost'], 'record')} lost" if gap["lost"] else ""
-        span = duration(gap["end_ns"] - gap["start_ns"])
-        yield f"Gap at {_when(process, gap['start_ns'])} for {span}: {gap['reason']}{lost}"
-    yield from (line.strip() for line in more(len(process["gaps"]) - _MAX_REMARKS, "gap"))
-    for heading, reasons in (("Not counted", process["absent_counters"]), ("No names in", process["unnamed_modules"])):
-        by_reason = defaultdict(list)
-        for name, reason in reasons.items():
-            by_reason[reason].append(name)
-        for reason, names in list(by_reason.items())[:_MAX_REMARKS]:
-            shown = names if len(names) <= _MAX_REMARKS else [*names[:_MAX_REMARKS], "..."]
-            yield f"{heading} {', '.join(shown)}: {reason}"
-    yield from (f"Source {source['source']} {source['state']}: {source['reason']}" for source in process["sources"])
