@@ -9,9 +9,10 @@ from tests.support import ROOT, require_program, wait_for
 
 
 class Prometheus:
-    def __init__(self, spawn, folder, daemon_url):
+    def __init__(self, spawn, folder, daemon_url, rules=None, interval="1s"):
         job = {"job_name": "hrrd", "static_configs": [{"targets": [daemon_url.partition("//")[2]]}]}
-        config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
+        config = {"global": {"scrape_interval": interval, "evaluation_interval": interval}, "scrape_configs": [job]}
+        config["rule_files"] = [str(rules)] if rules else []
         (folder / "prometheus.yaml").write_text(json.dumps(config))
         with (log := folder / "prometheus.log").open("w") as file:
             flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/tsdb"]

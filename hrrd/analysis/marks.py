@@ -80,7 +80,7 @@ _NATIVE = _compiled(
         Mark.GIL: TAKE_GIL.pattern,
         Mark.THREAD_POOL: r"blas_thread_server|exec_blas",
         Mark.TENSOR: r"(\S+ )?at::native::|c?blas_|mkl_",
-        Mark.BACKWARD: r"torch::autograd::Engine::",
+        Mark.BACKWARD: r"torch::autograd::Engine::(execute|thread_main|evaluate_function)",
         Mark.CHECKPOINT: r"caffe2::serialize::PyTorchStreamWriter",
         Mark.SERVER: _LIBC + r"accept4?$",
         Mark.GC: COLLECTOR.pattern,

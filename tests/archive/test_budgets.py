@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 from hrrd.archive import open_archive
+from hrrd.archive.files.folder import Folder
+from hrrd.archive.files.pins import add_automatic_pin
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.format.window import to_datetime
 from hrrd.archive.retention.policy import Budget
@@ -259,3 +261,41 @@ def test_a_stream_of_short_processes_makes_no_folders_and_is_all_counted(spawn, 
         rolled_up = sum(note.details["count"] for p in processes for note in p.notes() if note.kind == "rollup")
     assert len(processes) < 10 and len(processes) - 1 + rolled_up == 300
     assert report(daemon.out)["processes"]
+
+
+def pin_automatically(folder, days_ago):
+    with Folder.open(str(folder)) as opened:
+        add_automatic_pin(
+            opened, *(time.time_ns() - int(days_ago * DAY) + minutes * 60 * SECOND for minutes in (-5, 5))
+        )
+    return disk_usage(folder)
+
+
+def test_an_automatic_pin_outlasts_the_age_until_it_expires_or_is_lifted(base):
+    for pid, days_ago in enumerate([31, 20, 20], 1):
+        pin_automatically(write(base, pid, days_ago), days_ago)
+    write(base, 4, 20)
+    prune(base)
+    assert pids(base) == [2, 3]
+    assert "unpinned" in command("archive", "unpin", base, "--pid", 2).out
+    prune(base)
+    assert pids(base) == [3]
+    prune(base, "--max-pinned-age", "19d")
+    assert pids(base) == []
+
+
+def test_automatic_pins_keep_to_their_budget_and_a_crash_loop_displaces_no_other(base):
+    size = pin_automatically(write(base, 1, 25), 25)
+    for pid in range(2, 12):
+        pin_automatically(write(base, pid, 27 - pid, "looping"), 27 - pid)
+    prune(base, "--max-pinned-size", f"{4.5 * size}B")
+    assert pids(base) == [1, 9, 10, 11]
+
+
+def test_an_automatic_pin_keeps_only_the_segments_around_it(base):
+    folder = write(base, 1, 20, seconds=3000, segment_bytes=16 << 10)
+    pin_automatically(folder, 20 - 1500 / 86400)
+    prune(base)
+    with open_archive(base) as archive:
+        kept_s = (archive.processes()[0].samples().time_ns - START_NS) // SECOND
+    assert set(range(1201, 1799)) <= set(kept_s.tolist()) and kept_s.min() > 1000 and len(set(kept_s.tolist())) < 1200

@@ -1,6 +1,9 @@
 """The zoo: small real jobs with one fault each, or none, and what `hrrd explain` must say of them."""
 
+from pathlib import Path
 from typing import NamedTuple
+
+RECORDINGS = Path(__file__).with_name("recordings")
 
 
 class Case(NamedTuple):

@@ -83,10 +83,9 @@ def _progress(rows: ThreadTime, frames: Iterator[_Visits], end_ns: int) -> Progr
             if longest is None or times[-1] - times[0] > 1.2 * (longest.end_ns - longest.start_ns):
                 longest = Progress(int(times[0]), int(times[-1]), _period_ns(times), pauses)
             for pause in _pauses(visits, times, end_ns):
-                pause = pause._replace(step_ns=_step_ns(rows, pause.step_ns, (pause.steady_since_ns, pause.start_ns)))
-                is_new = all(pause.start_ns >= other.end_ns or pause.end_ns <= other.start_ns for other in pauses)
-                if is_new and pause.length_ns >= max(_SHORTEST_PAUSE_NS, PAUSE_STEPS * pause.step_ns):
-                    pauses.append(pause)
+                step_ns = _step_ns(rows, pause.step_ns, (pause.steady_since_ns, pause.start_ns))
+                if pause.length_ns >= max(_SHORTEST_PAUSE_NS, PAUSE_STEPS * max(step_ns, pause.step_ns)):
+                    _add(pauses, pause._replace(step_ns=step_ns))
     pauses.sort()
     return longest and longest._replace(step_ns=_step_ns(rows, longest.step_ns, longest[:2]))
 
@@ -124,15 +123,17 @@ def _frames(rows: ThreadTime) -> Iterator[_Visits]:
 def _innermost_lines(rows: ThreadTime) -> Iterator[_Visits]:
     """For stacks that lack their callers: the visits of the user's innermost lines, as if one frame had them all.
 
-    A stack that lacks even those is known by its marks. The numbers are below 0, since they are no paths.
+    A stack that lacks even those is known by its marks. Each sleep is a visit, for a loop that does little else.
+    The numbers are below 0, since they are no paths.
     """
     paths, path_at = np.unique(rows.path, return_inverse=True)
     numbers: dict[Place | None, int] = {None: 0}
     places = np.array([numbers.setdefault(rows.paths.own_place(path), len(numbers)) for path in paths.tolist()], int)
     lines = np.where(places[path_at] > 0, places[path_at], rows.marks & int(TRAINING | Mark.MODEL | Mark.LOADER))
-    start_ns, lines = rows.start_ns[lines > 0], lines[lines > 0]
-    is_visit = np.diff(lines, prepend=0) != 0
-    yield _Visits(np.maximum.accumulate(start_ns[is_visit]), -lines[is_visit])
+    rows, lines = rows.rows(lines > 0), lines[lines > 0]
+    has_woken = rows.has(Mark.ASLEEP) & (rows.start_ns > np.roll(rows.end_ns, 1))
+    is_visit = (np.diff(lines, prepend=0) != 0) | has_woken
+    yield _Visits(np.maximum.accumulate(rows.start_ns[is_visit]), -lines[is_visit])
 
 
 def _is_steady(times: Ints) -> bool:
@@ -144,13 +145,21 @@ def _period_ns(times: Ints) -> int:
 
 
 def _step_ns(rows: ThreadTime, period_ns: int, span: Span) -> int:
-    """A backward pass and a batch come once in a step, which tells a step from an epoch."""
-    for mark in (Mark.BACKWARD, Mark.LOADER):
-        first, last = np.searchsorted(rows.end_ns, span)
-        is_marked = (rows.marks[first:last] & int(mark)) != 0
-        if _is_steady(times := rows.end_ns[first:last][1:][is_marked[1:] & ~is_marked[:-1]]):
-            return min(period_ns, _period_ns(times))
-    return period_ns
+    """A backward pass comes once in a step, which tells a step from an epoch and from a loop inside it."""
+    first, last = np.searchsorted(rows.end_ns, span)
+    is_backward = (rows.marks[first:last] & int(Mark.BACKWARD)) != 0
+    times = rows.end_ns[first:last][1:][is_backward[1:] & ~is_backward[:-1]]
+    return _period_ns(times) if _is_steady(times) else period_ns
+
+
+def _add(pauses: list[Pause], new: Pause) -> None:
+    """Several frames can show one pause. An outer one knows the loop, and an inner one when it last moved."""
+    for at, known in enumerate(pauses):
+        if new.start_ns < known.end_ns and known.start_ns < new.end_ns:
+            if known.start_ns < new.start_ns < known.end_ns - known.length_ns // 2:
+                pauses[at] = known._replace(start_ns=new.start_ns)
+            return
+    pauses.append(new)
 
 
 def _pauses(visits: _Visits, times: Ints, end_ns: int) -> Iterator[Pause]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from hrrd.analysis.marks import TRAINING, Mark
 from hrrd.analysis.query import SECOND_NS
 
 _MOSTLY, _NEARLY_ALL = 0.5, 0.9
-_TRACE, _BUSY = 0.03, 0.2
+_FAINT, _TRACE, _BUSY = 0.005, 0.03, 0.2
 _MOST_LINES_OF_A_SPIN = 4
 _LONGEST_EXCUSED_WAIT_NS = 300 * SECOND_NS
 _LONG_BY_NATURE = Mark.CHECKPOINT | Mark.COMPILE | Mark.EVALUATION | Mark.IMPORT
@@ -56,7 +57,7 @@ def examine(rank: Rank, pause: Pause, *, has_peers: bool) -> Standstill:
         return Standstill(rank, Doing.UNKNOWN, time)
     if time.share(Mark.STOPPED) >= _MOSTLY:
         return Standstill(rank, Doing.STOPPED, time)
-    if _works(time, span):
+    if _works(time, span) or _evaluates(rank, time, pause):
         return Standstill(rank, Doing.WORKING, time)
     if time.share(Mark.COLLECTIVE) >= _MOSTLY:
         return Standstill(rank, Doing.WAITING_FOR_PEERS, time)
@@ -105,30 +106,37 @@ def _is_in_loop(time: ThreadTime, pause: Pause) -> bool:
     )
 
 
+def _evaluates(rank: Rank, time: ThreadTime, pause: Pause) -> bool:
+    """An evaluation runs what the steps ran, but calls it from elsewhere. A spin may share one function too."""
+    before = _before(rank, pause)
+    paths, usual, functions = time.paths, before.by_path(), before.by_function()
+    usual_paths = {paths.own[path] for path in usual}
+    called_anew: Counter[str] = Counter()
+    for path, time_ns in time.by_path().items():
+        if (place := paths.own_place(path)) and not paths.has_gap[path] and paths.own[path] not in usual_paths:
+            is_shared = functions[place.function] and place.function != paths.places[pause.loop].function
+            called_anew[place.function] += time_ns * bool(is_shared and pause.loop)
+    count = sum(time_ns >= _TRACE * time.total_ns for time_ns in called_anew.values() if time_ns)
+    return count > 1 or (count == 1 and len(time) > _MOST_LINES_OF_A_SPIN and _was_passing(rank, pause))
+
+
+def _before(rank: Rank, pause: Pause) -> ThreadTime:
+    return rank.time.within((pause.steady_since_ns, pause.start_ns))
+
+
 def _spins(rank: Rank, time: ThreadTime, pause: Pause, *, has_peers: bool) -> bool:
     """From outside, a spin and a tight computation look alike. So what has ended by itself must be the user's own."""
-    before = rank.time.within((pause.steady_since_ns, pause.start_ns))
     in_own_lines = sum(time_ns for path, time_ns in time.by_path().items() if path and time.paths.own[path] == path)
     is_passing = _was_passing(rank, pause)
     if time.share(Mark.TENSOR | Mark.LOADER) >= _BUSY and (is_passing or not has_peers):
         return False
     if is_passing and in_own_lines < _MOSTLY * time.total_ns:
         return False
-    usual = before.by_path()
-    # An evaluation runs what the steps ran, but calls it from elsewhere.
-    known_functions, loop_function = before.by_function(), time.paths.places[pause.loop].function
-    called_anew = (
-        time_ns
-        for path, time_ns in time.by_path().items()
-        if path not in usual and (place := time.paths.own_place(path)) and place.function != loop_function
-        if known_functions[place.function] > _TRACE * before.total_ns
-    )
-    is_in_loop = _is_in_loop(time, pause) or (has_peers and not is_passing)
-    return is_in_loop and sum(called_anew) < _MOSTLY * time.total_ns
+    return _is_in_loop(time, pause) or (has_peers and not is_passing)
 
 
 def _asleep(rank: Rank, time: ThreadTime, pause: Pause) -> Standstill:
-    before = rank.time.within((pause.steady_since_ns, pause.start_ns))
+    before = _before(rank, pause)
     is_passing, trains = _was_passing(rank, pause), before.has(TRAINING | Mark.LOADER).any()
     stuck = None
     if time.share(_WAITS_FOR_HELPERS) >= _MOSTLY:
@@ -151,16 +159,17 @@ def _asleep(rank: Rank, time: ThreadTime, pause: Pause) -> Standstill:
 
 
 def _waits_for_requests(rank: Rank, time: ThreadTime, before: ThreadTime, stuck: Helper | None, pause: Pause) -> bool:
-    """It waits where it did between requests or, as far as that is not known, for input."""
+    """It waits where it did between requests. A server that was never idle takes its input in the loop itself."""
     if time.share(Mark.INPUT | Mark.TIMER) < _MOSTLY or (stuck and stuck.time.share(Mark.TIMER) < _MOSTLY):
         return False
     if any(thread.within(pause.span).share(Mark.SERVER) >= _MOSTLY for thread in rank.process.threads.values()):
         return time.share(Mark.SERVER | Mark.INPUT) >= _MOSTLY or not _is_in_loop(time, pause)
-    if (place := time.main_place()) and before.marked(Mark.ASLEEP).by_place()[place] > _TRACE * before.total_ns:
+    if (place := time.main_place()) and before.marked(Mark.ASLEEP).by_place()[place] > _FAINT * before.total_ns:
         return True
     is_input = time.share(Mark.INPUT) >= _MOSTLY
     has_left = not _is_in_loop(time, pause) and time.share(Mark.LOCK) < _MOSTLY
-    return is_input and (has_left or not place or rank.process.waits_since_ns is None)
+    is_loops_own = not place or place.function == time.paths.places[pause.loop].function
+    return is_input and (has_left or is_loops_own or rank.process.waits_since_ns is None)
 
 
 def _helpers_work(rank: Rank, span: Span) -> bool:

@@ -137,8 +137,9 @@ class ThreadTime:
         return list(zip(self.start_ns[firsts].tolist(), ends.tolist(), strict=True))
 
     def with_repeats_joined(self) -> ThreadTime:
-        """One row for each run of rows that are alike, so that a long hang takes little memory."""
-        return self._summed(self.start_ns[1:] - self.end_ns[:-1] > _JOINED_ACROSS_NS)
+        """One row for each run of rows that are alike, so that a long hang takes little memory. Sleeps stay apart."""
+        longest_gap_ns = np.where(self.has(Mark.ASLEEP)[1:], 0, _JOINED_ACROSS_NS)
+        return self._summed(self.start_ns[1:] - self.end_ns[:-1] > longest_gap_ns)
 
     def coarsened(self, interval_ns: int) -> ThreadTime:
         """One row for each path and marks in each interval. The order within an interval is lost."""

@@ -25,6 +25,7 @@ _TURN_S = 3
 _HISTORY_S = {HANG: 900, STRAGGLER: 60, DEATH: 300}
 _FIRST_LOOK_S = {HANG: 0, STRAGGLER: 5, DEATH: 3}
 _SHORTEST_REST_S, _STRAGGLER_REST_S, _UNLIKE_FOR_S = 10, 600, 30
+_HANG_EXAMINED_FOR_S = 3600
 _BURST_CPU_S = 30
 _ENDED_KEPT_S = 600
 _MAX_ENDED, _MAX_PIDS, _MAX_DEATHS = 1000, 512, 32
@@ -177,8 +178,11 @@ class IncidentWatcher(Sink):
         self.status = SourceStatus("findings", "failed" if answer.problem else "working", answer.problem)
         rest_s = max(_SHORTEST_REST_S, (now_s - concern.since_s) / 2)
         concern.due_s = now_s + (min(rest_s, _STRAGGLER_REST_S) if concern.name == STRAGGLER else rest_s)
-        if concern.name == DEATH:
-            self._concerns.pop((DEATH, concern.job), None)
+        is_old = concern.name == HANG and now_s - concern.since_s > _HANG_EXAMINED_FOR_S
+        if concern.name == DEATH or (is_old and not answer.incidents):
+            self._concerns.pop((concern.name, concern.job), None)
+        elif is_old:  # each look reads back to its start
+            concern.due_s = float("inf")
         if answer.problem:
             return
         if concern.culprits is None:

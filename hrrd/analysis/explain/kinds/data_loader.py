@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from hrrd.analysis.explain.facts import Helper, JobFacts, Rank, Stretch
@@ -14,6 +15,7 @@ KIND = "data-loader"
 
 _LEAST_SHARE = 0.3
 _OTHER_WAITS = Mark.COLLECTIVE | Mark.JOIN | Mark.SERVER | Mark.GIL
+_NAMED_LIKE_A_LOADER = re.compile(r"(?i)(?<![a-z])(load|decode|(pre)?fetch|augment|preprocess|tokeni[sz]e)")
 _BUSY_GPU = 0.9
 _BUSY_PRODUCER = 0.5
 
@@ -58,6 +60,9 @@ def _explain(rank: Rank, stretch: Stretch) -> Finding | None:
     helpers = [] if is_inline else producers(rank, stretch)
     making = waiting if is_inline else ThreadTime.joined(waiting.paths, [helper.time for helper in helpers])
     is_loader = waiting.share(Mark.LOADER) >= 0.5 or making.share(Mark.LOADER) >= 0.5
+    is_loader |= bool(helpers) and any(
+        _NAMED_LIKE_A_LOADER.search(name) for name, _ in making.by_function().most_common(1)
+    )
     if not (is_loader or steady.has(TRAINING).any() or (helpers and rank.progress and making.share(Mark.ASLEEP) < 0.5)):
         return None  # a server waits for input too
     place = making.main_place() or waiting.main_place()
