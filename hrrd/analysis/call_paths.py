@@ -20,7 +20,7 @@ _CACHED_FUNCTIONS = 100_000
 _INLINE = ("comp>", "<genexpr>", "<lambda>")
 
 
-class Place(NamedTuple):
+class CodePlace(NamedTuple):
     """A line of a Python function or, without a line, a function of a native program."""
 
     function: str
@@ -56,9 +56,9 @@ class CallPaths:
     """
 
     def __init__(self) -> None:
-        self.places = [Place("", "")]
+        self.places = [CodePlace("", "")]
         self.callers, self.own, self.has_gap = [0], [0], [False]
-        self._numbers: dict[tuple[int, Place], int] = {}
+        self._numbers: dict[tuple[int, CodePlace], int] = {}
 
     def classify(self, definitions: Definitions, stacks: Ints) -> tuple[Ints, Ints]:
         """The path and the marks of each of a segment's stacks."""
@@ -93,7 +93,7 @@ class CallPaths:
         by_node[list(paths)] = list(paths.values())
         return by_node[leaves]
 
-    def _number(self, caller: int, place: Place, is_own: bool) -> int:
+    def _number(self, caller: int, place: CodePlace, is_own: bool) -> int:
         if (caller, place) not in self._numbers:
             if len(self.places) >= MAX_PATHS:
                 return caller
@@ -105,7 +105,7 @@ class CallPaths:
             self.has_gap.append(self.has_gap[caller] or place.function == PYTHON_GAP)
         return self._numbers[caller, place]
 
-    def own_place(self, path: int) -> Place | None:
+    def own_place(self, path: int) -> CodePlace | None:
         return self.places[own] if (own := self.own[path]) else None
 
     def outermost_first(self, path: int) -> list[int]:
@@ -123,15 +123,15 @@ def _in_own_program(definitions: Definitions) -> NDArray[np.bool_]:
     return np.isin(definitions.frame_module, own)
 
 
-def _place_of(location: FrameLocation) -> tuple[Place, bool] | None:
+def _place_of(location: FrameLocation) -> tuple[CodePlace, bool] | None:
     """With whether it is in the user's own code. None for native code without a name, and for a program's start."""
     symbol = location.function.name if location.function else None
     if not symbol or symbol == "_start":
         return None
     if not symbol.startswith((PYTHON_PREFIX, PYTHON_GAP)):
-        return Place(demangle(symbol), location.module.path), True
+        return CodePlace(demangle(symbol), location.module.path), True
     name, _, file = symbol.removeprefix(PYTHON_PREFIX).partition(":")
-    return Place(name, file, python_line(location) or None), _function_facts(symbol).is_own_python
+    return CodePlace(name, file, python_line(location) or None), _function_facts(symbol).is_own_python
 
 
 def _with_marks_of_callers(marks: Ints, parents: Ints, is_own: NDArray[np.bool_]) -> Ints:

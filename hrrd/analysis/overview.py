@@ -79,6 +79,7 @@ class JobOverview:
     """Both are by function and module."""
     idle_threads: Counter[str] = field(default_factory=Counter)
     whole: list[ProcessReport] = field(default_factory=list)
+    has_gpu_readings: bool = False
     unsampled_ns: int = 0
     start_wall_ns: int = FOREVER
     end_wall_ns: int = 0
@@ -102,6 +103,7 @@ class JobOverview:
         self.start_wall_ns = min(self.start_wall_ns, process["start_ns"] + process["wall_offset_ns"])
         self.end_wall_ns = max(self.end_wall_ns, process["end_ns"] + process["wall_offset_ns"])
         self.groups.setdefault((name, rank), ProcessGroup(name, rank)).add(process)
+        self.has_gpu_readings |= bool(process["gpu"])
         self.unsampled_ns += process.get("unsampled_ns", 0)
         for row in process.get("own_functions", ()):
             merged = self.own_functions[row["function"], row["file"], name]

@@ -32,8 +32,9 @@ class OwnFunctions:
             self._add(self._asleep_ns, segment, segment.waits.stack, telling_sleep_ns(segment))
 
     def _add(self, sums: Counter[int], segment: Segment, stacks: Ints, times: Ints) -> None:
-        paths = self._paths.paths_of(segment.definitions, stacks)
-        by_path = np.bincount(np.array(self._paths.own)[paths], times)
+        used = np.flatnonzero(by_stack := np.bincount(stacks, times))
+        paths = self._paths.paths_of(segment.definitions, used)
+        by_path = np.bincount(np.array(self._paths.own)[paths], by_stack[used])
         sums.update({path: int(by_path[path]) for path in np.flatnonzero(by_path).tolist() if path})
 
     def results(self) -> list[OwnFunction]:

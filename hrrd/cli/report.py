@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from hrrd.analysis.overview import JobOverview
 from hrrd.analysis.query import Query
 from hrrd.analysis.report import checked_report, report
 from hrrd.analysis.results import SCHEMA_VERSION
+from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.cli.arguments import positive
 from hrrd.cli.reading import OpenQuery, describe_pruned, open_query, warn
 from hrrd.cli.selection import add_selection_arguments, selection_from
@@ -81,10 +83,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _wants_details(query: Query, args: argparse.Namespace) -> bool:
-    """Choosing a process, a thread or a weight asks for them, and what HRR alone captured has nothing else."""
+    """Choosing a process, thread or weight asks for them. HRR's own captures and counts of events have no overview."""
     is_one_process = args.pid and len(query.entries) == 1
     is_asked_for = args.details or args.all or args.all_frames or args.weight or query.chooses_threads
-    return bool(is_asked_for or is_one_process or not all(entry.summary for entry in query.entries))
+    if is_asked_for or is_one_process or not all(entry.summary for entry in query.entries):
+        return True
+    heads = (segment.head for segment in ProcessReader(query.entries[0]).segments(query.window, notes_only=True))
+    return any(not head.capture.counters[0].is_time for head in itertools.islice(heads, 1))
 
 
 def _first_screen(query: Query, top: int) -> Iterator[str]:
@@ -106,8 +111,10 @@ def _first_screen(query: Query, top: int) -> Iterator[str]:
         findings = [finding for each in explain_job(query, job.members) for finding in each["findings"]]
         yield from render_job(job, findings, remarks, top)
         others = " For another job: --pid N --descendants." if len(rows) > 1 else ""
-        has_gpus = any(group.gpu_share is not None for group in job.groups.values())
-        yield from ["", f"For more: --details, --tree, --callers FUNCTION{', --gpu-idle' * has_gpus}.{others}"]
+        yield from [
+            "",
+            f"For more: --details, --tree, --callers FUNCTION{', --gpu-idle' * job.has_gpu_readings}.{others}",
+        ]
 
 
 def _calls(query: Query, args: argparse.Namespace) -> CallsResult:

@@ -25,7 +25,7 @@ ROWS = 8
 
 _FEW_ROWS = 4
 _NOTABLE_SHARE, _WRAPPER_SHARE = 0.01, 0.9
-_NOTABLE_UNSAMPLED = 0.1
+_NOTABLE_MISSING = 0.1
 _LINES_SHOWN = 2
 _MAX_REMARKS, _REMARKS_SHOWN = 1000, 5
 
@@ -36,6 +36,7 @@ class Remarks:
     def __init__(self) -> None:
         self._lines: dict[str, None] = {}
         self._gaps: Counter[str] = Counter()
+        self._stack_ends: Counter[str] = Counter()
         self._lost = self._incomplete = 0
 
     def add(self, process: ProcessReport) -> None:
@@ -45,12 +46,16 @@ class Remarks:
         if process["python_frames_missing"] and process["samples"] > ROWS:
             has_reason = any(source["source"] == PYTHON_FRAMES for source in process["sources"])
             self._lines |= {} if has_reason else {PYTHON_MISSING: None}
+        self._stack_ends.update(process["stack_ends"])
         self._lost += process["lost"]
         self._incomplete += not (process["complete"] or process["running"] or process["pid"] == ROLLUP_PID)
 
     def lines(self) -> list[str]:
         lines = [f"{plural(count, 'gap')}: {reason}" for reason, count in self._gaps.most_common()]
         lines += [f"{plural(self._lost, 'record')} lost."] * bool(self._lost)
+        cut, stacks = self._stack_ends["cut_short"] + self._stack_ends["unreadable"], self._stack_ends.total()
+        if cut > _NOTABLE_MISSING * stacks:
+            lines.append(f"Stacks: {percent(cut, stacks)} cut short, so callers' totals are too low.")
         if self._incomplete:
             lines.insert(0, f"INCOMPLETE archives: {self._incomplete:,}. hrrd archive verify says why.")
         damage, rest = ([line for line in self._lines if line.startswith("Damage") == is_] for is_ in (True, False))
@@ -60,7 +65,7 @@ class Remarks:
 def render_job(job: JobOverview, findings: Sequence[FindingResult], remarks: Remarks, top: int) -> Iterator[str]:
     own = list(_own_functions(job, top))
     lines = remarks.lines()
-    if job.unsampled_ns > _NOTABLE_UNSAMPLED * job.cpu_ns:
+    if job.unsampled_ns > _NOTABLE_MISSING * job.cpu_ns:
         lines.insert(0, f"{percent(job.unsampled_ns, job.cpu_ns)} of the CPU time was counted but not sampled.")
     sections: list[Iterable[str]] = [
         _top_finding(findings),

@@ -118,7 +118,7 @@ def test_a_process_that_was_cut_off_shows_its_last_minutes(tmp_path):
 def test_diff_is_per_second_and_fails_past_a_threshold(tmp_path):
     a, same = write_rank(tmp_path / "a", idle_tenths=3), write_rank(tmp_path / "same", idle_tenths=3, seconds=40)
     slower = write_rank(tmp_path / "b", idle_tenths=5, seconds=10)
-    assert command("diff", a, same, "--fail-above", 1).code == 0
+    assert command("diff", a, same, "--per", "second", "--fail-above", 1).code == 0
     assert answer("diff", a, same, "--per", "run")["change"] == approx(1)
     [grown] = [row for row in answer("diff", a, slower)["functions"] if row["name"] == "decode"]
     assert grown["change"] == approx(0.2, abs=0.01) and (grown["a"]["self_samples"], grown["b"]["self_samples"]) == (

@@ -70,7 +70,7 @@ def one_input(data):
             list(process.hip_calls())
             write_pack([process._source], ALL_TIME, io.BytesIO())
     if os.environ.get("FUZZ_COMMANDS"):
-        for words in (["archive", "ls"], ["report"], ["archive", "repair"]):
+        for words in (["archive", "ls"], ["report"], ["explain"], ["archive", "repair"]):
             command(*words, path)
 
 

@@ -183,7 +183,7 @@ def test_changing_titles_keep_the_first_and_the_latest_and_are_seldom_hashed(bas
     assert len(list(folder.glob("blobs/*"))) <= 2
     assert command("archive", "pack", base, "-o", tmp_path / "packed").code == 0
     for path in (base, tmp_path / "packed"):
-        assert command("archive", "verify", path).code == 0 and "step 29" in command("report", path).out
+        assert command("archive", "verify", path).code == 0 and "step 29" in command("report", path, "--details").out
     capture(base, command_line=b"after a restart", start_ns=START_NS + 100 * SECOND)
     assert blob_contents(folder) == [b"after a restart", b"step 0"] and command("archive", "verify", base).code == 0
 

@@ -27,6 +27,7 @@ for name, path in json.loads(sys.argv[1]).items():
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         code = main(["archive", "verify", path])
         main(["report", path])
+        main(["explain", path])
     peak_kib = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
     found[name] = code, time.process_time() - started_s, peak_kib * 1024 / 1e6
 print(json.dumps(found))
@@ -79,6 +80,8 @@ def test_no_odd_value_crashes_a_command(base, folder, tmp_path):
         for args in (
             ["archive", "ls"],
             ["report"],
+            ["report", "--details"],
+            ["explain"],
             ["archive", "pack", "-o", tmp_path / "packed"],
             ["archive", "repair"],
         ):

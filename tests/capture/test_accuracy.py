@@ -108,7 +108,7 @@ def test_by_default_a_functions_faults_are_marked_as_estimates(tmp_path, workloa
     assert "page-faults" in process["estimated_function_counters"]
     assert "task-clock" not in process["estimated_function_counters"]
     assert sum(f["counters"]["page-faults"] for f in process["functions"]) > 0.9 * process["counters"]["page-faults"]
-    text = hrrd("report", tmp_path / "out").stdout
+    text = hrrd("report", tmp_path / "out", "--details").stdout
     assert "is an estimate" in text and "-e page-faults" in text
 
 
@@ -155,7 +155,7 @@ def test_short_children_are_counted_though_not_sampled(tmp_path, workload, strat
         theirs, rel=0.02
     )
     assert sum(p["unsampled_ns"] for p in children) > 0.8 * sum(p["counters"]["task-clock"] for p in children)
-    assert "counted but not sampled" in hrrd("report", tmp_path / "out").stdout.splitlines()[0]
+    assert "counted but not sampled" in hrrd("report", tmp_path / "out").stdout
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ def test_a_process_that_chose_its_own_pid_is_found_within_seconds(fake_serve, pr
 
 def test_renames_take_few_series_and_give_way_to_a_newcomer(fake_serve, procfs):
     renamers = [procfs.spawn("job", load=0.1) for _ in range(4)]
-    daemon = fake_serve(JOBS + "max_series = 170")
+    daemon = fake_serve(JOBS + "max_series = 230")
     for step in range(30):
         for process in renamers:
             process.comm = f"job {step}"

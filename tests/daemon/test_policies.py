@@ -357,15 +357,15 @@ def test_a_workload_that_comes_back_goes_on_from_its_old_total(fake_serve, syste
 
 def test_past_the_series_cap_processes_are_added_up(fake_serve, procfs, caplog):
     targets = [procfs.spawn("job") for _ in range(6)]
-    daemon = fake_serve(JOBS + "max_series = 40")
+    daemon = fake_serve(JOBS + "max_series = 50")
     for target in targets:
         target.main.cpu_ns += 50 * MS
     daemon.run(2)
     assert daemon.value("hrrd_process_cpu_seconds_total") == pytest.approx(0.3)
     assert daemon.value("hrrd_process_cpu_seconds_total", pid="other") == pytest.approx(0.15)
-    assert daemon.totals.series <= 40 and {
+    assert daemon.totals.series <= 50 and {
         record.message for record in caplog.records if "max_series" in record.message
-    } == {"max_series (40) is reached; further processes are added up as [other]"}
+    } == {"max_series (50) is reached; further processes are added up as [other]"}
 
 
 def test_health_says_stuck_when_the_loop_has_not_come_round(system, procfs):

@@ -142,7 +142,7 @@ def test_a_real_recording_against_the_lagging_library(nvidia, tmp_path):
     hrrd("record", "-o", tmp_path / "out", "--", sys.executable, tmp_path / "train.py", env=nvidia.environment)
     [gpu] = gpu_idle(tmp_path / "out")["gpus"]
     assert (gpu["pci_bdf"], gpu["assignment"], blamed(gpu)) == (GPU, "known", "load_batch")
-    assert "temperature" in command("report", tmp_path / "out").out
+    assert "temperature" in command("report", tmp_path / "out", "--details").out
 
 
 def test_a_job_in_a_container_is_not_given_its_neighbours_gpu(host, nvidia, simulate):

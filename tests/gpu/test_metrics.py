@@ -101,7 +101,7 @@ def test_an_h100_reaches_prometheus_top_and_the_archive(nvidia, serve, named, sp
     assert re.search(r"nvidia .* [0-9]+% +5.0 GiB +70 C +[0-9]+ W", screen) and "XID errors: xid 31 1" in screen, screen
     details = hrrd("top", "--url", daemon.url, "--count", 1, "--details").stdout
     daemon.stop()
-    for text in (details, hrrd("report", daemon.out).stdout):
+    for text in (details, hrrd("report", daemon.out, "--details").stdout):
         assert [quantity.title for quantity in DETAILS.values() if quantity.title not in text] == [
             "PCIe speed",
             "PCIe width",

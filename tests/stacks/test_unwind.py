@@ -67,7 +67,7 @@ def test_frame_pointers_alone_give_stumps(tmp_path, shapes):
 def test_a_stack_deeper_than_the_copy_says_so(tmp_path, shapes, size, end):
     [process], _ = record(tmp_path, "--stack-size", size, "--", shapes, "deep")
     assert share(process, end) > 0.9 and function(process, "deep")["total_samples"] > 0.9 * process["samples"]
-    assert re.search(f"Stacks: .*% {end.replace('_', ' ')}", hrrd("report", tmp_path / "out").stdout)
+    assert re.search(f"Stacks: .*% {end.replace('_', ' ')}", hrrd("report", tmp_path / "out", "--details").stdout)
 
 
 def test_an_unreadable_binary_keeps_its_frame_pointers(shared_path, workload, spawn):

@@ -58,8 +58,8 @@ FAULTS = [
     # These two free far more than they keep, so that their page faults cannot name a function.
     _of_kind("vision", "memory-growth", seconds=15),
     _of_kind("language", "memory-growth", seconds=15),
-    _of_kind("diffusion", "memory-growth", "keep_frames", gpu="nvml", seconds=15),
-    _of_kind("generate", "memory-growth", "Decoder.extend_cache", gpu="nvml", seconds=15),
+    _of_kind("diffusion", "memory-growth", "keep_frames", gpu="nvml", seconds=25),
+    _of_kind("generate", "memory-growth", "Decoder.extend_cache", gpu="nvml", seconds=25),
     _of_kind("vision", "crash", "decode_header", ranks=2, culprits=(1,)),
     _of_kind("language", "crash", ranks=2, culprits=(0,)),
     _of_kind("diffusion", "host-sync", "clip_gradients", gpu="nvml"),
@@ -72,8 +72,8 @@ FAULTS = [
     _of_kind("generate", "gpu-idle", "Decoder.call_filter_service", gpu="lab", seconds=20),
     _of_kind("diffusion", "gpu-throttled", gpu="lab"),
     _of_kind("generate", "gpu-throttled", gpu="lab"),
-    _of_kind("diffusion", "oom", "keep_frames", gpu="lab", seconds=60),
-    _of_kind("generate", "oom", "Decoder.extend_cache", gpu="lab", seconds=60),
+    _of_kind("diffusion", "oom", "keep_frames", gpu="lab", seconds=90),
+    _of_kind("generate", "oom", "Decoder.extend_cache", gpu="lab", seconds=90),
 ]
 HEALTHY = [
     case

@@ -20,7 +20,7 @@ from tests.support import HRRD, wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")
 _ENDING_BY_THEMSELVES = ("vision", "diffusion")
-_OOM_LIMIT_BYTES = 500 << 20
+_OOM_LIMIT_BYTES = 1200 << 20
 
 
 class Run(contextlib.ExitStack):

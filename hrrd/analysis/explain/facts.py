@@ -12,7 +12,7 @@ import numpy as np
 from hrrd.analysis.call_paths import CallPaths
 from hrrd.analysis.curves import Floats, Steps
 from hrrd.analysis.explain.process_facts import OWN_CPU, SHORT_CHILDREN_CPU, ProcessFacts, read_process
-from hrrd.analysis.explain.progress import Pause, Progress, find_progress
+from hrrd.analysis.explain.progress import LoopProgress, Pause, find_progress
 from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside
 from hrrd.analysis.gpu_idle.evidence import Evidence
 from hrrd.analysis.gpu_idle.use import Use, assign_gpus
@@ -62,7 +62,7 @@ class _LoopThread(NamedTuple):
 
     tid: int
     time: ThreadTime
-    progress: Progress | None
+    progress: LoopProgress | None
 
 
 @dataclass(eq=False)
@@ -76,7 +76,7 @@ class Rank:
     descendants: list[ProcessFacts]
     tid: int
     time: ThreadTime
-    progress: Progress | None
+    progress: LoopProgress | None
     steady: list[Span]
     bins: Steps
     gpu: Use | None

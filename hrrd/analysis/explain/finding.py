@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hrrd.analysis.call_paths import Place
+from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.facts import JobFacts, Rank, Stretch
 from hrrd.analysis.explain.process_facts import ProcessFacts
 from hrrd.analysis.gpu_idle.use import Use
@@ -14,6 +14,7 @@ from hrrd.quantities import number_ranges
 from hrrd.records import PYTHON_FRAMES
 
 _MOST_NAMED = 4
+_NEARLY_ALL = 0.9
 
 
 class CannotCheckError(Exception):
@@ -33,7 +34,7 @@ class Finding:
     start_ns: int
     end_ns: int
     lost_ns: int
-    place: Place | None
+    place: CodePlace | None
     evidence: list[str]
     advice: str
     detail: Literal["report", "dump", "gpu-idle"] = "report"
@@ -46,7 +47,7 @@ class Finding:
         kind: str,
         rank: Rank,
         predicate: str,
-        place: Place | None,
+        place: CodePlace | None,
         evidence: list[str],
         advice: str,
         detail: Literal["report", "gpu-idle"] = "report",
@@ -74,14 +75,18 @@ def names_of(processes: Sequence[ProcessFacts]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(number_ranges(ranks))}"
 
 
-def at(place: Place | None) -> str:
+def at(place: CodePlace | None) -> str:
     """For the end of a clause."""
     return f" in {place}" if place else ""
 
 
 def with_waits(job: JobFacts) -> list[Rank]:
-    """The ranks whose short waits have stacks."""
-    if ranks := [rank for rank in with_stacks(job) if rank.process.waits_since_ns is not None]:
+    """The ranks whose short waits have stacks, and those that hardly waited."""
+
+    def hardly_waited(rank: Rank) -> bool:
+        return bool(rank.steady_time.on_cpu().total_ns > _NEARLY_ALL * rank.steady_ns.sum())
+
+    if ranks := [rank for rank in with_stacks(job) if rank.process.has_waits or hardly_waited(rank)]:
         return ranks
     process = job.ranks[0].process
     if reason := process.problems.get("waits"):

@@ -58,7 +58,8 @@ def _read_its_end(query: Query, members: list[Member]) -> list[JobFacts]:
 
 def _stands_still(job: JobFacts) -> bool:
     lines = [len(rank.time.by_place()) for rank in job.ranks]
-    return max(lines) <= _MOST_LINES_AT_A_STANDSTILL and not all(rank.progress for rank in job.ranks)
+    has_no_loop = any(rank.time.path.any() and not rank.progress for rank in job.ranks)
+    return has_no_loop and max(lines) <= _MOST_LINES_AT_A_STANDSTILL
 
 
 def _examined(job: JobFacts) -> ExaminedJob:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hrrd.analysis.call_paths import CallPaths, Place
+from hrrd.analysis.call_paths import CallPaths, CodePlace
 from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside
 from hrrd.analysis.gpu_idle.activity import joined
 from hrrd.analysis.gpu_idle.evidence import Evidence
@@ -17,7 +17,7 @@ from hrrd.analysis.jobs import Member
 from hrrd.analysis.marks import OFF_CPU, Mark
 from hrrd.analysis.query import SECOND_NS, grouped
 from hrrd.analysis.results import End
-from hrrd.archive.format.segment import Ints, Segment
+from hrrd.archive.format.segment import Ints, SampleRows, Segment, SnapshotRows, WaitRows
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.arrays import Readings, join_readings
 from hrrd.archive.read.python_samples import sample_times
@@ -43,6 +43,7 @@ _GPU_SERIES = {
 }
 _COARSE_NS = 2 * SECOND_NS
 _WRITTEN_WITHIN_NS = 2 * SECOND_NS
+_SHORT_WAIT_NS = SECOND_NS // 4  # a longer one can have its stack from a direct read
 _SLEEPS = (RunState.SLEEPING, RunState.UNINTERRUPTIBLE, RunState.STOPPED)
 _MAX_THREADS = 2000
 _MAX_SERIES = 1000
@@ -67,9 +68,9 @@ class ProcessFacts:
     problems: dict[str, str] = field(default_factory=dict)
     gaps: list[Span] = field(default_factory=list)
     crash: ThreadSnapshot | None = None
-    crash_place: Place | None = None
-    waits_since_ns: int | None = None
-    """From when it has waits with stacks."""
+    crash_place: CodePlace | None = None
+    has_waits: bool = False
+    """Whether its short waits were recorded, with their stacks."""
     has_kernel_names: bool = False
 
     @property
@@ -197,44 +198,46 @@ class _ProcessBuilder:
 
     def _add_stacks(self, segment: Segment) -> None:
         facts, samples, waits, snapshots = self._facts, segment.samples, segment.waits, segment.snapshots
-        tables = (samples, waits, snapshots)
-        if not len(stacks := np.concatenate([table.stack for table in tables])):
-            return
-        paths, marks = self._paths.classify(segment.definitions, stacks)
+        paths, marks = np.zeros((2, len(segment.definitions.node_parent)), np.int64)
+        stacks = np.flatnonzero(np.bincount(np.concatenate((samples.stack, waits.stack, snapshots.stack))))
+        paths[stacks], marks[stacks] = self._paths.classify(segment.definitions, stacks)
         if not facts.crash and (crash := segment.crash()):
-            path = paths[len(paths) - len(snapshots.state) + np.argmax(snapshots.state == RunState.CRASHED)]
-            facts.crash, facts.crash_place = crash, self._paths.own_place(int(path))
-        if facts.waits_since_ns is None and (waits.stack[waits.span_ns < SECOND_NS // 4] > 0).any():
-            facts.waits_since_ns = int((waits.time_ns - waits.span_ns).min())
-        on_cpu_ns = sample_times(segment)
-        on_cpu_ns = np.zeros_like(samples.time_ns) if on_cpu_ns is None else on_cpu_ns
-        states = (
-            np.zeros_like(samples.time_ns),
-            np.where(waits.preempted, int(Mark.PREEMPTED), int(Mark.ASLEEP)),
-            np.where(snapshots.state == RunState.STOPPED, int(Mark.ASLEEP | Mark.STOPPED), int(Mark.ASLEEP)),
-        )
-        everything = ThreadTime(
-            self._paths,
-            np.concatenate([table.time_ns for table in tables]),
-            np.concatenate((on_cpu_ns, waits.span_ns, snapshots.span_ns)),
-            np.concatenate((on_cpu_ns, waits.weight_ns, snapshots.span_ns * np.isin(snapshots.state, _SLEEPS))),
-            paths,
-            marks | np.concatenate(states),
-        )
-        is_snapshot = np.arange(len(stacks)) >= len(stacks) - len(snapshots.state)
-        for number, rows in grouped(np.concatenate([table.thread for table in tables])):
-            thread, rows = segment.definitions.thread(number), rows[everything.weight_ns[rows] > 0]
-            if thread.tid > 0 and (thread.tid in self._threads or len(self._threads) < _MAX_THREADS):
-                facts.thread_names[thread.tid] = thread.name
-                self._add_thread(thread.tid, *(self._sorted(everything, rows[is_snapshot[rows] == s]) for s in (0, 1)))
+            stack = snapshots.stack[np.argmax(snapshots.state == RunState.CRASHED)]
+            facts.crash, facts.crash_place = crash, self._paths.own_place(int(paths[stack]))
+        facts.has_waits |= bool((waits.stack[waits.span_ns < _SHORT_WAIT_NS] > 0).any())
 
-    def _sorted(self, everything: ThreadTime, rows: Ints) -> ThreadTime:
-        return everything.rows(rows[np.argsort(everything.end_ns[rows], kind="stable")])
+        def by_thread(
+            table: SampleRows | WaitRows | SnapshotRows, span_ns: Ints, weight_ns: Ints, states: Ints
+        ) -> Iterator[tuple[int, ThreadTime]]:
+            wanted = np.flatnonzero(weight_ns > 0)
+            for number, at in grouped(table.thread[wanted]):
+                thread, rows = segment.definitions.thread(number), wanted[at]
+                if thread.tid > 0 and (thread.tid in facts.thread_names or len(facts.thread_names) < _MAX_THREADS):
+                    facts.thread_names[thread.tid], stack = thread.name, table.stack[rows]
+                    columns = (table.time_ns[rows], span_ns[rows], weight_ns[rows], paths[stack])
+                    yield thread.tid, ThreadTime(self._paths, *columns, marks[stack] | states[rows])
+
+        sampled: dict[int, list[ThreadTime]] = defaultdict(list)
+        if (on_cpu_ns := sample_times(segment)) is not None:
+            for tid, part in by_thread(samples, on_cpu_ns, on_cpu_ns, np.zeros_like(on_cpu_ns)):
+                sampled[tid].append(part)
+        states = np.where(waits.preempted, int(Mark.PREEMPTED), int(Mark.ASLEEP))
+        for tid, part in by_thread(waits, waits.span_ns, waits.weight_ns, states):
+            sampled[tid].append(part)
+        states = np.where(snapshots.state == RunState.STOPPED, int(Mark.ASLEEP | Mark.STOPPED), int(Mark.ASLEEP))
+        read: dict[int, list[ThreadTime]] = defaultdict(list)
+        for tid, part in by_thread(
+            snapshots, snapshots.span_ns, snapshots.span_ns * np.isin(snapshots.state, _SLEEPS), states
+        ):
+            read[tid].append(part)
+        for tid in sorted(sampled.keys() | read.keys()):
+            self._add_thread(tid, *(ThreadTime.joined(self._paths, parts.pop(tid, [])) for parts in (sampled, read)))
 
     def _add_thread(self, tid: int, sampled: ThreadTime, snapshots: ThreadTime) -> None:
         """A snapshot comes from memory, so its stack is whole. It takes the place of the waits of the same time."""
-        sleeps = snapshots.episodes(1)
-        outside = 1 - share_inside(sleeps, sampled.end_ns, sampled.span_ns).round(3) * sampled.has(OFF_CPU)
-        rows = ThreadTime.joined(self._paths, [sampled.weighted(outside), snapshots])
+        rows = sampled
+        if sleeps := snapshots.episodes(1):
+            outside = 1 - share_inside(sleeps, sampled.end_ns, sampled.span_ns).round(3) * sampled.has(OFF_CPU)
+            rows = ThreadTime.joined(self._paths, [sampled.weighted(outside), snapshots])
         may_lead = (tid == self._facts.pid or rows.path.any()) and not rows.has(Mark.LOADER_WORKER).any()
         self._threads[tid].append(rows.with_repeats_joined() if may_lead else rows.coarsened(_COARSE_NS))

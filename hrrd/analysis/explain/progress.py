@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hrrd.analysis.call_paths import Place
+from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.thread_time import Span, ThreadTime
 from hrrd.analysis.marks import TRAINING, Mark
 from hrrd.analysis.query import SECOND_NS, grouped
@@ -52,7 +52,7 @@ class Pause(NamedTuple):
         return self.end_ns - self.start_ns
 
 
-class Progress(NamedTuple):
+class LoopProgress(NamedTuple):
     """A thread's longest loop, and the pauses of all its loops. Steps shorter than a few samples seem longer."""
 
     start_ns: int
@@ -68,20 +68,20 @@ class _Visits(NamedTuple):
     path: Ints
 
 
-def find_progress(thread: ThreadTime, end_ns: int) -> Progress | None:
+def find_progress(thread: ThreadTime, end_ns: int) -> LoopProgress | None:
     """None if it ran no steady loop."""
     rows = thread.without(Mark.IMPORT | Mark.COMPILE)
     return _progress(rows, _frames(rows), end_ns) or _progress(rows, _innermost_lines(rows), end_ns)
 
 
-def _progress(rows: ThreadTime, frames: Iterator[_Visits], end_ns: int) -> Progress | None:
-    longest: Progress | None = None
+def _progress(rows: ThreadTime, frames: Iterator[_Visits], end_ns: int) -> LoopProgress | None:
+    longest: LoopProgress | None = None
     pauses: list[Pause] = []
     for visits in frames:
         lines = sorted((visits.time_ns[at] for _, at in grouped(visits.path)), key=len, reverse=True)[:_MAX_LINES]
         for times in filter(_is_steady, lines):
             if longest is None or times[-1] - times[0] > 1.2 * (longest.end_ns - longest.start_ns):
-                longest = Progress(int(times[0]), int(times[-1]), _period_ns(times), pauses)
+                longest = LoopProgress(int(times[0]), int(times[-1]), _period_ns(times), pauses)
             for pause in _pauses(visits, times, end_ns):
                 step_ns = _step_ns(rows, pause.step_ns, (pause.steady_since_ns, pause.start_ns))
                 if pause.length_ns >= max(_SHORTEST_PAUSE_NS, PAUSE_STEPS * max(step_ns, pause.step_ns)):
@@ -127,7 +127,7 @@ def _innermost_lines(rows: ThreadTime) -> Iterator[_Visits]:
     The numbers are below 0, since they are no paths.
     """
     paths, path_at = np.unique(rows.path, return_inverse=True)
-    numbers: dict[Place | None, int] = {None: 0}
+    numbers: dict[CodePlace | None, int] = {None: 0}
     places = np.array([numbers.setdefault(rows.paths.own_place(path), len(numbers)) for path in paths.tolist()], int)
     lines = np.where(places[path_at] > 0, places[path_at], rows.marks & int(TRAINING | Mark.MODEL | Mark.LOADER))
     rows, lines = rows.rows(lines > 0), lines[lines > 0]

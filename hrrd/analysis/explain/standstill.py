@@ -169,7 +169,7 @@ def _waits_for_requests(rank: Rank, time: ThreadTime, before: ThreadTime, stuck:
     is_input = time.share(Mark.INPUT) >= _MOSTLY
     has_left = not _is_in_loop(time, pause) and time.share(Mark.LOCK) < _MOSTLY
     is_loops_own = not place or place.function == time.paths.places[pause.loop].function
-    return is_input and (has_left or is_loops_own or rank.process.waits_since_ns is None)
+    return is_input and (has_left or is_loops_own or not rank.process.has_waits)
 
 
 def _helpers_work(rank: Rank, span: Span) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hrrd.analysis.call_paths import CallPaths, Place
+from hrrd.analysis.call_paths import CallPaths, CodePlace
 from hrrd.analysis.curves import Floats
 from hrrd.analysis.marks import OFF_CPU, Mark
 from hrrd.archive.format.segment import Ints
@@ -109,9 +109,9 @@ class ThreadTime:
         used = np.flatnonzero(sums)
         return Counter(dict(zip(used.tolist(), sums[used].astype(np.int64).tolist(), strict=True)))
 
-    def by_place(self) -> Counter[Place]:
+    def by_place(self) -> Counter[CodePlace]:
         """The time in each innermost line of the user's own code."""
-        sums: Counter[Place] = Counter()
+        sums: Counter[CodePlace] = Counter()
         for path, time_ns in self.by_path().items():
             if place := self.paths.own_place(path):
                 sums[place] += time_ns
@@ -123,7 +123,7 @@ class ThreadTime:
             sums[place.function] += time_ns
         return sums
 
-    def main_place(self, function: str | None = None) -> Place | None:
+    def main_place(self, function: str | None = None) -> CodePlace | None:
         """The line with most time, of the named function or else of the user's function with most time."""
         function = function or next((name for name, _ in self.by_function().most_common(1)), None)
         return next((place for place, _ in self.by_place().most_common() if place.function == function), None)

@@ -159,7 +159,7 @@ class _GpuIdleSums:
         for rows in tables.values():
             rows.sort(key=lambda row: (-row["excess_ns"], -row["total_idle_ns"], row["name"]))
         gpu: GpuIdleResult = {
-            **use.load(),  # type: ignore[typeddict-item]  # mypy wants even the optional keys in it
+            **use.figures(),  # type: ignore[typeddict-item]  # mypy wants even the optional keys in it
             "pids": [member.process.id.pid for member in use.members],
             "figure": "process" if use.is_own else "device",
             "start_ns": int(activity.edges[0]),

@@ -40,7 +40,7 @@ class IdleCause(TypedDict):
     excess_ns: int
 
 
-class GpuLoad(TypedDict):
+class GpuFigures(TypedDict):
     """How busy one rank's GPU was, which is what ranks are compared by."""
 
     rank: str | None
@@ -53,7 +53,7 @@ class GpuLoad(TypedDict):
     sm_share: float | None
 
 
-class _GpuIdleResultRequiredKeys(GpuLoad):
+class _GpuIdleResultRequiredKeys(GpuFigures):
     """The keys that every GpuIdleResult has."""
 
     pids: list[int]
@@ -114,6 +114,6 @@ def unit_name(pci_bdf: str, tile: str | None) -> str:
     return f"{pci_bdf} tile {tile}" if tile else pci_bdf
 
 
-def gpu_name(gpu: GpuLoad | Straggler) -> str:
+def gpu_name(gpu: GpuFigures | Straggler) -> str:
     name = f"GPU {unit_name(gpu['pci_bdf'], gpu['tile'])}"
     return name if gpu["rank"] is None else f"{name} (rank {gpu['rank']})"

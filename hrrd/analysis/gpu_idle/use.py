@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hrrd.analysis.gpu_idle.activity import Activity
 from hrrd.analysis.gpu_idle.evidence import IN_USE, Evidence, Holding, Resolution, Unit
-from hrrd.analysis.gpu_idle.results import Assignment, GpuLoad
+from hrrd.analysis.gpu_idle.results import Assignment, GpuFigures
 from hrrd.analysis.jobs import Member, find_jobs, with_descendants
 from hrrd.analysis.query import Query
 from hrrd.archive.read.arrays import join_readings
@@ -36,8 +36,8 @@ class Use:
     sm_share: float | None
     tensor_share: float | None
 
-    def load(self) -> GpuLoad:
-        return GpuLoad(
+    def figures(self) -> GpuFigures:
+        return GpuFigures(
             rank=self.rank,
             pci_bdf=self.unit.pci_bdf,
             tile=self.unit.tile or None,

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from hrrd.analysis.gpu_idle.results import (
+    GpuFigures,
     GpuIdleResult,
-    GpuLoad,
     IdleCause,
     IdleFunction,
     Straggler,
@@ -72,7 +72,7 @@ def verdict_of(gpu: GpuIdleResult) -> list[str]:
     return []
 
 
-def find_straggler(gpus: Sequence[GpuLoad]) -> Straggler | None:
+def find_straggler(gpus: Sequence[GpuFigures]) -> Straggler | None:
     """The others wait for it inside a collective, which is a kernel that runs on few SMs.
 
     So its GPU is the idlest or, if it is slow on the GPU itself, the one whose SMs are busiest.
@@ -95,7 +95,7 @@ def find_straggler(gpus: Sequence[GpuLoad]) -> Straggler | None:
     return _straggler(busiest, others) | {"sm_share": busiest["sm_share"], "others_sm_share": usual}
 
 
-def _straggler(gpu: GpuLoad, others: list[GpuLoad]) -> Straggler:
+def _straggler(gpu: GpuFigures, others: list[GpuFigures]) -> Straggler:
     return Straggler(
         rank=gpu["rank"],
         pci_bdf=gpu["pci_bdf"],

@@ -110,7 +110,8 @@ def test_python_frames_are_in_order_above_the_c_that_they_call(version, job, tmp
 def test_every_reader_shows_them(job, tmp_path):
     out = tmp_path / "out"
     record(tmp_path, "--", sys.executable, job, 0.7)
-    text = hrrd("report", out).stdout
+    assert f"job.py:{HOT_LINE} (" in hrrd("report", out).stdout
+    text = hrrd("report", out, "--details").stdout
     assert f"job.py:{HOT_LINE}" in text and "Python stacks: " in text and "Your own lines" in text
     assert " job.py" in hrrd("archive", "ls", out).stdout and "squeeze" in hrrd("diff", out, out, "--json").stdout
     assert all(
@@ -206,7 +207,7 @@ def test_an_older_python_is_left_to_py_spy_which_gets_no_more_time_than_was_coun
     times = [row["counters"]["task-clock"] for row in process["python_functions"]]
     assert process["counters"]["task-clock"] >= sum(times) >= times[0] > 0.4 * process["counters"]["task-clock"]
     assert process["python_functions"][0]["name"] == "squeeze" and not function(process, "squeeze")["total_samples"]
-    assert "sampled apart" in hrrd("report", tmp_path / "out").stdout and process["complete"]
+    assert "sampled apart" in hrrd("report", tmp_path / "out", "--details").stdout and process["complete"]
 
 
 def test_py_spy_is_stopped_when_the_capture_ends(tmp_path, spawn):

@@ -47,7 +47,7 @@ def _explain(rank: Rank, gpu: Use, stretch: Stretch) -> Finding | None:
     serving = time.marked(Mark.INPUT | Mark.SERVER)
     if serving.total_ns > stretch.lost_ns / 2 and not time.has(TRAINING | Mark.LOADER).any():
         return None  # a server has no requests
-    name, place = gpu_name(gpu.load() | {"rank": None}), None
+    name, place = gpu_name(gpu.figures() | {"rank": None}), None
     if not (activity := long_stalls(gpu, stretch)):
         evidence = [
             f"The pauses are too short to tell what filled them: readings resolve {duration(gpu.resolution.ns)}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hrrd.analysis.call_paths import Place
+from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.facts import RECURRING, JobFacts, Rank
 from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of, with_stacks
 from hrrd.analysis.explain.process_facts import ProcessFacts
@@ -124,13 +124,13 @@ def _all_wait(job: JobFacts, pause: Pause, waiting: list[Standstill], evidence: 
 
 
 def _finding(
-    pause: Pause, culprits: list[ProcessFacts], text: str, place: Place | None, evidence: list[str], advice: str
+    pause: Pause, culprits: list[ProcessFacts], text: str, place: CodePlace | None, evidence: list[str], advice: str
 ) -> Finding:
     return Finding(KIND, culprits, text, *pause.span, pause.length_ns, place, evidence, advice, "dump")
 
 
-def _by_place(ranks: list[Standstill]) -> dict[Place | None, list[Standstill]]:
-    groups: dict[Place | None, list[Standstill]] = defaultdict(list)
+def _by_place(ranks: list[Standstill]) -> dict[CodePlace | None, list[Standstill]]:
+    groups: dict[CodePlace | None, list[Standstill]] = defaultdict(list)
     for one in ranks:
         groups[(one.stuck.time if one.stuck else one.time).main_place()].append(one)
     return groups

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hrrd.analysis.call_paths import Place
+from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.facts import JobFacts, Rank
 from hrrd.analysis.explain.finding import CannotCheckError, Finding, at
 from hrrd.analysis.explain.process_facts import PAGE_FAULTS, ProcessFacts
@@ -89,7 +89,7 @@ def find_growth(readings: Readings | None, span: Span) -> Growth | None:
     )
 
 
-def likely_cause(process: ProcessFacts, growth: Growth) -> tuple[Place | None, str]:
+def likely_cause(process: ProcessFacts, growth: Growth) -> tuple[CodePlace | None, str]:
     """A sample in the kernel's handler of page faults shows who touches new memory, but not who keeps it.
 
     What is kept often takes the room of what was freed, so the faults tell only where little is freed.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hrrd.analysis.call_paths import Place
+from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.facts import JobFacts
 from hrrd.analysis.explain.finding import Finding, at
 from hrrd.analysis.explain.kinds.crash import lost_work
@@ -44,7 +44,7 @@ def find(job: JobFacts) -> Iterator[Finding]:
         )
 
 
-def _last_taker(process: ProcessFacts) -> tuple[Place | None, str]:
+def _last_taker(process: ProcessFacts) -> tuple[CodePlace | None, str]:
     """For memory that ran out all at once."""
     last = (process.end_ns - _LAST_NS, process.end_ns)
     time = ThreadTime.joined(process.paths, [thread.within(last) for thread in process.threads.values()])

@@ -19,7 +19,7 @@ _FILLS_ITS_CPUS = 0.75
 
 
 def find(job: JobFacts) -> Iterator[Finding]:
-    ranks = [r for r in job.ranks if MAIN_RUN_QUEUE_DELAY in r.process.readings or r.process.waits_since_ns is not None]
+    ranks = [r for r in job.ranks if MAIN_RUN_QUEUE_DELAY in r.process.readings or r.process.has_waits]
     if not ranks:
         raise CannotCheckError("the recording has neither run-queue delays nor waits")
     for rank in ranks:
@@ -28,7 +28,7 @@ def find(job: JobFacts) -> Iterator[Finding]:
         if rank.tid == rank.process.pid:
             delay_ns = np.maximum(delay_ns, rank.rise_per_bin(MAIN_RUN_QUEUE_DELAY))
         in_pool_ns = rank.per_bin(time.marked(Mark.THREAD_POOL).without(Mark.PREEMPTED))
-        if rank.process.waits_since_ns is None and in_pool_ns.any():
+        if not rank.process.has_waits and in_pool_ns.any():
             in_pool_ns = rank.steady_ns - rank.per_bin(time.without(Mark.THREAD_POOL))
         # The loop also waits for those threads of its pool that have no CPU.
         for_pool_ns = np.minimum(in_pool_ns, rank.rise_per_bin(OTHER_RUN_QUEUE_DELAY) / 2)

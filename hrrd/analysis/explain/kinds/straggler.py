@@ -61,7 +61,7 @@ def _on_the_cpu(ranks: list[Rank]) -> Iterator[Finding]:
 
 def _waiting_per_bin(rank: Rank) -> Floats:
     """Without waits, all time off the CPU is taken for it."""
-    if rank.process.waits_since_ns is None:
+    if not rank.process.has_waits:
         return rank.steady_ns - rank.per_bin(_own_work(rank))
     return rank.per_bin(_waiting(rank))
 
@@ -90,7 +90,7 @@ def _slower(rank: Rank, peers: list[Rank], stretch: Stretch) -> Finding:
             f"{duration(time.time_ns(Mark.ASLEEP))} asleep, against {duration(usual[name])} in all for the others."
         )
     waited = ThreadTime.joined(own.paths, [_waiting(peer).within(stretch.span) for peer in peers])
-    if rank.process.waits_since_ns is None:
+    if not rank.process.has_waits:
         evidence.append("Waits were not recorded, so only time on the CPU was compared.")
     else:
         evidence.append(
@@ -102,13 +102,13 @@ def _slower(rank: Rank, peers: list[Rank], stretch: Stretch) -> Finding:
     text = f"held up {others} for {stretch.share:.0%} of the time, by taking longer{at(place)}."
     advice = "Spread that work evenly over the ranks, or move it out of the step, to a thread or to fewer steps."
     finding = Finding.over(stretch, KIND, rank, text, place, evidence, advice)
-    finding.is_guess = rank.process.waits_since_ns is None
+    finding.is_guess = not rank.process.has_waits
     return finding
 
 
 def _on_the_gpu(ranks: list[Rank]) -> Iterator[Finding]:
     """All wait on the CPU, but the others' GPUs only spin in a collective."""
-    loads = [(rank, rank.gpu.load()) for rank in ranks if rank.gpu and rank.steady]
+    loads = [(rank, rank.gpu.figures()) for rank in ranks if rank.gpu and rank.steady]
     if (found := find_straggler([load for _, load in loads])) and (sm_share := found["sm_share"]):
         rank = next(r for r, load in loads if (load["pci_bdf"], load["tile"]) == (found["pci_bdf"], found["tile"]))
         share = 1 - (found["others_sm_share"] or 0) / sm_share
@@ -126,7 +126,7 @@ def _elsewhere(ranks: list[Rank]) -> Iterator[Finding]:
     is_known = first.steady_ns > 0.9 * first.bins.step_ns
     waiting = np.min([r.per_bin(r.steady_time.marked(Mark.COLLECTIVE).without(Mark.PREEMPTED)) for r in ranks], axis=0)
     shares = waiting[is_known] / first.bins.step_ns
-    if len(shares) < 4 * RECURRING or any(rank.process.waits_since_ns is None for rank in ranks):
+    if len(shares) < 4 * RECURRING or any(not rank.process.has_waits for rank in ranks):
         return
     usual = float(np.median(shares[: len(shares) // 4]))
     if stretch := first.worst_stretch(waiting - usual * first.steady_ns, _RISE_OF_WAITING):
