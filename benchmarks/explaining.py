@@ -6,7 +6,8 @@ import time
 from benchmarks.reading import timed
 from hrrd.analysis.query import Query
 from hrrd.analysis.selection import Selection
-from hrrd.records import Batch, Counts, Frame, Stack, StackSample, Thread, Wait
+from hrrd.gpu_series import ENERGY, ENGINE_BUSY, FREQUENCY, PROCESS_BUSY, SM_ACTIVE
+from hrrd.records import RESIDENT, Batch, Counts, Frame, Reading, Stack, StackSample, Thread, Wait
 from tests.archive import synthetic
 from tests.archive.synthetic import SECOND, START_NS
 from tests.prometheus import Prometheus
@@ -31,7 +32,18 @@ def _last_seconds(segments, end_ns):
     return sorted(rows, key=lambda row: row[0])
 
 
-def _an_hour_of(rows, old_pid, pid):
+def _readings(end_ns, own_gpu, rng):
+    """A second's. A process has its own GPU's ten times as often as those of the seven others."""
+    yield Reading(end_ns, SECOND, RESIDENT, 1 << 30)
+    for gpu in range(8):
+        bdf, count = f"0000:0{gpu + 1}:00.0", 10 if gpu == own_gpu else 1
+        series = [ENGINE_BUSY.series(bdf, engine="sm"), SM_ACTIVE.series(bdf), ENERGY.series(bdf)]
+        series += [FREQUENCY.series(bdf, kind="actual"), *[PROCESS_BUSY.series(bdf, engine_class="sm")] * (count > 1)]
+        for span_ns, time_ns in ((SECOND // count, end_ns - number * SECOND // count) for number in range(count)):
+            yield from (Reading(time_ns, span_ns, each, span_ns - rng.randrange(1000)) for each in series)
+
+
+def _an_hour_of(rows, old_pid, pid, own_gpu=None):
     """Each sample's innermost address is one of 50, so that stacks are as varied as a real hour's."""
     rng, varied, period = random.Random(pid), {}, SECOND // 19
     threads = {row[1].tid: Thread(row[1].tid - old_pid + pid, row[1].name) for row in rows}
@@ -49,6 +61,7 @@ def _an_hour_of(rows, old_pid, pid):
                 varied[key] = Stack((*leaf, *stack.frames[1:]), stack.end)
             batch.samples.append(StackSample(time_ns, thread, varied[key], period, (period, 0, 0)))
         for second, batch in enumerate(batches, 1):
+            batch.readings += _readings(start_ns + second * SECOND, own_gpu, rng)
             for thread in threads.values():
                 cpu_ns = period * sum(sample.thread is thread for sample in batch.samples)
                 batch.counts.append(Counts(start_ns + second * SECOND, SECOND, thread, 0, 0, (cpu_ns, 0, 0)))
@@ -64,12 +77,14 @@ def _rows_of(name, **filters):
 
 
 def explain_an_hour(bench):
-    """of 8 ranks with 4 busy loader workers each: 8 s of the zoo's recordings, repeated"""
+    """of 8 ranks with 4 busy loader workers each and a GPU: 8 s of the zoo's recordings, repeated"""
     worker = _rows_of("vision-data-loader", comm="pt_data_worker")
     for rank in range(8):
         pid, labels = 10_000 * (rank + 1), {"rank": str(rank)}
         own = _rows_of("vision-straggler", comm="python", labels={"rank": str(int(rank == 5))})
-        synthetic.write(bench.folder / "hour", _an_hour_of(*own, pid), synthetic.process(pid, "python", labels=labels))
+        synthetic.write(
+            bench.folder / "hour", _an_hour_of(*own, pid, rank), synthetic.process(pid, "python", labels=labels)
+        )
         for child in range(pid + 1000, pid + 1000 * (_WORKERS + 1), 1000):
             info = synthetic.process(child, "pt_data_worker", parent_pid=pid, start_ticks=200, labels=labels)
             synthetic.write(bench.folder / "hour", _an_hour_of(*worker, child), info)

@@ -32,6 +32,7 @@ MAX_STACK_DEPTH = 1024
 MAX_STACK_FRAMES = 5_000_000  # in all the different stacks that a segment's rows use
 END_BITS = 3  # a row's stack is its node, shifted left by this much, plus how the walk ended
 
+_MAX_CELLS = 4_000_000
 _STORED, _ZSTD = 0, 1
 _TABLE = struct.Struct("<BBI")  # table, columns, rows
 _per_thread = threading.local()
@@ -76,7 +77,7 @@ class Load:
 
     @property
     def fraction(self) -> float:
-        return max(self.cells / 4_000_000, self.json_bytes / (16 << 20), self.json_items / 600_000)
+        return max(self.cells / _MAX_CELLS, self.json_bytes / (16 << 20), self.json_items / 600_000)
 
     def check(self) -> None:
         if self.fraction > 1:
@@ -130,44 +131,53 @@ def _planes(column: Sequence[int]) -> bytes:
 
 def unpack(packet: Packet, load: Load) -> tuple[dict[str, Any], dict[int, list[bytearray]]]:
     """Decode a record. Each column comes back as 64-bit little-endian words."""
+    document, raw, tables = locate(packet, load)
+    return document, {table: [_words(raw, at, rows) for at in offsets] for table, (rows, offsets) in tables.items()}
+
+
+def locate(packet: Packet, load: Load) -> tuple[dict[str, Any], bytes, dict[int, tuple[int, list[int]]]]:
+    """Check a record. Gives its JSON, its bytes, and for each table the rows and the offsets of its columns."""
     raw = _decompress(packet)
-    if len(raw) < 4:
+    if (size := len(raw)) < 4:
         raise MalformedError("a record is empty")
     offset = 4 + struct.unpack_from("<I", raw)[0]
-    if offset > len(raw):
+    if offset > size:
         raise MalformedError("a record's JSON is cut short")
-    load.add_json(raw[4:offset])
-    load.check()
-    document = parse_json(raw[4:offset]) if offset > 4 else {}
-    tables: dict[int, list[bytearray]] = {}
-    while offset < len(raw):
-        if len(raw) - offset < _TABLE.size:
+    document = {}
+    if offset > 4:
+        load.add_json(raw[4:offset])
+        load.check()
+        document = parse_json(raw[4:offset])
+    tables: dict[int, tuple[int, list[int]]] = {}
+    while offset < size:
+        if size - offset < _TABLE.size:
             raise MalformedError("a table is cut short")
         table, column_count, rows = _TABLE.unpack_from(raw, offset)
         offset += _TABLE.size
         if table in tables or not rows or not 0 < column_count <= MAX_COLUMNS:
             raise MalformedError("a table is repeated, empty or too wide")
         load.cells += column_count * rows
-        load.check()
-        columns = tables[table] = []
+        if load.cells > _MAX_CELLS:
+            load.check()
+        offsets: list[int] = []
+        tables[table] = rows, offsets
         for _ in range(column_count):
-            column, offset = _words(raw, offset, rows)
-            columns.append(column)
-    return document, tables
+            offsets.append(offset)
+            width = raw[offset] if offset < size else 0
+            offset += 1 + width * rows
+            if not 1 <= width <= 8 or offset > size:
+                raise MalformedError("a column is cut short")
+            if width == 8 and not raw[offset - rows : offset].isascii():
+                raise MalformedError("a value is out of range")
+    return document, raw, tables
 
 
-def _words(raw: bytes, offset: int, rows: int) -> tuple[bytearray, int]:
-    width = raw[offset] if offset < len(raw) else 0
-    if not 1 <= width <= 8 or offset + 1 + width * rows > len(raw):
-        raise MalformedError("a column is cut short")
-    offset += 1
-    words = bytearray(8 * rows)
-    for plane in range(width):
-        words[plane::8] = raw[offset : offset + rows]
-        offset += rows
-    if width == 8 and not words[7::8].isascii():
-        raise MalformedError("a value is out of range")
-    return words, offset
+def _words(raw: bytes, offset: int, rows: int) -> bytearray:
+    words, start = bytearray(8 * rows), offset + 1
+    for plane in range(raw[offset]):
+        words[plane::8] = raw[start : start + rows]
+        start += rows
+    return words
 
 
 def _decompress(packet: Packet) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -138,10 +139,10 @@ class DefinitionsBuilder:
             if columns := tables.get(table):
                 if len(columns) < width:
                     raise MalformedError("a table lacks columns")
-                ids = ints(columns[0])
-                if ids.min() < 1 or ids.max() > MAX_ID:
+                ids, second = (memoryview(column).cast("q") for column in columns[:2])  # too few rows for numpy
+                if min(ids) < 1 or max(ids) > MAX_ID:
                     raise MalformedError("an id is out of range")
-                if table == Table.STACKS and not ((ints(columns[1]) >= 1) & (ints(columns[1]) <= ids)).all():
+                if table == Table.STACKS and (min(second) < 1 or any(map(operator.gt, second, ids))):
                     raise MalformedError("a stack's caller does not come before it")
                 for position in range(width):
                     self._columns[table][position] += columns[position]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,8 +17,10 @@ from hrrd.archive.format.body import (
     MalformedError,
     OverloadError,
     Table,
+    locate,
     unpack,
 )
+from hrrd.archive.format.columns import ColumnJoiner
 from hrrd.archive.format.definitions import (
     UNKNOWN_MODULE,
     UNKNOWN_THREAD,
@@ -27,7 +28,6 @@ from hrrd.archive.format.definitions import (
     DefinitionsBuilder,
     FrameLocation,
     Ints,
-    ints,
 )
 from hrrd.archive.format.framing import Kind, Packet, Scan
 from hrrd.archive.format.head import Head
@@ -50,7 +50,7 @@ __all__ = [
     "read_segment",
 ]
 
-_DATA_COLUMNS = {
+_DATA_COLUMNS: dict[int, int] = {
     Table.SAMPLES: 4,
     Table.COUNTS: 5,
     Table.READINGS: 4,
@@ -188,8 +188,7 @@ class _Builder:
         self._definitions = DefinitionsBuilder()
         self._notes: list[Note] = []
         self._seen: set[tuple[int, int]] = set()
-        self._columns: dict[int, dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
-        self._starts: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._joiner = ColumnJoiner()
         self._lacks_deltas = False
 
     def is_in_window(self, packet: Packet) -> bool:
@@ -197,7 +196,7 @@ class _Builder:
 
     def add(self, packet: Packet) -> None:
         if packet.kind == Kind.DATA:
-            self._add_data(packet.first_ns, unpack(packet, self._load)[1])
+            self._add_data(packet)
         elif packet.kind == Kind.NOTES:
             notes = notes_from_json(unpack(packet, self._load)[0])
             self._notes += [note for note in notes if note.time_ns >= self._since and start_of(note) < self._until]
@@ -205,55 +204,44 @@ class _Builder:
             self._seen.add(key)
             self._definitions.add(*unpack(packet, self._load))
 
-    def _add_data(self, first_ns: int, tables: dict[int, list[bytearray]]) -> None:
-        accepted = []
-        for table, width in _DATA_COLUMNS.items():
-            if columns := tables.get(table):
-                if len(columns) < width:
+    def _add_data(self, packet: Packet) -> None:
+        _, raw, tables = locate(packet, self._load)
+        accepted = {}
+        for table, (rows, offsets) in tables.items():
+            if width := _DATA_COLUMNS.get(table):
+                if len(offsets) < width:
                     raise MalformedError("a table lacks columns")
-                accepted.append((table, columns[:width] + self._counter_columns(table, tables)))
-        for table, columns in accepted:
-            self._starts[table].append((first_ns, len(columns[0]) // 8))
-            self._append(table, columns)
-
-    def _counter_columns(self, table: Table, tables: dict[int, list[bytearray]]) -> list[bytearray]:
-        if table not in _COUNTER_TABLES:
-            return []
-        columns = tables.get(_COUNTER_TABLES[table], [])
-        if table == Table.SAMPLES and not columns:
-            self._lacks_deltas = True
-        elif len(columns) != len(self._head.capture.counters) or len(columns[0]) != len(tables[table][0]):
-            raise MalformedError("a table's counters do not match it")
-        return columns
-
-    def _append(self, table: Table, columns: list[bytearray]) -> None:
-        for position, column in enumerate(columns):
-            self._columns[table][position] += column
+                accepted[table] = rows, offsets[:width]
+        for table, counters in _COUNTER_TABLES.items():
+            if table in tables and (counters in tables or table == Table.COUNTS):
+                rows, offsets = accepted[counters] = tables.get(counters, (0, []))
+                if (rows, len(offsets)) != (tables[table][0], len(self._head.capture.counters)):
+                    raise MalformedError("a table's counters do not match it")
+        self._lacks_deltas |= Table.SAMPLES in tables and Table.SAMPLE_COUNTERS not in tables
+        self._joiner.add(raw, packet.first_ns, accepted)
 
     def build(self) -> Segment:
         definitions = self._definitions.build()
         nodes = len(definitions.node_parent)
         counters = len(self._head.capture.counters)
         samples = self._samples(
-            Table.SAMPLES, counters if self._starts[Table.SAMPLES] and not self._lacks_deltas else 0, nodes
+            Table.SAMPLES, counters if self._joiner.has(Table.SAMPLES) and not self._lacks_deltas else 0, nodes
         )
         python_samples = self._samples(Table.PYTHON_SAMPLES, 0, nodes)
 
-        time_ns, span_ns, share, (thread, *amounts) = self._clip(self._rows(Table.COUNTS, 5 + counters))
+        time_ns, span_ns, share, (thread, *amounts) = self._clip(self._rows(Table.COUNTS, counters))
         enabled, running, *deltas = (_scaled(amount, share) for amount in amounts)
         counts = CountRows(time_ns, span_ns, thread, enabled, running, deltas)
 
-        time_ns, span_ns, share, (series, value) = self._clip(self._rows(Table.READINGS, 4))
+        time_ns, span_ns, share, (series, value) = self._clip(self._rows(Table.READINGS))
         gauges = [number for number, known in definitions.series.items() if known.kind == "gauge"]
         readings = ReadingRows(time_ns, span_ns, series, _scaled(value, np.where(np.isin(series, gauges), 1, share)))
 
-        time_ns, span_ns, share, (thread, stack, weight, preempted) = self._clip(self._rows(Table.WAITS, 6))
+        time_ns, span_ns, share, (thread, stack, weight, preempted) = self._clip(self._rows(Table.WAITS))
         node, end = _split_stacks(stack, nodes)
         waits = WaitRows(time_ns, span_ns, thread, node, _scaled(weight, share), preempted != 0, end)
 
-        time_ns, span_ns, _, (thread, stack, state, since, estimate, signal) = self._clip(
-            self._rows(Table.SNAPSHOTS, 8)
-        )
+        time_ns, span_ns, _, (thread, stack, state, since, estimate, signal) = self._clip(self._rows(Table.SNAPSHOTS))
         node, end = _split_stacks(stack, nodes)
         state[state > max(RunState)] = RunState.UNKNOWN
         snapshots = SnapshotRows(time_ns, span_ns, thread, node, state, since, estimate != 0, signal, end)
@@ -263,7 +251,7 @@ class _Builder:
         )
 
     def _samples(self, table: Table, counters: int, nodes: int) -> SampleRows:
-        time_ns, *columns = self._rows(table, 4 + counters)
+        time_ns, *columns = self._rows(table, counters)
         keep = (time_ns >= self._since) & (time_ns < self._until)
         if not keep.all():
             time_ns, *columns = (column[keep] for column in (time_ns, *columns))
@@ -271,15 +259,11 @@ class _Builder:
         node, end = _split_stacks(stack, nodes)
         return SampleRows(time_ns, thread, node, weight, deltas, end)
 
-    def _rows(self, table: Table, width: int) -> list[Ints]:
-        """A data table's columns, with the steps in time added up from each record's start."""
-        columns = [ints(self._columns[table][position]) for position in range(width)]
-        if self._starts[table]:
-            first_ns, rows = np.array(self._starts[table], np.int64).T
-            running = np.cumsum(columns[0])
-            before = np.concatenate(([0], running[np.cumsum(rows)[:-1] - 1]))
-            columns[0] = running + np.repeat(first_ns - before, rows)
-        return columns
+    def _rows(self, table: Table, counters: int = 0) -> list[Ints]:
+        """A data table's columns, with whole times, and then those of its counters."""
+        steps, *rest = self._joiner.columns(table, _DATA_COLUMNS[table])
+        deltas = self._joiner.columns(_COUNTER_TABLES[table], counters) if counters else []
+        return [self._joiner.times(table, steps), *rest, *deltas]
 
     def _clip(self, columns: list[Ints]) -> tuple[Ints, Ints, NDArray[np.float64], list[Ints]]:
         time_ns, span_ns, *rest = columns
