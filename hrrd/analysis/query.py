@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hrrd.analysis.names import Names, Resolver
+from hrrd.analysis.read_ahead import ReadAhead
 from hrrd.analysis.results import ROLLUP_PID
 from hrrd.analysis.selection import Selected
 from hrrd.archive.format.segment import Ints, Segment
@@ -99,6 +101,8 @@ class Query:
     on_progress: Callable[[float], None] = lambda _: None
     on_problem: Callable[[str], None] = lambda _: None
     on_pruned: Callable[[Entry], None] = lambda _: None
+    cpus: int = 1
+    """How many it may use for decoding."""
 
     @property
     def entries(self) -> list[Entry]:
@@ -119,10 +123,11 @@ class Query:
         return Names(self.resolver, all_frames=self.all_frames, by_address=by_address)
 
     def read(self) -> Iterator[tuple[ProcessReader, Iterator[Segment]]]:
-        """Each process, with its segments. One segment is in memory at a time."""
-        for position, entry in enumerate(self.entries):
-            reader = ProcessReader(entry)
-            yield reader, self._segments(reader, position)
+        """Each process, with its segments. Of a large process, one segment is in memory at a time."""
+        with contextlib.closing(ReadAhead(self.entries, self.window, self.cpus)) as ahead:
+            for position, entry in enumerate(self.entries):
+                reader = ProcessReader(entry)
+                yield reader, self._segments(reader, ahead.take(entry) or reader.segments(self.window), position)
 
     def segments(self) -> Iterator[Segment]:
         for _, segments in self.read():
@@ -131,9 +136,9 @@ class Query:
     def spans(self) -> list[tuple[int, int]]:
         return [span for entry in self.entries if (span := wall_span(entry, self.window))]
 
-    def _segments(self, reader: ProcessReader, position: int) -> Iterator[Segment]:
+    def _segments(self, reader: ProcessReader, stored: Iterable[Segment], position: int) -> Iterator[Segment]:
         start_ns, end_ns = wall_span(reader.entry, self.window) or (0, 0)
-        for segment in map(with_python_samples, reader.segments(self.window)):
+        for segment in map(with_python_samples, stored):
             yield self._of_chosen_threads(segment) if self.chooses_threads else segment
             reached_ns = int(segment.counts.time_ns.max(initial=0)) + segment.head.wall_offset_ns
             within = min(1, max(0, reached_ns - start_ns) / max(1, end_ns - start_ns))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from hrrd.quantities import plural
 from hrrd.text.terminal import Progress
 
 _MAX_PROBLEMS = 10
+_MOST_CPUS = 3
 
 
 def warn(text: str) -> None:
@@ -72,6 +74,7 @@ def open_query(selection: Selection, args: argparse.Namespace, *, is_named: bool
             on_progress=progress.show,
             on_problem=lambda problem: damage.update({problem: None}),
             on_pruned=lambda entry: pruned.add(entry.pid),
+            cpus=min(_MOST_CPUS, len(os.sched_getaffinity(0))),
         )
         try:
             yield OpenQuery(query, progress, damage, pruned, remarks)

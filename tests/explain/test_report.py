@@ -6,6 +6,7 @@ import re
 import pytest
 from pytest import approx
 
+from hrrd.analysis.read_ahead import ReadAhead
 from tests.answers.jobs import write_rank
 from tests.archive.helpers import command
 from tests.explain.made_up import asleep, running
@@ -71,3 +72,19 @@ def test_callers_split_a_functions_time_by_who_called_it(tmp_path):
     for name, words in (("decode", "could be Codec.decode or Text.decode"), ("LOA", "there is load"), ("", "no stack")):
         done = command("report", base, "--callers", name)
         assert done.code == 2 and words in done.err
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")  # pytest-xdist has a thread
+def test_reading_ahead_on_other_cpus_changes_no_answer_and_hides_no_damage(tmp_path, monkeypatch):
+    base = write_ranks(tmp_path / "base", running(0.1, "train:13", "log:5"), slow_s=310)
+    assert command("archive", "pack", base, "-o", tmp_path / "packed").code == 0
+    with (base / "pid-101/events.bin").open("r+b") as file:
+        file.seek(5000)
+        file.write(b"damage")
+    alone = [report(path) for path in (base, tmp_path / "packed")]
+    taken, take = [], ReadAhead.take
+    monkeypatch.setattr(ReadAhead, "take", lambda *args: taken.append(take(*args)) or taken[-1])
+    monkeypatch.setattr("hrrd.analysis.read_ahead._FEWEST_BYTES", 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1})
+    assert [report(path) for path in (base, tmp_path / "packed")] == alone and alone[0]["processes"][1]["problems"]
+    assert [bool(segments) for segments in taken] == [True, False, *[True] * 6]

@@ -165,7 +165,8 @@ def _add(pauses: list[Pause], new: Pause) -> None:
 def _pauses(visits: _Visits, times: Ints, end_ns: int) -> Iterator[Pause]:
     """Where one line's visits stop for long, and so do those of all the lines that ran with it."""
     gaps = np.diff(times, append=end_ns)
-    for at in np.argsort(-gaps)[: min(_MAX_PAUSES, np.count_nonzero(gaps >= _SHORTEST_PAUSE_NS))].tolist():
+    long = np.flatnonzero(gaps >= _SHORTEST_PAUSE_NS)
+    for at in long[np.argsort(-gaps[long])[:_MAX_PAUSES]].tolist():
         if at < _FEWEST_STEPS - 1:
             continue
         last_ns = int(times[at])

@@ -20,42 +20,35 @@ class ColumnJoiner:
         self._raw = bytearray()
         self._places: dict[int, array[int]] = defaultdict(lambda: array("q"))
         """For each table and record: where the record starts, its first time, its rows, and its columns' offsets."""
-        self._widths: dict[int, int] = {}
 
-    def add(self, raw: bytes, first_ns: int, tables: dict[int, tuple[int, list[int]]]) -> None:
-        """Each table must have the same number of columns in all records."""
-        for table, (rows, offsets) in tables.items():
-            self._places[table].extend((len(self._raw), first_ns, rows, *offsets))
-            self._widths[table] = len(offsets)
+    def add(self, table: int, first_ns: int, rows: int, offsets: list[int]) -> None:
+        """One table of the present record. It must have the same number of columns in all records."""
+        self._places[table].fromlist([len(self._raw), first_ns, rows, *offsets])
+
+    def end_record(self, raw: bytes) -> None:
         self._raw += raw
 
     def has(self, table: int) -> bool:
-        return table in self._widths
+        return table in self._places
 
-    def columns(self, table: int, count: int) -> list[Ints]:
+    def columns(self, table: int, count: int, *, has_times: bool) -> list[Ints]:
+        """With `has_times`, the first has steps in time, which are added up from each record's start."""
         if not self.has(table):
             return [np.zeros(0, np.int64) for _ in range(count)]
-        starts, _, rows, *offsets = self._by_record(table)
-        return [self._decoded(starts + each, rows) for each in offsets[:count]]
-
-    def times(self, table: int, steps: Ints) -> Ints:
-        """Adds a table's steps in time up, from each record's start."""
-        if not self.has(table):
-            return steps
-        _, first_ns, rows, *_ = self._by_record(table)
-        running = np.cumsum(steps)
-        before = np.concatenate(([0], running[np.cumsum(rows)[:-1] - 1]))
-        return running + np.repeat(first_ns - before, rows)
-
-    def _by_record(self, table: int) -> list[Ints]:
-        return list(np.frombuffer(self._places[table], np.int64).reshape(-1, 3 + self._widths[table]).T)
+        starts, first_ns, rows, *offsets = np.frombuffer(self._places[table], np.int64).reshape(-1, 3 + count).T
+        columns = [self._decoded(starts + each, rows) for each in offsets]
+        if has_times:
+            running = np.cumsum(columns[0])
+            before = np.concatenate(([0], running[np.cumsum(rows)[:-1] - 1]))
+            columns[0] = running + np.repeat(first_ns - before, rows)
+        return columns
 
     def _decoded(self, offsets: Ints, rows: Ints) -> Ints:
         raw, total = np.frombuffer(self._raw, np.uint8), int(rows.sum())
-        widths = raw[offsets]
         at = np.repeat(offsets + 1 - (np.cumsum(rows) - rows), rows) + np.arange(total)
         planes = np.zeros((total, 8), np.uint8)
+        widths, strides = np.repeat(raw[offsets], rows), np.repeat(rows, rows)
         for plane in range(int(widths.max())):
-            planes[:, plane] = raw.take(at, mode="clip") * np.repeat(widths > plane, rows)
-            at += np.repeat(rows, rows)
+            planes[:, plane] = raw.take(at, mode="clip") * (widths > plane)
+            at += strides
         return planes.view("<i8").ravel()

@@ -125,6 +125,11 @@ class DefinitionsBuilder:
         self._columns: dict[int, dict[int, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
 
     def add(self, document: dict[str, Any], tables: dict[int, list[bytearray]]) -> None:
+        if document:
+            self._add_json(document)
+        self._add_tables(tables)
+
+    def _add_json(self, document: dict[str, Any]) -> None:
         found, text = self._definitions, (str, None)
         for number, tid, name in checked_rows(document.get("threads", []), int, int, str):
             found.threads[number] = Thread(tid, name)
@@ -135,6 +140,8 @@ class DefinitionsBuilder:
             found.modules[number] = Module(path, build_id, problem)
         for number, module, offset, name in checked_rows(document.get("functions", []), int, int, int, text):
             found.functions[number], self._function_modules[number] = Function(offset, name), module
+
+    def _add_tables(self, tables: dict[int, list[bytearray]]) -> None:
         for table, width in _DEFINITION_COLUMNS.items():
             if columns := tables.get(table):
                 if len(columns) < width:

@@ -6,7 +6,7 @@ import struct
 import zlib
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hrrd.errors import NewerFormatError
 
@@ -29,6 +29,7 @@ _SEAL = struct.Struct("<4sI")  # tag, CRC-32 of all the record's other bytes
 _ENVELOPE = struct.Struct("<HHIQ")  # format version, codec, length when decompressed, earliest time
 _SEALED_FROM = EVENT_HEADER.size + _SEAL.size
 OVERHEAD = _SEALED_FROM + _ENVELOPE.size
+_FIELDS = struct.Struct(EVENT_HEADER.format + _SEAL.format[1:] + _ENVELOPE.format[1:])
 _MAX_FAILED_CHECKS = 1000
 
 
@@ -136,8 +137,8 @@ class _RecordScanner:
             if len(result.packets) >= max_records:
                 result.damage.append(f"it holds more than {max_records} records; the rest is not read")
                 return result
-            length = self._checked_length(offset)
-            offset = self._accept(offset, length) if length else self._skip(offset)
+            fields = self._checked_fields(offset)
+            offset = self._accept(offset, fields) if fields else self._skip(offset)
         if offset < len(data):
             result.closed = True
             if not result.damage and EOF_BODY.unpack_from(data, offset + EVENT_HEADER.size)[0] != len(result.packets):
@@ -151,28 +152,23 @@ class _RecordScanner:
         magic = EOF_BODY.unpack_from(self._data, offset + EVENT_HEADER.size)[1]
         return (kind, length, magic) == (EOF_TYPE, EOF_LENGTH, EOF_MAGIC)
 
-    def _checked_length(self, offset: int) -> int:
-        """The length of the record at `offset`, or 0 if there is no good one."""
-        if len(self._data) - offset < OVERHEAD:
-            return 0
-        length: int = EVENT_HEADER.unpack_from(self._data, offset)[4]
-        tag, checksum = _SEAL.unpack_from(self._data, offset + EVENT_HEADER.size)
-        if tag == _TAG and OVERHEAD <= length <= len(self._data) - offset and self._times_fit(offset):
+    def _checked_fields(self, offset: int) -> tuple[Any, ...] | None:
+        """The fields before the body of the record at `offset`, or None if there is no good one."""
+        if (left := len(self._data) - offset) < OVERHEAD:
+            return None
+        fields = _, _, last_ns, _, length, tag, checksum, version, _, _, first_ns = _FIELDS.unpack_from(
+            self._data, offset
+        )
+        if tag == _TAG and OVERHEAD <= length <= left and (version > FORMAT_VERSION or first_ns <= last_ns < 2**63):
             header = zlib.crc32(self._view[offset : offset + EVENT_HEADER.size])
             if zlib.crc32(self._view[offset + _SEALED_FROM : offset + length], header) == checksum:
-                return length
+                return fields
             self._bytes_left -= length
         self._checks_left -= 1
-        return 0
+        return None
 
-    def _times_fit(self, offset: int) -> bool:
-        last_ns = EVENT_HEADER.unpack_from(self._data, offset)[2]
-        version, _, _, first_ns = _ENVELOPE.unpack_from(self._data, offset + _SEALED_FROM)
-        return bool(version > FORMAT_VERSION or first_ns <= last_ns < 2**63)
-
-    def _accept(self, offset: int, length: int) -> int:
-        kind, sequence, last_ns, _, _ = EVENT_HEADER.unpack_from(self._data, offset)
-        version, codec, raw_length, first_ns = _ENVELOPE.unpack_from(self._data, offset + _SEALED_FROM)
+    def _accept(self, offset: int, fields: tuple[Any, ...]) -> int:
+        kind, sequence, last_ns, _, length, _, _, version, codec, raw_length, first_ns = fields
         if version > FORMAT_VERSION:
             raise NewerFormatError.for_version(version, FORMAT_VERSION)
         result = self._result
@@ -181,7 +177,7 @@ class _RecordScanner:
         payload = self._data[offset + OVERHEAD : offset + length]
         result.packets.append(Packet(kind, first_ns, last_ns, codec, raw_length, payload))
         result.next_sequence = len(result.packets) if sequence >= 2**63 else sequence + 1
-        result.end = offset + length
+        result.end = offset + int(length)
         return result.end
 
     def _skip(self, offset: int) -> int:
@@ -194,7 +190,7 @@ class _RecordScanner:
     def _next_good(self, offset: int) -> int:
         tag = offset + EVENT_HEADER.size
         while self._checks_left > 0 and self._bytes_left > 0 and (tag := self._data.find(_TAG, tag + 1)) > 0:
-            if self._checked_length(tag - EVENT_HEADER.size):
+            if self._checked_fields(tag - EVENT_HEADER.size):
                 return tag - EVENT_HEADER.size
         last = len(self._data) - EOF_LENGTH
         return last if last > offset and self._is_eof(last) else len(self._data)

@@ -58,7 +58,7 @@ _DATA_COLUMNS: dict[int, int] = {
     Table.PYTHON_SAMPLES: 4,
     Table.SNAPSHOTS: 8,
 }
-_COUNTER_TABLES = {Table.SAMPLES: Table.SAMPLE_COUNTERS, Table.COUNTS: Table.COUNT_COUNTERS}
+_COUNTER_TABLES: dict[int, int] = {Table.SAMPLES: Table.SAMPLE_COUNTERS, Table.COUNTS: Table.COUNT_COUNTERS}
 _MAX_PROBLEMS = 20
 
 
@@ -182,7 +182,7 @@ class _Builder:
     """Collects the records of one segment that fall in a window of time, and makes the Segment."""
 
     def __init__(self, head: Head, window: Window) -> None:
-        self._head = head
+        self._head, self._counters = head, len(head.capture.counters)
         self._since, self._until = window.bounds(head.wall_offset_ns)
         self._load = Load()
         self._definitions = DefinitionsBuilder()
@@ -206,24 +206,26 @@ class _Builder:
 
     def _add_data(self, packet: Packet) -> None:
         _, raw, tables = locate(packet, self._load)
-        accepted = {}
+        for table, (rows, offsets) in tables.items():
+            if len(offsets) < _DATA_COLUMNS.get(table, 0):
+                raise MalformedError("a table lacks columns")
+            if counters := _COUNTER_TABLES.get(table):
+                their_rows, their_offsets = tables.get(counters, (0, ()))
+                if not their_rows and table == Table.SAMPLES:
+                    self._lacks_deltas = True
+                elif their_rows != rows or len(their_offsets) != self._counters:
+                    raise MalformedError("a table's counters do not match it")
         for table, (rows, offsets) in tables.items():
             if width := _DATA_COLUMNS.get(table):
-                if len(offsets) < width:
-                    raise MalformedError("a table lacks columns")
-                accepted[table] = rows, offsets[:width]
-        for table, counters in _COUNTER_TABLES.items():
-            if table in tables and (counters in tables or table == Table.COUNTS):
-                rows, offsets = accepted[counters] = tables.get(counters, (0, []))
-                if (rows, len(offsets)) != (tables[table][0], len(self._head.capture.counters)):
-                    raise MalformedError("a table's counters do not match it")
-        self._lacks_deltas |= Table.SAMPLES in tables and Table.SAMPLE_COUNTERS not in tables
-        self._joiner.add(raw, packet.first_ns, accepted)
+                self._joiner.add(table, packet.first_ns, rows, offsets[:width])
+                if (counters := _COUNTER_TABLES.get(table)) and counters in tables:
+                    self._joiner.add(counters, packet.first_ns, *tables[counters])
+        self._joiner.end_record(raw)
 
     def build(self) -> Segment:
         definitions = self._definitions.build()
         nodes = len(definitions.node_parent)
-        counters = len(self._head.capture.counters)
+        counters = self._counters
         samples = self._samples(
             Table.SAMPLES, counters if self._joiner.has(Table.SAMPLES) and not self._lacks_deltas else 0, nodes
         )
@@ -261,9 +263,8 @@ class _Builder:
 
     def _rows(self, table: Table, counters: int = 0) -> list[Ints]:
         """A data table's columns, with whole times, and then those of its counters."""
-        steps, *rest = self._joiner.columns(table, _DATA_COLUMNS[table])
-        deltas = self._joiner.columns(_COUNTER_TABLES[table], counters) if counters else []
-        return [self._joiner.times(table, steps), *rest, *deltas]
+        deltas = self._joiner.columns(_COUNTER_TABLES[table], counters, has_times=False) if counters else []
+        return [*self._joiner.columns(table, _DATA_COLUMNS[table], has_times=True), *deltas]
 
     def _clip(self, columns: list[Ints]) -> tuple[Ints, Ints, NDArray[np.float64], list[Ints]]:
         time_ns, span_ns, *rest = columns

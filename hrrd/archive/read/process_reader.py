@@ -76,6 +76,15 @@ class ProcessReader:
                 segment.notes[:0], holes[:] = holes, []
                 yield segment
 
+    def stored_bytes(self, window: Window) -> int:
+        """The size of the files that a window needs, or 0 if they cannot be listed."""
+        try:
+            with walk(self._root, self.entry.route or ()) as folder, sealed_segments(folder) as sealed:
+                sizes = (segments.size(str(name)) for segments, name in sealed if window.overlaps(*name[1:]))
+                return folder.size(layout.EVENTS) + sum(sizes)
+        except OSError:
+            return 0
+
     def verify(self, window: Window = ALL_TIME) -> list[str]:
         """Read everything, and give all that is wrong."""
         for _ in self.segments(window):
