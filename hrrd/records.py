@@ -314,6 +314,8 @@ def is_of_a_gpu_process(series_name: str) -> bool:
 
 
 RESIDENT = Series("process_resident", "gauge", "bytes")
+RESIDENT_SHARED = Series("process_resident_shared", "gauge", "bytes")
+"""The part of RESIDENT that is mapped files and shared memory."""
 CGROUP_MEMORY_USED = Series("cgroup_memory_used", "gauge", "bytes")
 CGROUP_MEMORY_LIMIT = Series("cgroup_memory_limit", "gauge", "bytes")
 HOST_MEMORY_AVAILABLE = Series("host_memory_available", "gauge", "bytes")

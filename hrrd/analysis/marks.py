@@ -119,7 +119,7 @@ _LIBRARY_PYTHON = _compiled(
 _OWN_PYTHON = _compiled(
     {
         Mark.LOADER: r"(?i)(load|next|get|fetch|read)_?batch(es)?$",
-        Mark.CHECKPOINT: r"(?i)(^|[._])(save(_\w+)?|checkpoint|ckpt)$",
+        Mark.CHECKPOINT: r"(?i)(^|[._])(save(_(model|state|weights|snapshot)\w*)?|checkpoint|ckpt)$",
         Mark.EVALUATION: r"(?i)(^|[._])(eval|evaluate|evaluation|val|validate|validation)(_\w+)?$",
     }
 )

@@ -217,8 +217,15 @@ class Procfs:
 
     def resident_bytes(self, pid: int, tid: int) -> int | None:
         """By way of a living thread, as one that has exited shows no memory."""
+        return self._statm_bytes(pid, tid, 1)
+
+    def shared_resident_bytes(self, pid: int) -> int | None:
+        """The part that is mapped files and shared memory."""
+        return self._statm_bytes(pid, pid, 2)
+
+    def _statm_bytes(self, pid: int, tid: int, field: int) -> int | None:
         try:
-            return int(read_bytes(f"{self.root}/{pid}/task/{tid}/statm").split()[1]) * _PAGE_BYTES or None
+            return int(read_bytes(f"{self.root}/{pid}/task/{tid}/statm").split()[field]) * _PAGE_BYTES or None
         except (OSError, IndexError):
             return None
 

@@ -17,7 +17,7 @@ from hrrd.gpu_series import (
     SM_ACTIVE,
     THROTTLE_TIME,
 )
-from hrrd.records import CGROUP_MEMORY_LIMIT, HOST_MEMORY_AVAILABLE, RESIDENT
+from hrrd.records import CGROUP_MEMORY_LIMIT, HOST_MEMORY_AVAILABLE, RESIDENT, RESIDENT_SHARED
 from tests.answers.jobs import HOSTILE
 from tests.archive.helpers import command
 from tests.archive.synthetic import SECOND, START_NS
@@ -125,6 +125,16 @@ def test_memory_that_levels_off_steps_once_cycles_or_creeps_has_not_grown(tmp_pa
     assert told(trained(seconds=120).read(RESIDENT, lambda second: gibs(second) * GIB).write(tmp_path)) == []
 
 
+def test_reading_through_a_mapped_file_is_no_growth(tmp_path):
+    process = trained(seconds=120).read(RESIDENT, lambda second: (2 + second / 10) * GIB)
+    assert told(process.read(RESIDENT_SHARED, lambda second: second / 10 * GIB).write(tmp_path)) == []
+
+
+def test_activation_checkpointing_is_no_checkpoint(tmp_path):
+    recomputing = running(0.5, "train:9", f"{TORCH}/nn/modules/module.py:Module._call_impl:1", "with_checkpoint:3")
+    assert told(MadeUpProcess().repeat(30, recomputing, backward(0.5)).write(tmp_path)) == []
+
+
 def test_a_death_costs_the_time_since_the_last_checkpoint_and_a_kill_is_none(tmp_path):
     def saved():
         return trained(0, 100).do(running(2, "train:13", f"{TORCH}/serialization.py:save:1")).repeat(30, *step())
@@ -138,7 +148,7 @@ def test_a_death_costs_the_time_since_the_last_checkpoint_and_a_kill_is_none(tmp
 
 
 def test_nothing_found_says_what_was_not_checked(tmp_path):
-    base = trained(has_waits=False).write(tmp_path)
+    base = MadeUpProcess(has_waits=False).repeat(20, *step(), all_reduce(0.1)).write(tmp_path)
     reasons = {each["kind"]: each["reason"] for each in explain(base)["not_checked"]}
     assert reasons["gpu-idle"] == "the recording has no GPU readings" and "--off-cpu" in reasons["gil"]
     assert "hang" not in reasons

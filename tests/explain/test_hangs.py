@@ -3,6 +3,7 @@
 import pytest
 from pytest import approx
 
+from hrrd.records import PYTHON_MODULE, Stack
 from tests.archive.synthetic import SECOND, START_NS
 from tests.explain.made_up import (
     TORCH,
@@ -19,6 +20,7 @@ from tests.explain.made_up import (
 from tests.support import explain
 
 WELL = {"exit_code": 0}
+MODULE = f"{TORCH}/nn/modules/module.py:Module._call_impl:1"
 SOCKETS = "/usr/lib/python3.12/socket.py"
 
 
@@ -54,7 +56,7 @@ def test_it_takes_ten_seconds_and_twenty_steps(tmp_path, step_s, stuck_s, is_han
 def test_a_step_is_not_an_epoch(tmp_path, epoch_s, stuck_s):
     def in_epoch(part):
         frames = part.stack.frames
-        return part._replace(stack=type(part.stack)((*frames[:-1], *stack("fit:70").frames), part.stack.end))
+        return part._replace(stack=Stack((*frames[:-1], *stack("fit:70").frames), part.stack.end))
 
     job = MadeUpProcess()
     for _ in range(12):
@@ -72,6 +74,12 @@ def test_a_step_is_not_an_epoch(tmp_path, epoch_s, stuck_s):
         ([running(0.001, "train:13", "poll:50"), asleep(0.1, "train:13", "poll:51", "clock_nanosleep")], "poll"),
         ([asleep(30, "train:13", "download:7", f"{SOCKETS}:SocketIO.readinto:1", "recv")], "download"),
         ([running(30, "train:14", "cudaStreamSynchronize", "clock_gettime")], "train"),
+        (
+            [running(30, "train:10", MODULE, "Net.forward:3", "at::native::item", "cudaStreamSynchronize")],
+            "Net.forward",
+        ),
+        ([running(30, "train:13", "evaluate:3", "cudaStreamSynchronize")], "evaluate"),
+        ([running(0.1, "train:10", MODULE, f"Net.forward:{line}") for line in (3, 4)], "Net.forward"),
     ],
 )
 def test_spinning_and_polling_are_hangs_too(tmp_path, parts, function):
@@ -85,7 +93,9 @@ def test_spinning_and_polling_are_hangs_too(tmp_path, parts, function):
         [asleep(60, "train:13", "write:5", f"{TORCH}/serialization.py:save:1", "k/io_schedule")],
         [asleep(60, "train:13", "write:5", "fsync")],
         [asleep(60, "train:13", "save_checkpoint:5", "clock_nanosleep")],
-        [running(1, "train:13", "score:5", f"{TORCH}/nn/modules/module.py:Module._call_impl:1")],
+        [running(1, "train:13", "score:5", MODULE, "at::native::mm")],
+        [running(0.005, "train:13", "score:5", "cudaLaunchKernel"), running(0.5, "train:13", "score:6", "cudaMemcpy")],
+        [running(0.5, "train:13", f"score:{line}", "cudaStreamSynchronize") for line in (5, 6)],
         [running(0.1, "train:13", "score:5", "cudaLaunchKernel"), running(0.9, "train:13", "score:6", "cudaMemcpy")],
         [running(0.2, "train:13", f"index:{line}") for line in range(8)],
     ],
@@ -97,6 +107,23 @@ def test_other_work_on_one_rank_is_no_hang(tmp_path, parts, goes_on):
     for rank in (first, second):
         rank.repeat(20 * goes_on, *step()).write(tmp_path)
     assert told(tmp_path) == []
+
+
+def test_polling_is_no_hang_while_another_rank_saves_but_is_while_that_trains_on(tmp_path):
+    for folder, parts in (("saves", [asleep(1, "train:13", "write:5", "fsync")]), ("trains", step())):
+        trained(0).repeat(60, *parts).write(tmp_path / folder)
+        trained(1).repeat(60, asleep(0.5, "train:14", "await_file:8", "clock_nanosleep")).write(tmp_path / folder)
+    assert (told(tmp_path / "saves"), told(tmp_path / "trains")) == ([], [("hang", [1], "await_file")])
+
+
+def test_without_python_frames_the_rank_is_still_named(tmp_path):
+    def native(part):
+        return part._replace(stack=Stack(tuple(f for f in part.stack.frames if f.module.path != PYTHON_MODULE)))
+
+    for rank, stuck in enumerate((all_reduce(30), on_a_lock(30))):
+        MadeUpProcess(rank).repeat(20, *map(native, step())).do(native(stuck)).write(tmp_path)
+    [hang] = explain(tmp_path)["findings"]
+    assert (hang["ranks"], hang["function"]) == ([1], None) and "Its line is not known" in hang["evidence"][2]
 
 
 def test_a_loop_that_only_sleeps_makes_progress_too(tmp_path):

@@ -27,6 +27,7 @@ _RECENT_NS, _RECENT_STEPS = 10 * SECOND_NS, 50
 _FEWEST_VISITS = 3
 _EPOCH_NS = SECOND_NS // 2
 """A loop with a longer period may be one of epochs, so the frames below it are looked at too."""
+_PARTS_OF_A_STEP = TRAINING | Mark.MODEL | Mark.LOADER | Mark.TENSOR | Mark.COLLECTIVE | Mark.GPU_SYNC
 _SMALLEST_SHARE = 0.02
 _MAX_DEPTH, _MAX_FRAMES, _MAX_LINES, _MAX_PAUSES = 64, 200, 8, 100
 
@@ -129,7 +130,7 @@ def _innermost_lines(rows: ThreadTime) -> Iterator[_Visits]:
     paths, path_at = np.unique(rows.path, return_inverse=True)
     numbers: dict[CodePlace | None, int] = {None: 0}
     places = np.array([numbers.setdefault(rows.paths.own_place(path), len(numbers)) for path in paths.tolist()], int)
-    lines = np.where(places[path_at] > 0, places[path_at], rows.marks & int(TRAINING | Mark.MODEL | Mark.LOADER))
+    lines = np.where(places[path_at] > 0, places[path_at], rows.marks & int(_PARTS_OF_A_STEP))
     rows, lines = rows.rows(lines > 0), lines[lines > 0]
     has_woken = rows.has(Mark.ASLEEP) & (rows.start_ns > np.roll(rows.end_ns, 1))
     is_visit = (np.diff(lines, prepend=0) != 0) | has_woken

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from enum import Enum, auto
+from itertools import groupby
 from typing import NamedTuple
 
 from hrrd.analysis.explain.facts import Helper, Rank
@@ -15,10 +16,10 @@ from hrrd.analysis.query import SECOND_NS
 
 _MOSTLY, _NEARLY_ALL = 0.5, 0.9
 _FAINT, _TRACE, _BUSY = 0.005, 0.03, 0.2
-_MOST_LINES_OF_A_SPIN = 4
+_MOST_LINES_OF_A_SPIN, _FEWEST_SIGNS = 4, 3
 _LONGEST_EXCUSED_WAIT_NS = 300 * SECOND_NS
 _LONG_BY_NATURE = Mark.CHECKPOINT | Mark.COMPILE | Mark.EVALUATION | Mark.IMPORT
-_SIGNS_OF_WORK = Mark.MODEL | Mark.GPU_LAUNCH | Mark.FILE_WRITE | Mark.PAGE_FAULT | Mark.GC | _LONG_BY_NATURE
+_SIGNS_OF_WORK = Mark.FILE_WRITE | Mark.PAGE_FAULT | Mark.GC | _LONG_BY_NATURE
 _WAITS_FOR_HELPERS = Mark.JOIN | Mark.LOADER | Mark.INPUT | Mark.COMPILE | Mark.BACKWARD
 
 
@@ -80,8 +81,19 @@ def _was_sampled(process: ProcessFacts, span: Span) -> bool:
 
 
 def _works(time: ThreadTime, span: Span) -> bool:
-    """It runs a model, compiles, writes or allocates, or it moves over more lines than a loop that polls has."""
-    if _share_of(span, time.on_cpu().time_ns(_SIGNS_OF_WORK)) >= _TRACE:
+    """It runs a model, compiles, writes or allocates, or it moves over more lines than a loop that polls has.
+
+    A wait for CUDA spins, often inside a model. Where that is nearly all, a few launches show that the GPU gets on.
+    """
+    running = time.on_cpu().without(Mark.GPU_SYNC | Mark.COLLECTIVE)
+    if _share_of(span, running.time_ns(_SIGNS_OF_WORK)) >= _TRACE:
+        return True
+    later = running.within((span[0] + (span[1] - span[0]) // 5, span[1]))
+    in_a_model = later.rows(later.has(Mark.GPU_LAUNCH) | (later.has(Mark.MODEL) & later.has(Mark.TENSOR)))
+    if len(in_a_model) >= _FEWEST_SIGNS or _share_of(span, in_a_model.total_ns) >= _TRACE:
+        return True
+    syncs = [place for path in time.marked(Mark.GPU_SYNC).path.tolist() if (place := time.paths.own_place(path))]
+    if len(list(groupby(syncs))) > 2 * _FEWEST_SIGNS:
         return True
     lines = sorted(time.by_place().values(), reverse=True)
     return sum(lines[:_MOST_LINES_OF_A_SPIN]) < _NEARLY_ALL * sum(lines)

@@ -18,6 +18,7 @@ from hrrd.records import (
     CGROUP_THROTTLED,
     HOST_MEMORY_AVAILABLE,
     RESIDENT,
+    RESIDENT_SHARED,
     Reading,
     Series,
 )
@@ -103,7 +104,8 @@ class _MemoryState:
 class MemorySource(Source):
     """Reads the resident memory of the processes that have a folder, and their cgroups' figures.
 
-    Memory is read every second in which the process ran, and its cgroup every five; both every minute otherwise.
+    Memory is read every second in which the process ran, and its shared part and its cgroup every five.
+    Otherwise all are read every minute.
     """
 
     def __init__(self, system: System) -> None:
@@ -166,6 +168,8 @@ class MemorySource(Source):
 
     def _read_cgroup(self, process: CapturedProcess, known: _MemoryState, now_ns: int) -> None:
         levels, span_ns = known.reader.levels(now_ns), max(0, now_ns - (known.cgroup_ns or process.start_ns))
+        if process.threads and (shared := self._procfs.shared_resident_bytes(process.pid)):
+            process.batch.readings.append(Reading(now_ns, span_ns, RESIDENT_SHARED, shared))
         for series, level in levels.items():
             if series.kind == "gauge":
                 process.batch.readings.append(Reading(now_ns, span_ns, series, level))

@@ -51,6 +51,9 @@ class RecentLines:
 
     def has_just_stopped(self, now_s: float) -> bool:
         """True once, when lines that it kept coming to have been away for a while and it keeps to a few others."""
+        if len(self._buckets) < 2 or self._buckets[-1][0] < now_s - STILL_S - _EARLIER_S:  # most processes are idle
+            self._was_ceasing = False
+            return False
         recent = self.since(now_s - STILL_S)
         if len(self._ceased & recent.keys()) > len(self._ceased) // 2:
             self._ceased = set()

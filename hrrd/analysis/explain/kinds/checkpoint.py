@@ -44,7 +44,7 @@ def find(job: JobFacts) -> Iterator[Finding]:
 
 def _saving(rank: Rank) -> ThreadTime:
     """What is known to save, and the functions that write to files for many steps' time at once."""
-    time = rank.steady_time
+    time = rank.steady_time.without(Mark.MODEL | Mark.BACKWARD)  # activation checkpointing saves nothing
     parts, rest = [time.marked(Mark.CHECKPOINT)], time.without(Mark.CHECKPOINT | Mark.COMPILE)
     for function, writing_ns in rest.marked(Mark.FILE_WRITE).by_function().most_common(RECURRING):
         inside = rest.in_own_code(function)

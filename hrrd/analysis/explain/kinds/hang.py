@@ -16,6 +16,7 @@ from hrrd.analysis.marks import Mark
 from hrrd.analysis.query import SECOND_NS
 from hrrd.analysis.wording import describe_end
 from hrrd.quantities import duration
+from hrrd.records import PYTHON_FRAMES, SLEEPING_THREADS
 
 KIND = "hang"
 SHORTEST_NS = 10 * SECOND_NS
@@ -31,7 +32,8 @@ _WAITS = {
 
 
 def find(job: JobFacts) -> Iterator[Finding]:
-    if not (looping := [(rank, rank.progress) for rank in with_stacks(job) if rank.progress]):
+    if not (looping := [(rank, rank.progress) for rank in job.ranks if rank.progress]):
+        with_stacks(job)
         raise CannotCheckError("the recording shows no steady loop; hrrd dump shows where each thread is")
     told: list[Span] = []
     for pause in sorted(pause for rank, progress in looping for pause in _unusual(rank, progress.pauses)):
@@ -57,7 +59,11 @@ def _explain(job: JobFacts, pause: Pause) -> Finding | None:
     has_peers = len(ranks) > 1 or any(rank.process.rank is not None for rank in ranks)
     seen = [examine(rank, pause, has_peers=has_peers) for rank in ranks]
     waiting = [one for one in seen if one.doing is Doing.WAITING_FOR_PEERS]
-    if at_fault := [one for one in seen if one.doing in _AT_FAULT]:
+    at_fault = [one for one in seen if one.doing in _AT_FAULT]
+    if any(one.doing is Doing.WORKING and _has_paused(one.rank, pause) for one in seen):
+        # While one rank saves or evaluates, the others may poll for a file of its.
+        at_fault = [one for one in at_fault if one.time.share(Mark.TIMER | Mark.INPUT) < 0.5]
+    if at_fault:
         return _stuck(job, pause, at_fault, waiting)
     if any(one.doing in (Doing.WORKING, Doing.IDLE, Doing.UNKNOWN) for one in seen):
         return None
@@ -75,6 +81,11 @@ def _explain(job: JobFacts, pause: Pause) -> Finding | None:
     text = f"stopped making progress at {job.clock(pause.start_ns)}, waiting for its GPU{at(place)}."
     advice = "A kernel that was launched before this line does not end. CUDA_LAUNCH_BLOCKING=1 shows which."
     return _finding(pause, [on_gpu[0].rank.process], text, place, evidence, advice)
+
+
+def _has_paused(rank: Rank, pause: Pause) -> bool:
+    own = rank.progress.pauses if rank.progress else ()
+    return any(other.start_ns < pause.end_ns and pause.start_ns < other.end_ns for other in own)
 
 
 def _stuck(job: JobFacts, pause: Pause, at_fault: list[Standstill], waiting: list[Standstill]) -> Finding:
@@ -95,10 +106,10 @@ def _stuck(job: JobFacts, pause: Pause, at_fault: list[Standstill], waiting: lis
     elif mark := next((mark for mark in _WAITS if time.share(mark) > 0.5), None):
         evidence.append(f"It waited for {_WAITS[mark][0]}.")
         advice = _WAITS[mark][1]
-    elif not time.path.any():
-        evidence.append(
-            f"Its stack is not known: {first.rank.process.problems.get('sleeping threads', 'none was read')}."
-        )
+    if not time.path.any():
+        problems = first.rank.process.problems
+        reason = problems.get(PYTHON_FRAMES) or problems.get(SLEEPING_THREADS) or "its stack has none of the job's code"
+        evidence.append(f"Its line is not known: {reason}.")
     evidence += [f"Also stuck: {_names(group)}{at(other)}." for other, group in groups.items() if other != place]
     how = _AT_FAULT[Doing.SPINNING if is_spin else first.doing]
     text = f"stopped making progress at {job.clock(pause.start_ns)}, {how}{at(place)}{_others(waiting)}."
@@ -155,4 +166,4 @@ def _steps(job: JobFacts, pause: Pause) -> str:
         then = f"for {duration(pause.length_ns)}, up to {job.clock(pause.end_ns)}"
     else:
         then = f"in the {duration(pause.length_ns)} up to " + ("now" if job.is_running else "the end")
-    return f"Steps came at least every {duration(pause.step_ns)} before, and then none {then}."
+    return f"Before, a step took about {duration(pause.step_ns)} or less. Then none came {then}."

@@ -17,7 +17,7 @@ from hrrd.analysis.query import SECOND_NS
 from hrrd.archive.read.arrays import Readings
 from hrrd.gpu_series import MEMORY_TOTAL, PROCESS_MEMORY
 from hrrd.quantities import duration, size
-from hrrd.records import CGROUP_MEMORY_LIMIT, CGROUP_MEMORY_USED, HOST_MEMORY_AVAILABLE, RESIDENT
+from hrrd.records import CGROUP_MEMORY_LIMIT, CGROUP_MEMORY_USED, HOST_MEMORY_AVAILABLE, RESIDENT, RESIDENT_SHARED
 
 KIND = "memory-growth"
 
@@ -48,17 +48,26 @@ def find(job: JobFacts) -> Iterator[Finding]:
         process: growth
         for rank in ranks
         for process in (rank.process, *rank.descendants)
-        if (growth := find_growth(process.readings.get(RESIDENT), _longest(rank)))
+        if (growth := find_growth(_private_memory(process), _longest(rank)))
     }
     for process, growth in growing.items():
         place, cause = likely_cause(process, growth)
         left = _time_left(job, process, growth.span[1], sum(each.bytes_per_second for each in growing.values()))
         text = f"grew by {size(60 * growth.bytes_per_second)} a minute{left}."
-        evidence = [f"Its resident memory rose steadily, {growth}.", cause]
+        evidence = [f"Its private memory rose steadily, {growth}.", cause]
         advice = "Look for a list, cache or graph that is kept from step to step. tracemalloc or memray can prove it."
         yield Finding(KIND, [process], text, *growth.span, 0, place, evidence, advice, is_guess=place is not None)
     for rank in ranks:
         yield from _on_the_gpu(rank)
+
+
+def _private_memory(process: ProcessFacts) -> Readings | None:
+    """Reading through a mapped dataset makes ever more of it resident, but the kernel can take that back."""
+    resident, shared = process.readings.get(RESIDENT), process.readings.get(RESIDENT_SHARED)
+    if not (resident and shared):
+        return resident
+    private = resident.value - np.interp(resident.time_ns, shared.time_ns, shared.value).astype(np.int64)
+    return Readings(resident.time_ns, resident.span_ns, private)
 
 
 def _length_ns(span: Span) -> int:

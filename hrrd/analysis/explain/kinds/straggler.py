@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hrrd.analysis.curves import Floats
 from hrrd.analysis.explain.facts import RECURRING, JobFacts, Rank, Stretch
-from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of, with_stacks
+from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of
 from hrrd.analysis.explain.thread_time import ThreadTime
 from hrrd.analysis.gpu_idle.verdict import describe_straggler, find_straggler
 from hrrd.analysis.marks import Mark
@@ -26,7 +26,7 @@ _FUNCTIONS_TOLD = 3
 
 
 def find(job: JobFacts) -> Iterator[Finding]:
-    ranks = with_stacks(job)
+    ranks = job.ranks
     if not any(_waiting(rank) for rank in ranks) or (len(ranks) == 1 and ranks[0].process.rank is None):
         raise CannotCheckError("the job has one rank here" if len(ranks) == 1 else "no rank was seen in a collective")
     yield from list(_on_the_cpu(ranks)) or list(_on_the_gpu(ranks)) or _elsewhere(ranks)
