@@ -126,6 +126,28 @@ def test_without_python_frames_the_rank_is_still_named(tmp_path):
     assert (hang["ranks"], hang["function"]) == ([1], None) and "Its line is not known" in hang["evidence"][2]
 
 
+def test_a_hang_is_found_after_a_longer_evaluation(tmp_path):
+    for rank, stuck in enumerate((all_reduce(20), on_a_lock(20))):
+        trained(rank).do(running(300, "train:15", "score:5", MODULE, "at::native::mm"), stuck).write(tmp_path)
+    [hang] = explain(tmp_path)["findings"]
+    assert (hang["ranks"], hang["lost_ns"]) == ([1], approx(20 * SECOND, abs=SECOND))
+
+
+def test_the_shutdown_after_ctrl_c_does_not_hide_a_hang(tmp_path):
+    shutdown = running(3, "gc_collect_main")
+    job = trained().do(on_a_lock(15), shutdown._replace(stack=Stack(shutdown.stack.frames[:1])))
+    assert told(job.write(tmp_path, {"signal": 2})) == [("hang", [], "refresh_cache")]
+
+
+@pytest.mark.parametrize("ranks", [(0, 1), (None, None)])
+def test_a_launcher_that_imports_pytorch_is_no_rank(tmp_path, ranks):
+    importing = running(0.1, "<frozen importlib._bootstrap>:_find_and_load:1", f"{TORCH}/optim/optimizer.py:wrapper:1")
+    MadeUpProcess(pid=50).repeat(2, importing, running(0.1)).do(asleep(48, "waitpid")).write(tmp_path)
+    for pid, rank, stuck in zip((100, 101), ranks, (all_reduce(30), on_a_lock(30)), strict=True):
+        trained(rank, pid=pid, parent_pid=50).do(stuck).write(tmp_path)
+    assert [each["pids"] for each in explain(tmp_path)["findings"]] == [[101]]
+
+
 def test_a_loop_that_only_sleeps_makes_progress_too(tmp_path):
     job = MadeUpProcess().repeat(10, asleep(0.05, "train:5", "clock_nanosleep"), running(1e-6, "train:6"))
     assert told(job.do(on_a_lock(15)).write(tmp_path)) == [("hang", [], "refresh_cache")]

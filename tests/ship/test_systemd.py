@@ -83,6 +83,15 @@ def test_a_reload_captures_other_units_with_names(host):
     assert host.unit("MainPID") == daemon and held(host) == {frozenset(PERFMON)}
 
 
+def test_the_examiner_runs_in_the_sandbox_and_pins_a_crash(host):
+    host.run("systemd-run", "-u", "doomed", "-p", "User=nobody", "-p", "LimitCORE=0", "/tmp/in-tmp", "forever", 8000)
+    wait_for(lambda: report(host, "doomed")["processes"], "its capture")
+    pid = host.unit("MainPID", "doomed")
+    host.run("systemctl", "kill", "--signal=SEGV", "doomed")
+    wait_for(lambda: f"(pid {pid}) crashed with SIGSEGV" in host.journal(), "the finding", 120)
+    assert host.path(f"/var/lib/hrrd/pid-{pid}/automatic_pins.json").exists()
+
+
 def test_a_bad_configuration_fails_the_reload_and_changes_nothing(host):
     daemon, good = host.unit("MainPID"), host.path(CONFIG).read_text()
     host.path(CONFIG).write_text("frequncy = 5\n")

@@ -213,19 +213,24 @@ def _loop_thread(process: ProcessFacts) -> _LoopThread:
 
 
 def _leaders(processes: dict[Member, ProcessFacts], threads: dict[ProcessFacts, _LoopThread]) -> list[ProcessFacts]:
-    """The topmost processes that are ranks or train, or else that run a loop of the user's, or else the busiest."""
+    """The topmost processes that are ranks, or else that train or run a loop of the user's, or else the busiest."""
+
+    def trains(process: ProcessFacts) -> bool:
+        time = threads[process].time
+        return time.keeps_showing(TRAINING) or time.in_own_code().keeps_showing(Mark.COLLECTIVE)
 
     def is_rank(process: ProcessFacts) -> bool:
-        time, member = threads[process].time, process.member
-        is_program = time.path.any() or is_python_interpreter(member.process.comm) or not member.children
+        """A script that only starts the rank has its number too, and so do its workers."""
+        member, is_brief = process.member, process.end_ns - process.start_ns < SECOND_NS
+        is_program = threads[process].time.path.any() or is_python_interpreter(member.process.comm)
         is_worker = any(thread.has(Mark.LOADER_WORKER).any() for thread in process.threads.values())
-        is_labelled = process.rank is not None and is_program and process.end_ns - process.start_ns >= SECOND_NS
-        return not is_worker and bool(is_labelled or time.marked(TRAINING) or time.marked(_IN_A_JOB).in_own_code())
+        is_script = bool(member.children) and not (is_program or trains(process))
+        return process.rank is not None and not (is_script or is_worker or is_brief)
 
     def loops(process: ProcessFacts) -> bool:
         return bool(threads[process].progress and threads[process].time.in_own_code())
 
-    tests: tuple[Callable[[ProcessFacts], bool], ...] = (is_rank, loops)
+    tests: tuple[Callable[[ProcessFacts], bool], ...] = (is_rank, trains, loops)
     for test in tests:
         if found := [process for process in processes.values() if test(process)]:
             below = set(with_descendants(child for process in found for child in process.member.children))

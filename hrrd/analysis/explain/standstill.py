@@ -7,6 +7,8 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from hrrd.analysis.explain.facts import Helper, Rank
 from hrrd.analysis.explain.process_facts import OWN_CPU, SHORT_CHILDREN_CPU, ProcessFacts
 from hrrd.analysis.explain.progress import Pause
@@ -17,7 +19,7 @@ from hrrd.analysis.query import SECOND_NS
 _MOSTLY, _NEARLY_ALL = 0.5, 0.9
 _FAINT, _TRACE, _BUSY = 0.005, 0.03, 0.2
 _MOST_LINES_OF_A_SPIN, _FEWEST_SIGNS = 4, 3
-_LONGEST_EXCUSED_WAIT_NS = 300 * SECOND_NS
+_LONGEST_EXCUSED_WAIT_NS, _LONGEST_TEARDOWN_NS = 300 * SECOND_NS, 30 * SECOND_NS
 _LONG_BY_NATURE = Mark.CHECKPOINT | Mark.COMPILE | Mark.EVALUATION | Mark.IMPORT
 _SIGNS_OF_WORK = Mark.FILE_WRITE | Mark.PAGE_FAULT | Mark.GC | _LONG_BY_NATURE
 _WAITS_FOR_HELPERS = Mark.JOIN | Mark.LOADER | Mark.INPUT | Mark.COMPILE | Mark.BACKWARD
@@ -47,7 +49,7 @@ class Standstill(NamedTuple):
 
 
 def examine(rank: Rank, pause: Pause, *, has_peers: bool) -> Standstill:
-    process, time = rank.process, rank.time.within(pause.span)
+    process, time = rank.process, _without_teardown(rank, pause)
     if process.has_exited and process.end_ns < pause.start_ns + _MOSTLY * pause.length_ns:
         return Standstill(rank, Doing.GONE, time)
     span = (pause.start_ns, min(pause.end_ns, process.end_ns))
@@ -70,6 +72,27 @@ def examine(rank: Rank, pause: Pause, *, has_peers: bool) -> Standstill:
         is_spin = _spins(rank, time, pause, has_peers=has_peers)
         return Standstill(rank, Doing.SPINNING if is_spin else Doing.WORKING, time)
     return _asleep(rank, time, pause)
+
+
+def last_stay(ranks: list[Rank], pause: Pause) -> Pause | None:
+    """The end of a pause, from when no rank left the function that it ended in. It may follow other work."""
+    start_ns = pause.start_ns
+    for rank in ranks:
+        time = rank.time.within(pause.span).in_own_code()
+        if len(time) and (place := time.paths.own_place(int(time.path[-1]))):
+            stay = time.in_own_code(place.function)
+            start_ns = max(start_ns, int(np.setdiff1d(time.end_ns, stay.end_ns).max(initial=0)))
+            if not _is_in_loop(stay, pause):
+                return None
+    return pause._replace(start_ns=start_ns) if start_ns > pause.start_ns else None
+
+
+def _without_teardown(rank: Rank, pause: Pause) -> ThreadTime:
+    """When an interrupt or an error ends a hang, Python's shutdown would look like work."""
+    time = rank.time.within(pause.span)
+    own = time.in_own_code()
+    is_teardown = len(own) and rank.process.has_exited and own.end_ns[-1] > rank.process.end_ns - _LONGEST_TEARDOWN_NS
+    return time.within((pause.start_ns, int(own.end_ns[-1]))) if is_teardown else time
 
 
 def _share_of(span: Span, time_ns: int) -> float:
@@ -149,7 +172,7 @@ def _spins(rank: Rank, time: ThreadTime, pause: Pause, *, has_peers: bool) -> bo
 
 def _asleep(rank: Rank, time: ThreadTime, pause: Pause) -> Standstill:
     before = _before(rank, pause)
-    is_passing, trains = _was_passing(rank, pause), before.has(TRAINING | Mark.LOADER).any()
+    is_passing, trains = _was_passing(rank, pause), before.keeps_showing(TRAINING | Mark.LOADER)
     stuck = None
     if time.share(_WAITS_FOR_HELPERS) >= _MOSTLY:
         if _helpers_work(rank, pause.span):

@@ -18,6 +18,7 @@ Span = tuple[int, int]
 """A start and an end."""
 
 _JOINED_ACROSS_NS = 200_000_000
+_FEWEST_ROWS = 3
 
 
 def share_inside(spans: Sequence[Span], end_ns: Ints, span_ns: Ints) -> Floats:
@@ -76,6 +77,10 @@ class ThreadTime:
 
     def on_cpu(self) -> ThreadTime:
         return self.without(OFF_CPU)
+
+    def keeps_showing(self, any_of: Mark) -> bool:
+        """A stray row proves nothing: importing a library runs through much of its code."""
+        return np.count_nonzero(self.has(any_of) & ~self.has(Mark.IMPORT)) >= _FEWEST_ROWS
 
     def time_ns(self, any_of: Mark) -> int:
         return int(self.weight_ns[self.has(any_of)].sum())

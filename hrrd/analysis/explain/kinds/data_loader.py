@@ -63,7 +63,9 @@ def _explain(rank: Rank, stretch: Stretch) -> Finding | None:
     is_loader |= bool(helpers) and any(
         _NAMED_LIKE_A_LOADER.search(name) for name, _ in making.by_function().most_common(1)
     )
-    if not (is_loader or steady.has(TRAINING).any() or (helpers and rank.progress and making.share(Mark.ASLEEP) < 0.5)):
+    if not (
+        is_loader or steady.keeps_showing(TRAINING) or (helpers and rank.progress and making.share(Mark.ASLEEP) < 0.5)
+    ):
         return None  # a server waits for input too
     place = making.main_place() or waiting.main_place()
     if is_inline:

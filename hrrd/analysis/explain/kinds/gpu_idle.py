@@ -45,7 +45,7 @@ def long_stalls(gpu: Use, stretch: Stretch) -> Activity | None:
 def _explain(rank: Rank, gpu: Use, stretch: Stretch) -> Finding | None:
     time = rank.time_in(stretch)
     serving = time.marked(Mark.INPUT | Mark.SERVER)
-    if serving.total_ns > stretch.lost_ns / 2 and not time.has(TRAINING | Mark.LOADER).any():
+    if serving.total_ns > stretch.lost_ns / 2 and not time.keeps_showing(TRAINING | Mark.LOADER):
         return None  # a server has no requests
     name, place = gpu_name(gpu.figures() | {"rank": None}), None
     if not (activity := long_stalls(gpu, stretch)):

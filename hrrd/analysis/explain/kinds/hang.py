@@ -9,8 +9,8 @@ from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.facts import RECURRING, JobFacts, Rank
 from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of, with_stacks
 from hrrd.analysis.explain.process_facts import ProcessFacts
-from hrrd.analysis.explain.progress import Pause
-from hrrd.analysis.explain.standstill import Doing, Standstill, examine
+from hrrd.analysis.explain.progress import PAUSE_STEPS, Pause
+from hrrd.analysis.explain.standstill import Doing, Standstill, examine, last_stay
 from hrrd.analysis.explain.thread_time import Span
 from hrrd.analysis.marks import Mark
 from hrrd.analysis.query import SECOND_NS
@@ -38,18 +38,19 @@ def find(job: JobFacts) -> Iterator[Finding]:
     told: list[Span] = []
     for pause in sorted(pause for rank, progress in looping for pause in _unusual(rank, progress.pauses)):
         is_told = any(start_ns < pause.end_ns and pause.start_ns < end_ns for start_ns, end_ns in told)
-        if not is_told and (finding := _explain(job, pause)):
+        if not is_told and (finding := _explain(job, pause) or _explain_its_end(job, pause)):
             told.append(pause.span)
             yield finding
 
 
 def _unusual(rank: Rank, pauses: list[Pause]) -> Iterator[Pause]:
     """A pause that keeps coming back to one line, and ends each time, is a part of a longer step."""
-    places = [rank.time.within(pause.span).main_place() for pause in pauses]
+    places = [
+        rank.time.within(((3 * pause.end_ns + pause.start_ns) // 4, pause.end_ns)).main_place() for pause in pauses
+    ]
     for pause, place in zip(pauses, places, strict=True):
-        alike = [
-            o for o, there in zip(pauses, places, strict=True) if there == place and 3 * o.length_ns > pause.length_ns
-        ]
+        in_same_place = (other for other, its_place in zip(pauses, places, strict=True) if its_place == place)
+        alike = [other for other in in_same_place if 3 * other.length_ns > pause.length_ns]
         if pause.length_ns >= SHORTEST_NS and len(alike) < RECURRING:
             yield pause
 
@@ -81,6 +82,13 @@ def _explain(job: JobFacts, pause: Pause) -> Finding | None:
     text = f"stopped making progress at {job.clock(pause.start_ns)}, waiting for its GPU{at(place)}."
     advice = "A kernel that was launched before this line does not end. CUDA_LAUNCH_BLOCKING=1 shows which."
     return _finding(pause, [on_gpu[0].rank.process], text, place, evidence, advice)
+
+
+def _explain_its_end(job: JobFacts, pause: Pause) -> Finding | None:
+    """A job often hangs after an evaluation or a checkpoint, before its next step."""
+    stay = last_stay(job.ranks, pause) if pause.end_ns >= job.end_ns - SHORTEST_NS else None
+    is_long = stay is not None and stay.length_ns >= max(SHORTEST_NS, PAUSE_STEPS * pause.step_ns)
+    return _explain(job, stay) if stay and is_long else None
 
 
 def _has_paused(rank: Rank, pause: Pause) -> bool:
