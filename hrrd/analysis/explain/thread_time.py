@@ -80,7 +80,7 @@ class ThreadTime:
 
     def keeps_showing(self, any_of: Mark) -> bool:
         """A stray row proves nothing: importing a library runs through much of its code."""
-        return np.count_nonzero(self.has(any_of) & ~self.has(Mark.IMPORT)) >= _FEWEST_ROWS
+        return bool(np.count_nonzero(self.has(any_of) & ~self.has(Mark.IMPORT)) >= _FEWEST_ROWS)
 
     def time_ns(self, any_of: Mark) -> int:
         return int(self.weight_ns[self.has(any_of)].sum())
