@@ -16,7 +16,7 @@ from tests.gpu.trees import Host
 from tests.hanging_mount import HangingMount
 from tests.lab.guest.cards import THIRD, Card
 from tests.running import Daemon
-from tests.support import HRRD, wait_for
+from tests.support import HRRD, IN_GUEST, wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")
 _ENDING_BY_THEMSELVES = ("vision", "diffusion")
@@ -58,7 +58,8 @@ class Run(contextlib.ExitStack):
 
     def start_under_serve(self):
         command = self._prepare()
-        daemon = Daemon(self.spawn, self.folder, "--host-name", "zoo", "--cmdline", f" -u {self._script} ")
+        budget = ["--max-cpu", "1"] * IN_GUEST  # emulated, hrrd is ten times as slow
+        daemon = Daemon(self.spawn, self.folder, *budget, "--host-name", "zoo", "--cmdline", f" -u {self._script} ")
         return daemon, self.start(*command)
 
     def start(self, *command):

@@ -55,7 +55,9 @@ def _explain(rank: Rank, gpu: Use, stretch: Stretch) -> Finding | None:
     else:
         in_stalls = time.weighted(activity.split(time.end_ns, time.span_ns)[0])
         place = in_stalls.main_place()
-        share = in_stalls.by_function()[place.function] / activity.resolved_idle_ns if place else 0
+        # With waits, time that no row covers was not sampled. Without them, the thread slept somewhere unknown.
+        known_ns = in_stalls.total_ns if rank.process.has_waits else activity.resolved_idle_ns
+        share = in_stalls.by_function()[place.function] / known_ns if place else 0
         place = place if share >= MOST_SHARE else None
         evidence = [
             f"{place.function} filled {min(1, share):.0%} of the stalls." if place else "No function stands out."
