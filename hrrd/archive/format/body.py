@@ -188,11 +188,8 @@ def _decompress(packet: Packet) -> bytes:
         if not hasattr(_per_thread, "decompressor"):
             _per_thread.decompressor = zstandard.ZstdDecompressor(max_window_size=MAX_RAW_BYTES)
         try:
-            # The one-shot call is quicker, but allocates whatever size the frame's own header claims.
-            if zstandard.frame_content_size(raw) == packet.raw_length:
-                raw = _per_thread.decompressor.decompress(raw)
-            else:
-                raw = _per_thread.decompressor.stream_reader(raw).read(packet.raw_length + 1)
+            # The one-shot call would allocate whatever size the frame's own header claims.
+            raw = _per_thread.decompressor.stream_reader(packet.payload).read(packet.raw_length + 1)
         except zstandard.ZstdError as error:
             if "Allocation error" in str(error):  # no fault of the record's, which repair would cut out
                 raise MemoryError from None

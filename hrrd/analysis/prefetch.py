@@ -19,7 +19,7 @@ _SHORTEST_LIFE_NS = 300 * 10**9
 _FEWEST_BYTES, _MOST_BYTES = 512 << 10, 16 << 20  # a smaller one is not worth a fork, and a larger one not its memory
 
 
-class ReadAhead:
+class SegmentPrefetcher:
     """Forks a child for each of the next few processes. Whatever goes amiss there is left to the usual reading."""
 
     def __init__(self, entries: Sequence[Entry], window: Window, children: int) -> None:
