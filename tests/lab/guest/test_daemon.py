@@ -75,6 +75,7 @@ def test_the_dashboards_gpu_queries_have_answers(bind, worker, serve, spawn, per
     os.chmod(card.node(), 0o666)
     prometheus = Prometheus(spawn, tmp_path, serve("--pid", client.pid, prefix=perfmon).url)
     lacking = [quantity.metric for quantity in DETAILS.values() if quantity not in (MEMORY_TOTAL, THROTTLE_TIME)]
+    lacking.append("hrrd_process_run_queue_delay")  # the client sleeps, so its delay is never read
     for query in (query for query in dashboard_queries() if not any(metric in query for metric in lacking)):
         wait_for(lambda query=query: prometheus.query(query), query)
 
