@@ -26,9 +26,6 @@ from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.daemon.metrics.health import HealthCollector, Snapshot
 from hrrd.daemon.metrics.process import ProcessCollector
 from hrrd.daemon.metrics.totals import MetricTotals
-from hrrd.daemon.policy.memory import memory_budget
-from hrrd.daemon.policy.rules import RulePolicy
-from hrrd.daemon.policy.runner import PolicyRunner
 from hrrd.daemon.systemd import Notifier
 from hrrd.discovery.labels import Pods
 from hrrd.discovery.netlink import Netlink
@@ -43,6 +40,9 @@ from hrrd.host.procfs import Stat
 from hrrd.host.signals import Signals
 from hrrd.host.system import System
 from hrrd.main_loop import MainLoop
+from hrrd.policy.memory import memory_budget
+from hrrd.policy.rules import RulePolicy
+from hrrd.policy.runner import PolicyRunner
 from hrrd.records import SourceStatus
 from hrrd.sinks.archive import ArchiveSink
 from hrrd.status_log import StatusLog

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from hrrd.capture.interfaces import CapturedProcess
-from hrrd.daemon.policy.cuts import FamilyCuts
 from hrrd.discovery.labels import own_cgroup
 from hrrd.discovery.rules import Rule
 from hrrd.host.cgroups import Cgroup, matches_glob, perf_path
 from hrrd.host.system import System
+from hrrd.policy.cuts import FamilyCuts
 
 
 class Family(NamedTuple):

@@ -10,9 +10,6 @@ from operator import itemgetter
 from hrrd.capture.interfaces import CapturedProcess
 from hrrd.capture.recorder import Recorder
 from hrrd.config.settings import Settings
-from hrrd.daemon.policy.memory import MemoryGuard
-from hrrd.daemon.policy.rules import RulePolicy
-from hrrd.daemon.policy.strategy import StrategyPolicy
 from hrrd.discovery.poller import Candidate, Poller
 from hrrd.errors import PerfError
 from hrrd.gpu.processes.users import GpuUsers
@@ -21,6 +18,9 @@ from hrrd.host.costs import Cause
 from hrrd.host.faults import report_fault
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
+from hrrd.policy.memory import MemoryGuard
+from hrrd.policy.rules import RulePolicy
+from hrrd.policy.strategy import StrategyPolicy
 
 log = logging.getLogger(__name__)
 

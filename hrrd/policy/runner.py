@@ -8,16 +8,16 @@ from collections.abc import Iterable
 from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
 from hrrd.config.settings import Settings
-from hrrd.daemon.policy.admission import Admission
-from hrrd.daemon.policy.memory import MemoryGuard
-from hrrd.daemon.policy.rules import RulePolicy
-from hrrd.daemon.policy.strategy import StrategyPolicy
-from hrrd.daemon.policy.throttle import CpuThrottle
 from hrrd.errors import HrrdError
 from hrrd.gpu.processes.users import GpuUsers
 from hrrd.host.faults import contain_faults
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
+from hrrd.policy.admission import Admission
+from hrrd.policy.memory import MemoryGuard
+from hrrd.policy.rules import RulePolicy
+from hrrd.policy.strategy import StrategyPolicy
+from hrrd.policy.throttle import CpuThrottle
 
 _POLL_S = 0.9
 _POLLING_SHARE_OF_MAX_CPU = 0.05  # for the main thread's part, which is about half

@@ -13,16 +13,16 @@ from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.settings import Settings
-from hrrd.daemon.policy.choice import StrategyChoice
-from hrrd.daemon.policy.cuts import SELDOM_ROUNDS, Cut, CutKind, FamilyCuts
-from hrrd.daemon.policy.family import Family, holds_us
-from hrrd.daemon.policy.rules import RulePolicy
-from hrrd.daemon.policy.throttle import FamilyUse
 from hrrd.discovery.rules import CaptureReason, Rule
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup, perf_path
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
+from hrrd.policy.choice import StrategyChoice
+from hrrd.policy.cuts import SELDOM_ROUNDS, Cut, CutKind, FamilyCuts
+from hrrd.policy.family import Family, holds_us
+from hrrd.policy.rules import RulePolicy
+from hrrd.policy.throttle import FamilyUse
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from hrrd.daemon.policy.cuts import Cut, CutKind, FamilyCuts
 from hrrd.host.allowance import Allowance
 from hrrd.host.costs import Cause
 from hrrd.host.system import System
+from hrrd.policy.cuts import Cut, CutKind, FamilyCuts
 
 _WINDOW_S = 1.75
 _BURST_S = 15  # so much of the budget can be saved up, as for a job's start

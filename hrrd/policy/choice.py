@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from hrrd.capture.interfaces import Strategy
 from hrrd.capture.planner import left_out_by
 from hrrd.config.capture import CaptureOptions
-from hrrd.daemon.policy.cuts import SELDOM_ROUNDS, FamilyCuts
 from hrrd.discovery.rules import Rule
+from hrrd.policy.cuts import SELDOM_ROUNDS, FamilyCuts
 from hrrd.records import SourceStatus
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from hrrd.capture.recorder import Recorder
 from hrrd.config.settings import Settings
-from hrrd.daemon.policy.strategy import StrategyPolicy
 from hrrd.host.system import System
+from hrrd.policy.strategy import StrategyPolicy
 from hrrd.records import SourceStatus
 
 DEFAULT_MAX_BYTES = 1536 << 20

@@ -1,1 +1,0 @@
-"""Which processes the daemon captures, and how, within its budgets."""
