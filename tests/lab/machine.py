@@ -1,19 +1,14 @@
-"""Boots a kernel in QEMU over this machine's own files, read-only, and runs one command in it."""
+"""Boots an x86-64 kernel in QEMU over this machine's own files, read-only, and runs one command in it."""
 
 import os
 import re
-import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.lab.kernels import SEARCH_PATH, LabError, run
-
-# With these an emulated Python starts sooner.
-_FOR_SPEED = "mitigations=off norandmaps init_on_alloc=0"
-_KERNEL_TROUBLE = re.compile(r"Oops|BUG:|Kernel panic|WARNING: CPU")
+from tests.lab.emulator import KERNEL_OPTIONS, add_job, emulate, pack
+from tests.lab.tools import SEARCH_PATH, LabError
 
 
 def _cards():
@@ -26,19 +21,9 @@ def _cards():
 
 def _build_initramfs(kernel, command, environment, folder):
     root = folder / "root"
-    (root / "modules").mkdir(parents=True)
-    for number, module in enumerate(kernel.modules):
-        shutil.copy(module, root / "modules" / f"{number:02}.ko")
+    add_job(root, kernel, Path(__file__).parent / "init", command, os.getcwd(), {"PATH": SEARCH_PATH, **environment})
     shutil.copy(shutil.which("busybox", path=SEARCH_PATH), root / "busybox")
-    shutil.copy(Path(__file__).parent / "init", root / "init")
-    (root / "init").chmod(0o755)
-    variables = {name: os.environ[name] for name in ("CI", "TERM") if name in os.environ}
-    variables |= {"PATH": SEARCH_PATH, "HOME": "/run", "LANG": "C.UTF-8", "HRRD_LAB_GUEST": "1", **environment}
-    job = ["/usr/bin/env", "-i", *(f"{name}={value}" for name, value in variables.items()), *map(str, command)]
-    (root / "job").write_text(f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(job)}\n")
-    names = "\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*")))
-    run("cpio", "-o", "-H", "newc", "-O", folder / "initramfs", input=names, cwd=root)
-    return folder / "initramfs"
+    return pack(root, folder / "initramfs")
 
 
 def boot(kernel, command, **options):
@@ -54,30 +39,15 @@ def boot(kernel, command, **options):
     return _boot(kernel, command, **options)
 
 
-def _boot(kernel, command, *, environment=None, timeout_s=None, memory_mib=2048, cpus=2, **streams):
-    """QEMU's own exit code says nothing, so the serial ports carry the kernel's log, the command and its result."""
+def _boot(kernel, command, *, environment=None, **options):
     with tempfile.TemporaryDirectory(prefix="hrrd-lab-") as scratch:
-        folder = Path(scratch)
-        log, result = folder / "log", folder / "result"
-        qemu = [
-            *("qemu-system-x86_64", "-M", "q35", "-cpu", "Nehalem", "-smp", str(cpus), "-m", str(memory_mib)),
-            *("-accel", f"tcg,thread={'multi' if cpus <= 4 else 'single'}"),
-            *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
-            *("-serial", f"file:{log}", "-serial", "stdio", "-serial", f"file:{result}"),
-            *("-kernel", kernel.image, "-initrd", _build_initramfs(kernel, command, environment or {}, folder)),
-            *("-append", f"console=ttyS0 loglevel=5 panic=-1 oops=panic pcie_port_pm=off {_FOR_SPEED}"),
+        machine = [
+            *("qemu-system-x86_64", "-M", "q35", "-cpu", "Nehalem"),
+            *("-serial", "chardev:log", "-serial", "chardev:job", "-serial", "chardev:result"),
+            *("-kernel", kernel.image, "-initrd", _build_initramfs(kernel, command, environment or {}, Path(scratch))),
+            *("-append", f"console=ttyS0 pcie_port_pm=off {KERNEL_OPTIONS}"),
             *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
             *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host,addr=08.0"),
             *_cards(),
         ]
-        try:
-            subprocess.run(qemu, timeout=timeout_s, **streams)
-            problem = "the guest ended without a result"
-        except subprocess.TimeoutExpired:
-            problem = f"the guest did not finish in {timeout_s} s"
-        kernel_log, code = (path.read_text(errors="replace") if path.exists() else "" for path in (log, result))
-    if trouble := _KERNEL_TROUBLE.search(kernel_log):
-        raise LabError(f"the guest's kernel reported a fault:\n{kernel_log[max(trouble.start() - 200, 0) :][:5000]}")
-    if not code.strip().isdecimal():
-        raise LabError(f"{problem}; its kernel's log ends:\n{kernel_log[-3000:]}")
-    return int(code)
+        return emulate(machine, Path(scratch), **options)
