@@ -13,12 +13,15 @@ from tests.support import ROOT, require, require_program
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
 
 
-@pytest.fixture(autouse=True)
-def lab(monkeypatch):
-    problem = missing_requirement()
+def require_lab(problem):
     require(not problem, problem)
     if not (os.environ.get("CI") or os.environ.get("HRRD_LAB")):
         pytest.skip("the lab takes several minutes; set HRRD_LAB=1 to run it")
+
+
+@pytest.fixture(autouse=True)
+def lab(monkeypatch):
+    require_lab(missing_requirement())
     monkeypatch.chdir(ROOT)
 
 
