@@ -19,6 +19,7 @@ from hrrd.archive.read.python_samples import sample_times
 from hrrd.records import CPU_TIME, PYTHON_GAP, UNKNOWN_TID, CounterInfo, StackEnd
 
 MAX_THREADS = 50_000
+_NEARLY_ALL = 0.97
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class Profile:
         self._threads: dict[int, _ThreadRow] = {}
         self._estimated: set[str] = set()
         self._ends = np.zeros(len(StackEnd), np.int64)
-        self._enabled_ns = self._running_ns = 0
+        self._enabled_ns = self._running_ns = self._scalable_ns = 0
         self._sampled_ns: int | None = 0
         self._time_column = CPU_TIME
         self._derived_python_samples = 0
@@ -68,6 +69,7 @@ class Profile:
         rows = segment.counts
         self._enabled_ns += int(rows.enabled_ns.sum())
         self._running_ns += int(rows.running_ns.sum())
+        self._scalable_ns += int(rows.enabled_ns[rows.running_ns > 0].sum())
         threads, thread_at = self._thread_rows(segment, rows.thread)
         for counter, deltas in zip(segment.head.capture.counters, rows.deltas, strict=True):
             for thread, value in zip(threads, sum_by(thread_at, deltas, len(threads)).tolist(), strict=True):
@@ -117,14 +119,15 @@ class Profile:
         for thread in threads:
             totals.update(thread["counters"])
         share = round(min(1, self._running_ns / self._enabled_ns), 4) if self._enabled_ns else 1.0
+        covered = round(self._scalable_ns / totals[CPU_TIME], 4) if totals[CPU_TIME] else 1.0
+        hardware = [name for name in totals if self._counters[name].multiplexable]
         result: ProfileResult = {
             "samples": samples,
             "counters": dict(totals),
             "absent_counters": dict.fromkeys(never_ran, "it never ran on the PMU") if self._enabled_ns else {},
             "user_only_counters": [name for name in totals if self._counters[name].user_only],
-            "multiplexed_counters": {
-                name: share for name in totals if self._counters[name].multiplexable and share < 1
-            },
+            "multiplexed_counters": dict.fromkeys(hardware if share < 1 else (), share),
+            "partial_counters": dict.fromkeys(hardware if covered < _NEARLY_ALL else (), covered),
             "estimated_function_counters": [name for name in self._counters if name in self._estimated - never_ran],
             "threads": threads,
             "functions": self._functions.results(never_ran),

@@ -166,6 +166,7 @@ class _ProfileResultRequiredKeys(TypedDict):
     absent_counters: dict[str, str]
     user_only_counters: list[str]
     multiplexed_counters: dict[str, float]
+    partial_counters: dict[str, float]
     estimated_function_counters: list[str]
     threads: list[ThreadResult]
     functions: list[FunctionResult]

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from hrrd.capture.events.counters import choose_counters, may_count_kernel, procfs_counters
+from hrrd.capture.events.counters import choose_counters, hardware_fits_twice, may_count_kernel, procfs_counters
 from hrrd.capture.events.exit_records import has_exit_records
 from hrrd.capture.events.plan import KernelSupport, Plan, WatchpointPlan
 from hrrd.capture.events.signal_event import signal_tracepoint
 from hrrd.capture.rings.ring_set import RING_BYTES, RingSet
+from hrrd.capture.strategies.hardware import without_values
 from hrrd.capture.strategies.inherited import FALLBACK, GROUP_READ
 from hrrd.capture.strategies.table import KINDS
 from hrrd.config.capture import CaptureOptions
@@ -26,6 +27,7 @@ from hrrd.records import SourceStatus
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ETIME)
 _SHIFTED_CLOCK = "a time namespace shifts the monotonic clock away from the kernel's records; run hrrd outside it"
+_NO_ROOM = "the PMU has too few counters for those and for the totals"
 _ALL_RINGS_BYTES = 128 << 20
 _ALL_WAIT_RINGS_BYTES = 32 << 20
 _RINGS_FOR_SAMPLES_AND_EXITS = 3  # a doubled one, and one that is smaller than usual
@@ -74,6 +76,8 @@ def _tried(plan: Plan) -> Plan:
     if members := plan.members(cpu, on_exec=False):
         Event(members[0][1], cpu=cpu, name=f"{trigger.info.name} for sampling").close()
         Group((attr for _, attr in members), cpu=cpu).close()
+    if plan.layout.inherit and plan.grouped_hardware and not hardware_fits_twice(plan.counters):
+        return without_values(plan, _NO_ROOM)
     return plan
 
 

@@ -20,6 +20,7 @@ from hrrd.capture.rings.ring_set import RingSet
 from hrrd.capture.rounds import Rounds
 from hrrd.capture.sources.registry import Sources
 from hrrd.capture.strategies.base import StrategyContext
+from hrrd.capture.strategies.hardware import HardwareFallback
 from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.capture.tracker import Tracker
@@ -100,6 +101,7 @@ class Recorder:
             self._table, strategies, self._describer, self._registry.fds, self._costs, sinks, rolls_up=policy.rolls_up
         )
         self._rounds = Rounds(context, strategies, sources, self._attacher, self._router, policy)
+        self._hardware = HardwareFallback()
         self._max_thread_reads: int | None = None
         self._move_patience = Allowance(_MOVE_PATIENCE_S, _MOVE_PATIENCE_S)
         self._status_log = StatusLog(failure_level=logging.INFO)
@@ -228,27 +230,35 @@ class Recorder:
             self._rounds.end(process)
         strategy.close()
 
-    def follow_cpus(self) -> dict[Strategy, Strategy]:
-        """Call it every second or so. When a CPU has come online, gives each strategy that it replaced, and by which.
+    def renew_strategies(self) -> dict[Strategy, Strategy]:
+        """Call it every second or so. Gives each strategy that it had to replace, and by which.
 
-        A new CPU needs events, and one that was away has lost those of cgroups.
+        A new CPU needs events, and one that was away has lost those of cgroups. Samples need room on the PMU.
         """
-        replaced: dict[Strategy, Strategy] = {}
-        if (now_ns := self._clock.now_ns()) - self._cpus_checked_ns < _CHORES_EVERY_NS:
-            return replaced
+        now_ns, replaced = self._clock.now_ns(), {}
+        try:
+            has_new_cpu = self._follow_cpus(now_ns)
+            for old in [old for old in self._strategies.all if old.plan.samples and not old.is_closed]:
+                plan = self._hardware.next_plan(old, now_ns) if old.plan.multiplexable else None
+                if plan or has_new_cpu:
+                    replaced[old] = self.reopen(old, plan or old.plan)
+                    self._hardware.note_reopened(old, replaced[old], now_ns)
+        except PerfError as error:
+            log.warning("Events could not be opened anew, so some samples are missed: %s", error)
+        return replaced
+
+    def _follow_cpus(self, now_ns: int) -> bool:
+        """Gives whether a CPU has come online."""
+        if now_ns - self._cpus_checked_ns < _CHORES_EVERY_NS:
+            return False
         before, self.cpus, self._cpus_checked_ns = self.cpus, self._system.cpus(), now_ns
         if not self._rings.by_cpu or self.cpus.items() <= before.items():
-            return replaced
+            return False
         log.info("A CPU has come online, so the events are opened anew")
-        try:
-            self._registry.open_rings(self.cpus)
-            if self._host_mappings.is_open:
-                self._host_mappings.open(self._rings)
-            for old in [old for old in self._strategies.all if old.plan.samples and not old.is_closed]:
-                replaced[old] = self.reopen(old, old.plan)
-        except PerfError as error:
-            log.warning("Not every CPU is sampled: %s", error)
-        return replaced
+        self._registry.open_rings(self.cpus)
+        if self._host_mappings.is_open:
+            self._host_mappings.open(self._rings)
+        return True
 
     def follow_host_mappings(self) -> None:
         """Start to remember every process's new mappings. Raises PerfError."""

@@ -142,7 +142,7 @@ class StrategyPolicy:
 
     def review(self, *, now: bool = False) -> None:
         """Compare each family with what is wanted and what fits."""
-        for old, new in self._recorder.follow_cpus().items():
+        for old, new in self._recorder.renew_strategies().items():
             self._note_reopened(old, new)
         now_s = self._system.clock.now_s()
         if not now and now_s - self._reviewed_s < _REVIEW_EVERY_S:

@@ -89,7 +89,7 @@ class _Recording:
     def turn(self, longest_s: float | None = None) -> list[Signal]:
         """Gives the signals that have come."""
         received = self._loop.turn(_STEP_S, longest_s)
-        self.recorder.follow_cpus()
+        self.recorder.renew_strategies()
         return received
 
     def wait_for_the_rest(self) -> list[Stat]:

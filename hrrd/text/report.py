@@ -187,11 +187,12 @@ def _facts(process: ProcessReport) -> Iterator[str]:
         yield " ".join(labels)
     totals = []
     for name, value in process["counters"].items():
-        share = process["multiplexed_counters"].get(name)
         remark = " (user mode only)" if name in process["user_only_counters"] else ""
-        totals.append(
-            f"{name} {amount(name, value)}{remark}" + (f" (scaled from {share:.0%} of the time)" if share else "")
-        )
+        if share := process["multiplexed_counters"].get(name):
+            remark += f" (scaled from {share:.0%} of the time)"
+        if name in process["partial_counters"]:
+            remark += f" (known to cover only {process['partial_counters'][name]:.0%} of the CPU time)"
+        totals.append(f"{name} {amount(name, value)}{remark}")
     if totals:
         yield ", ".join(totals)
     if isinstance(rusage_ns := (process.get("end") or {}).get("rusage_cpu_ns"), int):

@@ -10,10 +10,10 @@ from hrrd.config.settings import load_settings
 from hrrd.daemon.main import STEP_S, recorder_settings
 from hrrd.daemon.metrics.process import ProcessCollector
 from hrrd.daemon.metrics.totals import MetricTotals
-from hrrd.policy.rules import RulePolicy
-from hrrd.policy.runner import PolicyRunner
 from hrrd.gpu import GpuMonitor
 from hrrd.gpu.processes.users import GpuUsers
+from hrrd.policy.rules import RulePolicy
+from hrrd.policy.runner import PolicyRunner
 from hrrd.records import Note, ProcessInfo
 from tests.fakes.perf import Records, ReplayRings, fake_plan
 from tests.fakes.system import SECOND

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hrrd.errors import PerfError, UsageError
+from hrrd.host.cpus import online_cpus
 from hrrd.perf import Event, EventSpec, EventType, Group, parse_event
 from hrrd.perf.abi import Software
 from hrrd.perf.names import parse_event_variants
@@ -72,6 +73,19 @@ def choose_counters(names: tuple[str, ...], sys_root: Path) -> tuple[list[Counte
     return list(counters.values()), absent
 
 
+def hardware_fits_twice(counters: list[Counter]) -> bool:
+    """Whether the PMU has room both for a sampling group's hardware counters and for a thread's own."""
+    allowed = os.sched_getaffinity(0)
+    hardware = [counter for counter in counters if counter.info.multiplexable]
+    for cpu in {min(allowed & set(spec.cpus or allowed) or allowed) for each in hardware for spec in each.variants}:
+        if specs := [spec for counter in hardware if (spec := counter.on_cpu(cpu))]:
+            with _on_cpu(cpu, allowed) as is_there, Group(specs, cpu=cpu) as first, Group(specs, cpu=cpu) as second:
+                times = [group.read() for group in (first, second)]
+            if is_there and any(2 * (each.time_running or 0) <= (each.time_enabled or 0) for each in times):
+                return False
+    return True
+
+
 def procfs_counters() -> list[Counter]:
     """The counters that can be had without perf_event."""
     return [Counter(CounterInfo(name, is_time=name == CPU_TIME), ()) for name in _DEFAULT_EVENTS]
@@ -81,6 +95,9 @@ def _resolve(name: str, kernel: bool, sys_root: Path) -> Counter:
     variants = parse_event_variants(name, sys_root)
     if not kernel:
         variants = [replace(spec, fields={"exclude_kernel": 1, "exclude_hv": 1} | spec.fields) for spec in variants]
+    if len(variants) == 1 and set(variants[0].cpus or ()) >= set(online_cpus(sys_root)):
+        # arm64's PMU lists its CPUs even if it is the only one. It is then the one that counts `cycles`, too.
+        variants = [replace(variants[0], cpus=None)]
     first = variants[0]
     is_time = first.is_software(Software.TASK_CLOCK, Software.CPU_CLOCK)
     info = CounterInfo(

@@ -53,7 +53,8 @@ class Plan:
 
     `period` is None when the kernel adjusts it to keep up a frequency; each sample then states its own. `absent`
     gives the reason for each default counter that does not work, and `rate_problem` for a rate that was lowered.
-    `stack_problem` says why less of the stack is copied than was asked for.
+    `stack_problem` says why less of the stack is copied than was asked for, and `hardware_problem` why the hardware
+    counters are kept out of the sampling groups.
     """
 
     sample_kind: ClassVar[str] = "periodic"
@@ -69,6 +70,7 @@ class Plan:
     absent: dict[str, str] = field(default_factory=dict)
     rate_problem: str | None = None
     stack_problem: str | None = None
+    hardware_problem: str | None = None
 
     def __post_init__(self) -> None:
         options, layout = self.options, self.layout
@@ -95,6 +97,9 @@ class Plan:
         self.signal_tracepoint = None if isinstance(found, str) else found
         self.crash_problem = found if isinstance(found, str) else None
         self.multiplexable = [index for index, counter in enumerate(self.counters) if counter.info.multiplexable]
+        self.grouped_hardware = [index for index in self._grouped_counters() if index in self.multiplexable]
+        """The kernel runs all of a group or none, so sampling stops while these have no room on the PMU
+        (kernel/events/core.c, group_sched_in)."""
         self.cpu_time_index = [counter.info.name for counter in self.counters].index(CPU_TIME)
         self.decoder = Decoder(Attr(sample_type=COMMON_SAMPLE_TYPE, read_format=self.read_format, **COMMON_FIELDS))
         self.info = CaptureInfo(
@@ -168,8 +173,8 @@ class Plan:
         if not self.layout.counts_in_groups:
             return [0]
         # Without inheritance, members serve only a cgroup's own totals, which are not worth a slot on the PMU.
-        indexes = range(len(self.counters))
-        return [index for index in indexes if index == 0 or self.layout.inherit or index not in self.multiplexable]
+        with_hardware = self.layout.inherit and not self.hardware_problem
+        return [at for at in range(len(self.counters)) if at == 0 or with_hardware or at not in self.multiplexable]
 
     def _make_members(self, cpu: int, on_exec: bool) -> list[tuple[int, Attr]]:
         fields = dict(self._fields(), inherit_stat=self.layout.inherit and not self.has_one_exit_record)

@@ -22,14 +22,18 @@ from hrrd.host.cgroups import Cgroup
 from hrrd.host.costs import Cause, CostLedger
 from hrrd.host.procfs import Stat, ThreadUsage
 from hrrd.host.system import System
-from hrrd.records import NO_STACK, Counts, RunState, SourceStatus, ThreadSnapshot
+from hrrd.records import NO_STACK, Counts, RunState, SourceStatus, ThreadSnapshot, gap
 
 MAX_EVENTS = 8000  # for one family: about 12 MB in the kernel, and 0.12 s to open
 COUNTERS_AFTER_NS = 100_000_000  # a younger thread is not worth counters of its own
+PMU_SHORTAGE = "the PMU ran short of counters, as when another profiler takes them"
 
 _READ_ALL_EVERY_NS = 10 * 10**9
 _UNEXPLAINED_SHARE = 50  # quiet threads are read once a 50th of the process's time is unexplained
+_NOTABLY_MULTIPLEXED, _NOTABLY_MULTIPLEXED_NS = 0.02, 5_000_000
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_HARDWARE = "hardware counters"
+_SAMPLES_MISSED = SourceStatus(_HARDWARE, "failed", f"samples were missed, because {PMU_SHORTAGE}")
 _MIXED_COUNTS = SourceStatus(
     "thread totals", "failed", "the kernel mixed another profiler's counts into some short threads', which are left out"
 )
@@ -89,6 +93,8 @@ class Strategy:
         """Set if all of the cgroup is captured. It holds the short-lived processes that have no parent in it."""
         self.max_events = MAX_EVENTS
         self.births = 0
+        self.multiplexed_ns = 0
+        """When its hardware counters last had to share the PMU, or 0."""
         self.count_every = 1
         """Its living members are counted only in one round of so many."""
         self._costs_ns: Counter[Cause] = Counter()
@@ -170,6 +176,9 @@ class Strategy:
 
     def add(self, process: CapturedProcess) -> None:
         self.members[process] = MemberTotals([0] * len(self.plan.counters))
+        problem = self.plan.hardware_problem
+        status = SourceStatus(_HARDWARE, "absent" if problem else "working", problem or "")
+        self._table.set_status(process, self._system.clock.now_ns(), status)
 
     def remove(self, process: CapturedProcess) -> None:
         del self.members[process]
@@ -352,3 +361,11 @@ class Strategy:
             process.batch.counts.append(counts)
             member.totals = list(map(add, member.totals, counts.deltas))
             self._totals = list(map(add, self._totals, counts.deltas))
+            waited_ns = counts.enabled_ns - counts.running_ns
+            if waited_ns > _NOTABLY_MULTIPLEXED_NS and waited_ns > _NOTABLY_MULTIPLEXED * counts.enabled_ns:
+                self._note_multiplexed(process, counts)
+
+    def _note_multiplexed(self, process: CapturedProcess, counts: Counts) -> None:
+        self.multiplexed_ns = counts.time_ns
+        if self.plan.grouped_hardware and self._table.set_status(process, counts.time_ns, _SAMPLES_MISSED):
+            process.batch.notes.append(gap(counts.time_ns - counts.span_ns, counts.time_ns, PMU_SHORTAGE))

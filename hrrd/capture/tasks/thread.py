@@ -243,7 +243,7 @@ class ThreadState:
     def _sum_exit_records(self) -> _ExitValues:
         by_cpu = self._at_exit.values()
         values = [sum(column) for column in zip(*(record.values for record in by_cpu), strict=True)]
-        if not self._plan.multiplexable:
+        if not self._plan.grouped_hardware:
             return _ExitValues(values, 0, 0)
         # Each CPU's group is enabled for all of the thread's time, and runs only on its CPU. Every member
         # shares the hardware's turns, but the clock need not be scaled: it is that enabled time.
