@@ -37,7 +37,7 @@ class MainLoop:
         if longest_s is not None:
             until_s = min(until_s, time.monotonic() + longest_s)
         while (left_s := until_s - time.monotonic()) > 0:
-            if ready := poller.poll(left_s * 1000):
+            if ready := poller.poll(min(left_s, self._recorder.run_timers()) * 1000):
                 if any(fd == self._signals.fileno() for fd, _ in ready):
                     return self._signals.take()
                 if self._recorder.on_wake_up(rings[fd] for fd, _ in ready):

@@ -5,13 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from hrrd.capture.calibration import UnitCosts
 from hrrd.capture.events.plan import Plan
-from hrrd.capture.strategies.base import MAX_EVENTS, Strategy
+from hrrd.capture.strategies.base import BUSY_NS, MAX_EVENTS, Activity, FamilyActivity, Strategy
 from hrrd.capture.tasks.process import CapturedProcess, State
 from hrrd.discovery.labels import Pods
 from hrrd.records import Batch, Note, ProcessInfo
 
-__all__ = ["MAX_EVENTS", "CapturedProcess", "Plan", "Policy", "RecorderSettings", "Sink", "State", "Strategy"]
+__all__ = [
+    "BUSY_NS",
+    "MAX_EVENTS",
+    "Activity",
+    "CapturedProcess",
+    "FamilyActivity",
+    "Plan",
+    "Policy",
+    "RecorderSettings",
+    "Sink",
+    "State",
+    "Strategy",
+    "UnitCosts",
+]
 
 
 class Sink:

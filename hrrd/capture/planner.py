@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from hrrd.capture.calibration import UnitCosts, measure_unit_costs
 from hrrd.capture.events.counters import choose_counters, hardware_fits_twice, may_count_kernel, procfs_counters
 from hrrd.capture.events.exit_records import has_exit_records
 from hrrd.capture.events.plan import KernelSupport, Plan, WatchpointPlan
@@ -18,12 +19,13 @@ from hrrd.capture.strategies.hardware import without_values
 from hrrd.capture.strategies.inherited import FALLBACK, GROUP_READ
 from hrrd.capture.strategies.table import KINDS
 from hrrd.config.capture import CaptureOptions
-from hrrd.errors import PerfError, UsageError
+from hrrd.errors import HrrdError, PerfError, UsageError
 from hrrd.host.cpus import online_cpus
 from hrrd.host.files import PROC_ROOT, SYS_ROOT, read_text
+from hrrd.host.threads import start_thread
 from hrrd.perf import Event, Group
 from hrrd.perf.explain import max_sample_rate, sample_rate_problem
-from hrrd.records import SourceStatus
+from hrrd.records import CPU_TIME, SourceStatus
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOSYS, errno.ETIME)
 _SHIFTED_CLOCK = "a time namespace shifts the monotonic clock away from the kernel's records; run hrrd outside it"
@@ -45,7 +47,11 @@ def make_plan(options: CaptureOptions, may_lower_rate: bool = False, sys_root: P
         return Plan(options, kinds[0].layout, procfs_counters(), None)
     if problem := clock_problem():
         raise PerfError(errno.ETIME, problem)
-    counters, absent = choose_counters(options.events, sys_root)
+    if kinds[0].layout.stays_open:
+        counters, absent = choose_counters(options.events, sys_root)
+    else:
+        options = replace(options, period=None)
+        counters, absent = [*choose_counters((CPU_TIME,), sys_root)[0], *procfs_counters()[1:]], {}
     trigger, rate_problem = counters[0], None
     if kinds[0].layout.samples:
         options, rate_problem = _within_max_sample_rate(options, is_clock=trigger.info.is_time)
@@ -129,23 +135,47 @@ def rings_for_any_plan(max_locked_bytes: int | None) -> RingSet:
 
 
 class Planner:
-    """Makes a daemon's plans, each once. `refusal` says why perf_event cannot be used at all, if it cannot."""
+    """Makes plans, each once, and finds what their events cost. `refusal` says why perf_event cannot be used."""
 
-    def __init__(self, make: Callable[[CaptureOptions, bool], Plan] = make_plan) -> None:
+    def __init__(
+        self,
+        make: Callable[[CaptureOptions, bool], Plan] = make_plan,
+        measure: Callable[[Plan], UnitCosts] = measure_unit_costs,
+    ) -> None:
         self.refusal: str | None = None
-        self._make = make
+        self._make, self._measure = make, measure
+        self._is_calibration_started = False
+        self._unit_costs: UnitCosts | None = None
+        self._calibration_problem: str | None = None
         self._plans: dict[CaptureOptions, Plan] = {}
         self._absent: dict[str, str] = {}
 
     def check(self, options: CaptureOptions) -> None:
         """Raises HrrdError if options ask for what this host can never give, such as an unknown event."""
         try:
-            self._absent |= self._plan(options, may_lower_rate=False).absent
+            self._absent |= self.exact_plan(options).absent
             self.refusal = None
         except PerfError as error:
             if error.errno not in _REFUSALS:
                 raise
             self.refusal = error.reason
+
+    def exact_plan(self, options: CaptureOptions) -> Plan:
+        """Raises PerfError or UsageError if the options cannot be followed to the letter."""
+        return self._plan(options, may_lower_rate=False)
+
+    def unit_costs(self) -> UnitCosts | None:
+        """The first call starts to measure them, on a thread of its own. None until that is done, or if it fails."""
+        if not self._is_calibration_started and not self.refusal:
+            self._is_calibration_started = True
+            start_thread("calibration", self._calibrate)
+        return self._unit_costs
+
+    def _calibrate(self) -> None:
+        try:
+            self._unit_costs = self._measure(self._make(CaptureOptions(off_cpu=True), True))
+        except (HrrdError, OSError) as error:
+            self._calibration_problem = f"what events cost is unknown, so max_slowdown is not kept: {error}"
 
     def plan(self, options: CaptureOptions, strategy: str | None = None) -> Plan:
         """For options that have passed `check`. The host may have changed since, which is a PerfError at worst."""
@@ -158,7 +188,10 @@ class Planner:
         if self.refusal:
             return [SourceStatus("perf", "failed", f"{self.refusal}. Until then only procfs and fdinfo are read")]
         absent = (SourceStatus(f"counter {name}", "absent", reason) for name, reason in self._absent.items())
-        return [SourceStatus("perf", "working"), *absent]
+        statuses = [SourceStatus("perf", "working"), *absent]
+        if self._calibration_problem:
+            statuses.append(SourceStatus("slowdown", "failed", self._calibration_problem))
+        return statuses
 
     def _plan(self, options: CaptureOptions, *, may_lower_rate: bool) -> Plan:
         if options not in self._plans:

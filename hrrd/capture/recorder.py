@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import logging
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -70,8 +71,8 @@ class RecorderCounts(NamedTuple):
 class Recorder:
     """Captures the processes that it is attached to, with their descendants, and hands their data to the sinks.
 
-    Call `step` a few times a second, and `on_wake_up` when some of `rings_to_poll` are ready. Use it from the main
-    thread.
+    Call `step` a few times a second, `run_timers` when it says, and `on_wake_up` when some of `rings_to_poll` are
+    ready. Use it from the main thread.
     """
 
     def __init__(
@@ -129,6 +130,11 @@ class Recorder:
     @property
     def is_idle(self) -> bool:
         return not self._strategies.all and not self._rings.by_cpu
+
+    @property
+    def round_ns(self) -> int:
+        """The time up to which the last round has counted."""
+        return self._round_ns
 
     @property
     def has_room(self) -> bool:
@@ -320,6 +326,8 @@ class Recorder:
     def note_exit_status(self, process: CapturedProcess, details: dict[str, int]) -> None:
         """For a child of ours, whose status only the caller knows. They become the details of its `end` note."""
         self._sources.exit_status.set_details(process, details)
+        if "rusage_cpu_ns" in details and self._table.owns_pid(process):
+            self._strategies.of(process).note_final_cpu_time(process, details["rusage_cpu_ns"])
 
     def set_status(self, process: CapturedProcess, status: SourceStatus) -> bool:
         """Gives whether that is a change."""
@@ -336,6 +344,11 @@ class Recorder:
         if self._rings.needs_drain(woken):
             self.drain()
         return self._drainer.overflows > overflows
+
+    def run_timers(self) -> float:
+        """Gives the seconds within which to call it again."""
+        due_ns = self._strategies.run_timers()
+        return math.inf if due_ns is None else max(0, due_ns - self._clock.now_ns()) / 1e9
 
     def drain(self) -> None:
         self._drainer.drain()

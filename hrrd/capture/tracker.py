@@ -66,7 +66,7 @@ class Tracker:
     def dispatch(self, records: list[RawRecord]) -> None:
         self.records += len(records)
         chosen = records[:: len(records) // _RECORDS_TO_CHARGE + 1]
-        self._payers += [(*_payer_of(record), len(records) / len(chosen)) for record in chosen]
+        self._payers += [(*self._payer_of(record), len(records) / len(chosen)) for record in chosen]
         events, processes, decoders = self._events, self._table.by_pid, self._decoders
         # A thread can switch thousands of times a second, so where its records go is looked up once.
         switch_handlers: dict[tuple[int, int, int], SwitchHandler] = {}
@@ -124,6 +124,14 @@ class Tracker:
             self._payers.append((pid, Cause.SAMPLES, len(rest)))
         else:
             self.dispatch(rest.records())
+
+    def _payer_of(self, record: RawRecord) -> tuple[int, Cause]:
+        _, _, kind, data = record
+        if kind != SAMPLE:
+            return _trailer(data, len(data) - _TRAILER_BYTES)[0], _cause_of(kind)
+        event_id, pid, _ = _sample_head(data)
+        event = self._events.get(event_id)
+        return pid, Cause.WAITS if event and not (event.group_indexes or event.reports_signals) else Cause.SAMPLES
 
     def _on_other(self, time_ns: int, cpu: int, kind: int, data: bytes) -> None:
         pid, _, event_id = _trailer(data, len(data) - _TRAILER_BYTES)
@@ -277,14 +285,9 @@ class Tracker:
 
 
 def _cause_of(kind: int) -> Cause:
-    if kind == SAMPLE or kind in _SWITCHES:
-        return Cause.SAMPLES
+    if kind in _SWITCHES:
+        return Cause.WAITS
     return Cause.MAPPINGS if kind == _MMAP2 else Cause.TASKS
-
-
-def _payer_of(record: RawRecord) -> tuple[int, Cause]:
-    _, _, kind, data = record
-    return _sample_head(data)[1] if kind == SAMPLE else _trailer(data, len(data) - _TRAILER_BYTES)[0], _cause_of(kind)
 
 
 def _description(strategy: Strategy) -> Description:

@@ -18,7 +18,7 @@ from hrrd.archive.files.space import Reserve
 from hrrd.archive.format.layout import pid_of_folder
 from hrrd.cli.arguments import RECORD_FOLDER, add_options, given, positive, typed
 from hrrd.cli.logs import log_to_stderr
-from hrrd.config.options import CAPTURE, RECORDING, capture_options
+from hrrd.config.options import CAPTURE, MAX_SLOWDOWN, RECORDING, capture_options
 from hrrd.errors import UsageError
 from hrrd.host.files import to_text
 from hrrd.host.procfs import Procfs, Stat
@@ -28,6 +28,8 @@ from hrrd.records import RUN_LABEL
 
 log = logging.getLogger(__name__)
 
+_OPTIONS = (*CAPTURE, MAX_SLOWDOWN, *RECORDING)
+_MAX_SLOWDOWN = 0.1
 _MOST_PROCESSES_NAMED = 8
 # hrrd explain needs a Python job's waits. A launcher or a shell may come first, so any word of the command counts.
 _RUNS_PYTHON = re.compile(r"\b(python[0-9.t]*|torchrun|deepspeed|accelerate)([\s\0;]|$)|\.py([\s\0;]|$)")
@@ -48,19 +50,25 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_arguments(parser)
     parser.add_argument("--no-hrr", action="store_true", help="do not join the HRR capture that the command makes")
-    add_options(parser, "what is recorded", (*CAPTURE, *RECORDING))
+    add_options(parser, "what is recorded", _OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
     command = command_of(args, "record")
+    if command and getattr(args, "strategy", None) == "cgroup":
+        raise UsageError("the strategy cgroup needs -p, as a command shares its cgroup with hrrd")
 
     def start(settings: RecordSettings) -> Outcome:
         if args.no_hrr:
             settings = replace(settings, hrr_bases=(), join_hrr=False)
         return record_command(command, settings) if command else record_process(args.pid, args.duration, settings)
 
-    values = given(args, (*CAPTURE, *RECORDING))
+    values = given(args, _OPTIONS)
     words = " ".join(command) or to_text(Procfs().command_line(args.pid) or b"")
+    if not (
+        values.get("off_cpu") or values.keys() & {"events", "period"}
+    ):  # which sampling part of the time would lose
+        values = {"max_slowdown": _MAX_SLOWDOWN} | values
     if _RUNS_PYTHON.search(words) and not values.keys() & _OTHER_PURPOSE:
         values = {"off_cpu": True, "waits": "sampled"} | values
     return record(args, values, start)
@@ -78,20 +86,19 @@ def command_of(args: argparse.Namespace, example: str) -> list[str]:
 def record(
     args: argparse.Namespace, values: dict[str, Any], start: Callable[[RecordSettings], Outcome], unit: str = "sample"
 ) -> int:
-    if values.get("strategy", "auto") not in ("auto", "group-read", "fallback"):
-        raise UsageError(f"the strategy {values['strategy']} is for serve; record has auto, group-read and fallback")
     log_to_stderr(logging.WARNING if args.quiet else logging.INFO)
     run_label = f"{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
     had_earlier_runs = _holds_processes(args.output)
     settings = RecordSettings(
         output=args.output,
-        capture=capture_options(values),
+        capture=capture_options(values, off_cpu=False),
         labels={RUN_LABEL: run_label, **dict(values.get("label", ()))},
         hrr_bases=tuple(values.get("hrr_base", ())),
         join_hrr=True,
         reserve=values.get("reserve", Reserve()),
         gpu_interval_s=values.get("gpu_interval", 0.1),
         host_name=values.get("host_name"),
+        max_slowdown=values.get("max_slowdown"),
     )
     outcome = start(settings)
     if outcome.left_running:

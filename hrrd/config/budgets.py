@@ -9,6 +9,7 @@ from hrrd.quantities import lacks_unit, parse_duration, parse_size
 
 _FEWEST_PLAIN_BYTES = 32 << 10
 _SMALLEST_ARCHIVE_BYTES = 128 << 10  # a few of the smallest segments
+_LEAST_AMBIGUOUS_SHARE = 0.25
 _SHARE = re.compile(r"([0-9]{1,6}(?:\.[0-9]+)?|\.[0-9]+)\s*([%m]?)")
 
 
@@ -68,3 +69,13 @@ def cpu_share(text: str) -> float:
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a share of a CPU; write it as 20%, 0.2 or 200m")
     return float(match[1]) / {"": 1, "%": 100, "m": 1000}[match[2]]
+
+
+def slowdown(text: str) -> float:
+    """A share of a job's time, from `1%` or `0.01`."""
+    match = _SHARE.fullmatch(text.strip())
+    if not match or match[2] == "m" or not float(match[1]):
+        raise ValueError(f"{text!r} is not a share of a job's time; write it as 1% or 0.01")
+    if not match[2] and float(match[1]) >= _LEAST_AMBIGUOUS_SHARE:
+        raise ValueError(f"{text!r} has no %, so it would be {100 * float(match[1]):g}%; write {match[1]}%")
+    return float(match[1]) / (100 if match[2] else 1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 STACKS = ("full", "fp", "none")
 WAITS = ("exact", "sampled")
-STRATEGIES = ("auto", "group-read", "fallback", "cgroup", "threads", "counting", "procfs")
+STRATEGIES = ("auto", "group-read", "fallback", "cgroup", "threads", "part-time", "counting", "procfs")
 
 
 @dataclass(frozen=True)

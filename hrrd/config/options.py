@@ -176,7 +176,15 @@ RETENTION = (
 # Pruning by hand happens once, so it may be told to keep little or nothing.
 _ONCE = {"max_size": _or_none(budgets.byte_count), "max_age": _or_none(budgets.age_ns)}
 PRUNING = tuple(option._replace(parse=_ONCE.get(option.name, option.parse)) for option in RETENTION)
+MAX_SLOWDOWN = Option(
+    "max_slowdown",
+    "amount",
+    _or_none(budgets.slowdown),
+    "SHARE",
+    "of a job's time that events may take, as estimated (serve: 1%; record: 10%)",
+)
 BUDGETS = (
+    MAX_SLOWDOWN,
     _count("max_captures", "processes with a folder open at once (512)"),
     Option("max_descriptors", "number", _between(positive, "64", "1073741824"), "N", "open files (the hard limit)"),
     _count("max_events", "perf events in the kernel, inherited copies included (100000)"),

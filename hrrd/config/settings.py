@@ -51,6 +51,7 @@ class Settings:
     max_series: int = 5000
     max_cpu: float = 0.2
     max_memory: int | None = None
+    max_slowdown: float | None = 0.01
 
     @property
     def has_rules(self) -> bool:

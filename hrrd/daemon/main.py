@@ -225,7 +225,7 @@ class Daemon:
     def _publish(self) -> None:
         settings, store, counts = self._settings, self._store, self._recorder.counts()
         admission, strategies, throttle = self._policies.admission, self._policies.strategies, self._policies.throttle
-        cuts, memory = strategies.cuts(), self._policies.memory
+        cuts, memory, slowdowns = strategies.cuts(), self._policies.memory, strategies.slowdowns()
         by_strategy = Counter(p.plan.strategy for p in self._recorder.processes.values() if not p.is_ignored)
         values: dict[str, float | None] = {
             "samples": counts.samples,
@@ -254,9 +254,11 @@ class Daemon:
             "events": (strategies.events, settings.max_events),
             "locked_memory": (counts.locked_bytes, settings.max_locked_memory),
             "series": (self._totals.series, settings.max_series),
+            "slowdown": (max(slowdowns.values(), default=0), settings.max_slowdown),
             "cpu": (throttle.share, settings.max_cpu),
             "memory": (memory.used_bytes, memory.limit_bytes),
         }
         workers = tuple(admission.poller.workers())
-        self._health.publish(Snapshot(self._statuses(), values, budgets, by_strategy, workers))
+        named = {(p.pid, comm): share for p, share in slowdowns.items() if (comm := self._totals.comm_of(p.pid))}
+        self._health.publish(Snapshot(self._statuses(), values, budgets, by_strategy, workers, named))
         self._notifier.alive("Paused" if strategies.is_paused else f"Capturing {counts.open_folders} processes")

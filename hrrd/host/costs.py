@@ -11,7 +11,8 @@ from enum import Enum
 class Cause(Enum):
     """A kind of work. The value completes "hrrd spends most on ..."."""
 
-    SAMPLES = "reading its samples and context switches"
+    SAMPLES = "reading its samples"
+    WAITS = "following its context switches"
     STACKS = "unwinding its stacks"
     NAMES = "naming its functions"
     ARCHIVE = "storing its data"

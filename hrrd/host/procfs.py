@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Collection
@@ -37,6 +38,8 @@ class Stat(NamedTuple):
     is_exiting: bool = False
     reaped_cpu_ns: int = 0
     reaped_faults: int = 0
+    cpu: int = 0
+    """The one on which it ran last."""
 
     @property
     def has_ended(self) -> bool:
@@ -67,7 +70,7 @@ class ThreadUsage(NamedTuple):
 def parse_stat(raw: bytes) -> Stat:
     # The name may hold anything, spaces and ")" included, so the fields start after the last ")".
     opening, closing = raw.index(b"("), raw.rindex(b")")
-    fields = raw[closing + 2 :].split(b" ", 20)
+    fields = raw[closing + 2 :].split(b" ", 37)
     return Stat(
         pid=int(raw[:opening]),
         comm=to_text(raw[opening + 1 : closing]),
@@ -80,6 +83,7 @@ def parse_stat(raw: bytes) -> Stat:
         is_exiting=bool(int(fields[6]) & _PF_EXITING),
         reaped_cpu_ns=(int(fields[13]) + int(fields[14])) * TICK_NS,
         reaped_faults=int(fields[8]) + int(fields[10]),
+        cpu=int(fields[36]),
     )
 
 
@@ -214,6 +218,20 @@ class Procfs:
         """The process's path in each hierarchy, by controller; that of version 2 has the empty name."""
         lines = (line.split(":", 2) for line in (read_text(f"{self.root}/{pid}/cgroup") or "").split("\n"))
         return {name: line[2] for line in lines if len(line) == 3 for name in line[1].split(",")}
+
+    def code_bytes(self, pid: int) -> int:
+        """The size of its executable mappings, which tells of a change without the cost of listing them."""
+        status = self.status(pid)
+        return sum(int(status.get(key, "0").split()[0]) for key in ("VmExe", "VmLib")) << 10
+
+    @functools.cached_property
+    def lists_children(self) -> bool:
+        """Whether the kernel has CONFIG_PROC_CHILDREN."""
+        return (self.root / "thread-self/children").exists()
+
+    def children(self, pid: int) -> list[int]:
+        lists = (read_text(f"{self.root}/{pid}/task/{tid}/children") or "" for tid in self.tids(pid))
+        return [int(word) for text in lists for word in text.split()]
 
     def resident_bytes(self, pid: int, tid: int) -> int | None:
         """By way of a living thread, as one that has exited shows no memory."""

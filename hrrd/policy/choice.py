@@ -33,8 +33,9 @@ class StrategyChoice:
         if left_out := left_out_by(plan):
             reasons.append(f"{left_out}, because {self.why}" if self.why else left_out)
         if self.cuts.why and plan.samples:
-            waits = "" if self.cuts.allows_waits else " and no waits are recorded"
-            reasons.append(f"the rate is lowered{waits}, because {self.cuts.why}")
+            changes = ["the rate is lowered"] * (self.cuts.halvings > 0)
+            changes += ["no waits are recorded"] * (not self.cuts.allows_waits)
+            reasons += [f"{' and '.join(changes)}, because {self.cuts.why}"] * bool(changes)
         if self.cuts.counts_seldom:
             reasons.append(f"it is counted only in one round of {SELDOM_ROUNDS}")
         if plan.rate_problem:

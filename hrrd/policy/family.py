@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hrrd.capture.interfaces import CapturedProcess
+from hrrd.capture.interfaces import BUSY_NS, CapturedProcess
 from hrrd.discovery.labels import own_cgroup
 from hrrd.discovery.rules import Rule
 from hrrd.host.cgroups import Cgroup, matches_glob, perf_path
@@ -24,12 +24,15 @@ class Family(NamedTuple):
     cuts: FamilyCuts
     needs_waits: bool
     """Whether it uses a GPU, has a rank or runs PyTorch. Why such a job is slow cannot be told without its waits."""
+    busy_threads: int = 0
 
     @classmethod
     def of(cls, processes: Collection[CapturedProcess], rule: Rule | None, cuts: FamilyCuts) -> Family:
         threads = sum(len(process.threads) for process in processes)
         pids, uses_gpu = [process.pid for process in processes], any(process.uses_gpu for process in processes)
-        return cls(pids, threads, rule, uses_gpu, cuts, uses_gpu or any(map(_is_training, processes)))
+        running = (process for process in processes if process.clock.has_run)
+        busy = sum(thread.recent_ns >= BUSY_NS for process in running for thread in process.threads.values())
+        return cls(pids, threads, rule, uses_gpu, cuts, uses_gpu or any(map(_is_training, processes)), busy)
 
     def cgroup(self, system: System) -> Cgroup | None:
         """The one cgroup that holds the whole family, if it is the workload's own or a rule names it."""

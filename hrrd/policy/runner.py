@@ -79,6 +79,7 @@ class PolicyRunner:
         workers, overflows = self.admission.poller.workers(), self._recorder.counts().overflows
         has_overflowed, self._overflows = overflows > self._overflows, overflows
         has_changed = self.throttle.update(self.strategies.take_use(), workers, has_overflowed=has_overflowed)
+        has_changed |= self.strategies.limit_slowdown()
         if is_due or has_changed:
             self._retry_perf()
             self.strategies.review(now=has_changed)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import errno
+import functools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from hrrd.capture.interfaces import MAX_EVENTS, CapturedProcess, Plan, Strategy
+from hrrd.capture.interfaces import MAX_EVENTS, CapturedProcess, FamilyActivity, Plan, Strategy
 from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
 from hrrd.config.capture import CaptureOptions
@@ -19,9 +20,10 @@ from hrrd.host.cgroups import Cgroup, perf_path
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
 from hrrd.policy.choice import StrategyChoice
-from hrrd.policy.cuts import SELDOM_ROUNDS, Cut, CutKind, FamilyCuts
+from hrrd.policy.cuts import NO_SLOWDOWN_CUT, SELDOM_ROUNDS, Cut, CutKind, FamilyCuts
 from hrrd.policy.family import Family, holds_us
 from hrrd.policy.rules import RulePolicy
+from hrrd.policy.slowdown import FamilyEvents, SlowdownGuard
 from hrrd.policy.throttle import FamilyUse
 
 log = logging.getLogger(__name__)
@@ -31,12 +33,16 @@ RETRY_AFTER_S = 600
 _MAX_DESCENDANTS_AT_ONCE = 128  # the others join later, one by one
 _MANY_BIRTHS_A_SECOND = 5
 _REVIEW_EVERY_S = 2.5
+_SHORTEST_LOOK_NS = 500_000_000
 _MAY_USE_A_CGROUP = ("auto", "cgroup")
 _PAUSED = "hrrd is paused"
 
 
 class StrategyPolicy:
-    """Gives each family the best strategy that fits the budgets. `events` counts the kernel events of them all."""
+    """Gives each family the best strategy that fits the budgets. `events` counts the kernel events of them all.
+
+    With `keeps_detail`, a family loses its short-lived children's detail only on a host so wide that it must.
+    """
 
     def __init__(
         self,
@@ -45,8 +51,12 @@ class StrategyPolicy:
         rules: RulePolicy,
         planner: Planner,
         settings: Settings,
+        *,
+        keeps_detail: bool = False,
     ) -> None:
         self.events = 0
+        self._slowdown, self._keeps_detail = SlowdownGuard(planner.unit_costs, keeps_detail=keeps_detail), keeps_detail
+        self._round_ns = recorder.round_ns
         self._system, self._recorder, self._rules = system, recorder, rules
         self._planner, self._settings = planner, settings
         self._paused_ns: int | None = None
@@ -76,6 +86,38 @@ class StrategyPolicy:
                 costs_ns, uses_gpu = costs_ns + other.costs_ns, uses_gpu or other.uses_gpu
             uses[choice.cuts] = FamilyUse(costs_ns, uses_gpu)
         return uses
+
+    def slowdowns(self) -> dict[CapturedProcess, float]:
+        """The estimate for each busy family, by its eldest process."""
+        estimates = self._slowdown.estimates
+        busy = [choice for choice in self._choices.values() if choice.cuts in estimates and choice.strategy.members]
+        return {next(iter(choice.strategy.members)): estimates[choice.cuts] for choice in busy}
+
+    def limit_slowdown(self) -> bool:
+        """It acts once after each round. Gives whether some family's cuts have changed."""
+        if (round_ns := self._recorder.round_ns) - self._round_ns < _SHORTEST_LOOK_NS:
+            return False
+        span_s, self._round_ns = (round_ns - self._round_ns) / 1e9, round_ns
+        families: dict[FamilyCuts, FamilyEvents] = {}
+        for choice in self._open_choices():
+            if (activity := choice.strategy.take_activity()) or any(choice.cuts.for_slowdown):
+                family = families[choice.cuts] = families.get(choice.cuts) or self._events_of(choice, activity)
+                family.strategies.append(choice.strategy)
+                family.activities.extend(filter(None, [activity]))
+        for cuts in self._cgroup_cuts.values():
+            if cuts not in families:  # nothing runs there any more
+                cuts.set_for_slowdown(NO_SLOWDOWN_CUT, "")
+        return self._slowdown.update(families, self._settings.max_slowdown, round_ns / 1e9, span_s)
+
+    def _events_of(self, choice: StrategyChoice, activity: FamilyActivity | None) -> FamilyEvents:
+        family, each = self._family_of(choice), 0
+        if choice.strategy.inherits and activity and activity.births:
+            each = choice.strategy.plan.event_count(self._recorder.cpus)
+            if self._keeps_detail:
+                each *= each > MAX_EVENTS_FOR_A_THREAD
+            elif activity.births >= _MANY_BIRTHS_A_SECOND and (cgroup := family.cgroup(self._system)):
+                each *= cgroup in self._refused_cgroups  # or the next review gives it events that need no copies
+        return FamilyEvents([], [], self._uncut(family.rule, needs_waits=family.needs_waits), each)
 
     def stop_sampling_largest(self, excess_bytes: float, least_bytes: float, why: str) -> bool:
         """Free that much memory, if families that hold at least `least_bytes` have it. Gives whether any did."""
@@ -110,10 +152,10 @@ class StrategyPolicy:
             return descendants(root)[:_MAX_DESCENDANTS_AT_ONCE]
 
         try:
-            process = recorder.attach(stat, choice.strategy, first_descendants)
+            process = recorder.attach(stat, choice.strategy, descendants if self._keeps_detail else first_descendants)
             self.events += choice.strategy.event_count() - events_before
         except PerfError as error:
-            if error.errno == errno.ESRCH or not choice.strategy.inherits:
+            if error.errno == errno.ESRCH or not choice.strategy.inherits or self._keeps_detail:
                 raise
             choice = self._make(choice.wanted, "procfs", error.reason, cuts)
             process = recorder.attach(stat, choice.strategy, first_descendants)
@@ -122,6 +164,13 @@ class StrategyPolicy:
             recorder.note_gpu_use(process)
         self._report(choice, [recorder.processes.get(pid, process) for pid in family.pids])
         return process
+
+    def attach_before_exec(self, stat: Stat) -> CapturedProcess:
+        """For a command of ours. It starts with inherited events on any host, as only those see its first moments."""
+        wanted = self._wanted(None, cuts := FamilyCuts(), needs_waits=False)
+        strategy = self._recorder.new_strategy(self._planner.plan(wanted))
+        self._remember(strategy, wanted, None, cuts)
+        return self._recorder.attach_before_exec(stat, strategy)
 
     def take_cgroup(self, cgroup: Cgroup, rule: Rule) -> None:
         """Capture all that runs in a cgroup, unless that is done already or cannot be."""
@@ -169,6 +218,7 @@ class StrategyPolicy:
         wanted = self._wanted(family.rule, family.cuts, needs_waits=family.needs_waits)
         strategy.set_count_every(SELDOM_ROUNDS if family.cuts.counts_seldom else 1)
         births, choice.births_at_review = strategy.births - choice.births_at_review, strategy.births
+        has_many_births = births / elapsed_s >= _MANY_BIRTHS_A_SECOND
         strategy.limit_events(self._settings.max_events - self.events + strategy.event_count())
         if choice.whole_rule:
             if choice.whole_rule not in self._settings.include or wanted.strategy not in _MAY_USE_A_CGROUP:
@@ -183,7 +233,7 @@ class StrategyPolicy:
         elif wanted != choice.wanted or self._should_choose_again(choice, family):
             self.events -= strategy.event_count()
             self._move(members, self._choose(family, leaving=strategy))
-        elif strategy.inherits and wanted.strategy == "auto" and births / elapsed_s >= _MANY_BIRTHS_A_SECOND:
+        elif strategy.inherits and wanted.strategy == "auto" and has_many_births and not self._keeps_detail:
             cgroup = family.cgroup(self._system)
             why = "it starts many threads or processes, and those are too short-lived for events of their own"
             if better := cgroup and self._on_cgroup(wanted, cgroup, why, family.cuts):
@@ -200,17 +250,24 @@ class StrategyPolicy:
         if strategy.inherits:
             has_skipped_threads = any("threads" in process.statuses for process in strategy.members)
             return has_skipped_threads or strategy.event_count() > strategy.max_events
+        if strategy.plan.strategy == "threads" and self._is_too_busy_for_threads(family):
+            return True
         if strategy.has_task_records or now_s - choice.made_s <= RETRY_AFTER_S:
             return False
         choice.made_s = now_s
         return not strategy.plan.samples or not self._why_not_inherited(self._planner.plan(choice.wanted), family)
 
+    def _is_too_busy_for_threads(self, family: Family) -> bool:
+        return family.busy_threads * len(self._recorder.cpus) > MAX_EVENTS
+
     def _wanted(self, rule: Rule | None, cuts: FamilyCuts, *, needs_waits: bool) -> CaptureOptions:
+        return cuts.apply(self._uncut(rule, needs_waits=needs_waits))
+
+    def _uncut(self, rule: Rule | None, *, needs_waits: bool) -> CaptureOptions:
         options = self._settings.options_for(rule)
         if self.is_paused or self._planner.refusal:
             return replace(options, strategy="procfs", off_cpu=False)
-        options = replace(options, off_cpu=needs_waits if options.off_cpu is None else options.off_cpu)
-        return cuts.apply(options)
+        return _with_waits(options, needs_waits) if options.off_cpu is None else options
 
     def _family_of(self, choice: StrategyChoice) -> Family:
         members = choice.strategy.members
@@ -226,7 +283,8 @@ class StrategyPolicy:
         wanted, cuts = self._wanted(family.rule, family.cuts, needs_waits=family.needs_waits), family.cuts
         why = _PAUSED if self.is_paused else self._planner.refusal
         if wanted.strategy not in _MAY_USE_A_CGROUP:
-            return self._make(wanted, wanted.strategy, why or (None if cuts.samples else cuts.why), cuts)
+            is_cut = not cuts.samples or cuts.for_slowdown.is_part_time
+            return self._make(wanted, wanted.strategy, why or (cuts.why if is_cut else None), cuts)
         if wanted.strategy == "auto":
             try:
                 plan = self._planner.plan(wanted)
@@ -240,7 +298,7 @@ class StrategyPolicy:
         if choice := cgroup and self._on_cgroup(wanted, cgroup, why, cuts):
             return choice
         why = why or (cgroup and self._refused_cgroups.get(cgroup)) or "it has no cgroup of its own"
-        return self._make(wanted, "threads", why, cuts)
+        return self._make(wanted, "part-time" if self._is_too_busy_for_threads(family) else "threads", why, cuts)
 
     def _why_not_inherited(self, plan: Plan, family: Family) -> str | None:
         each = plan.event_count(self._recorder.cpus)
@@ -313,6 +371,8 @@ class StrategyPolicy:
         try:
             strategy = self._recorder.new_strategy(self._planner.plan(wanted, name))
         except PerfError as error:  # as when no ring could be had
+            if self._keeps_detail and not self._choices:
+                raise
             return self._make(wanted, "counting" if name != "counting" else "procfs", error.reason, cuts)
         strategy.limit_events(self._settings.max_events - self.events)
         return self._remember(strategy, wanted, why, cuts)
@@ -352,6 +412,11 @@ class StrategyPolicy:
         if told and (choice.why or choice.cuts.why) and status != choice.logged and not is_logged_elsewhere:
             choice.logged = status
             log.warning("Process %d (%s): %s", told[0].pid, told[0].comm, status.reason)
+
+
+@functools.lru_cache(256)
+def _with_waits(options: CaptureOptions, off_cpu: bool) -> CaptureOptions:
+    return replace(options, off_cpu=off_cpu)
 
 
 def _review_order(strategy: Strategy, family: Family) -> tuple[bool, bool, int]:

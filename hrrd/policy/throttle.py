@@ -19,7 +19,7 @@ _TARGET_SHARE = 0.7  # of the budget
 _FAMILIES_LEAST_SHARE = 0.3  # what cannot be blamed on a family does not take their all
 _GPU_WEIGHT = 4
 _FALLS_WITH_THE_RATE = (Cause.SAMPLES, Cause.STACKS, Cause.ARCHIVE)
-_FOR_RECORDS = (Cause.SAMPLES, Cause.MAPPINGS, Cause.TASKS)
+_FOR_RECORDS = (Cause.SAMPLES, Cause.WAITS, Cause.MAPPINGS, Cause.TASKS)
 _ON_THE_MAIN_THREAD = (*_FOR_RECORDS, Cause.ROUNDS)
 _MAX_EXCESS_S = 0.5
 _OVERFLOWS_A_SECOND, _OVERFLOWS_IN_A_BURST = 0.1, 3
@@ -148,7 +148,11 @@ def _cut_once(
 ) -> dict[Cause, float]:
     """Make the mildest cut that saves much, and give what the family should then cost."""
     falling = {cause: share for cause, share in shares.items() if cause in _FALLS_WITH_THE_RATE}
-    if cuts.samples and 2 * sum(falling.values()) >= sum(shares.values()):
+    waits = shares.get(Cause.WAITS, 0)
+    can_fall = cuts.samples and 2 * (waits + sum(falling.values())) >= sum(shares.values())
+    if can_fall and cuts.allows_waits and waits > sum(falling.values()):
+        kind, left = CutKind.NO_WAITS, shares | {Cause.WAITS: 0.0}
+    elif can_fall:
         kind, left = CutKind.HALF_RATE, shares | {cause: share / 2 for cause, share in falling.items()}
     elif cuts.samples:
         kind, left = CutKind.NO_SAMPLES, {Cause.ROUNDS: shares.get(Cause.ROUNDS, 0)}

@@ -13,17 +13,19 @@ from typing import NamedTuple
 from hrrd.archive.files.space import Reserve
 from hrrd.archive.write.store import Store
 from hrrd.archive.write.writer import WriterOptions
-from hrrd.capture.interfaces import CapturedProcess, Plan, Policy, RecorderSettings, State
-from hrrd.capture.planner import make_plan, rings_for_one_plan
+from hrrd.capture.interfaces import CapturedProcess, Policy, RecorderSettings, State
+from hrrd.capture.planner import Planner, rings_for_one_plan
 from hrrd.capture.recorder import Recorder
 from hrrd.config.capture import CaptureOptions
 from hrrd.discovery.targets import check_apart_from_hrr, find_process
+from hrrd.errors import UsageError
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.host.limits import raise_open_file_limit
 from hrrd.host.procfs import Procfs, Stat
 from hrrd.host.signals import CATCHABLE, FATAL, Signal, Signals
 from hrrd.host.system import System
 from hrrd.main_loop import MainLoop
+from hrrd.record.ladder import Ladder
 from hrrd.record.launch import Launch
 from hrrd.record.relay import SignalRelay
 from hrrd.sinks.archive import HRR_VARIABLE, ArchiveSink
@@ -31,6 +33,7 @@ from hrrd.sinks.archive import HRR_VARIABLE, ArchiveSink
 log = logging.getLogger(__name__)
 
 _STEP_S = 0.1
+_INHERITED = ("group-read", "fallback")
 _LINGER_S = 0.5
 _ASKING_TO_END = {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT}
 
@@ -47,6 +50,7 @@ class RecordSettings:
     reserve: Reserve
     gpu_interval_s: float
     host_name: str | None = None
+    max_slowdown: float | None = None
 
 
 class Outcome(NamedTuple):
@@ -66,7 +70,8 @@ class Outcome(NamedTuple):
 class _Recording:
     """A recorder that keeps every process, with the archive and the GPU monitor that it needs, for one `with`."""
 
-    def __init__(self, settings: RecordSettings, plan: Plan, signal_numbers: Iterable[int]) -> None:
+    def __init__(self, settings: RecordSettings, planner: Planner, signal_numbers: Iterable[int]) -> None:
+        self._plan = plan = planner.exact_plan(settings.capture)
         signals, system = Signals(signal_numbers), System()
         self._procfs = system.procfs
         raise_open_file_limit()
@@ -77,7 +82,9 @@ class _Recording:
         archive.set_hrr_bases(settings.hrr_bases)
         self.recorder = Recorder(system, rings_for_one_plan(plan, _STEP_S), self._gpu, [archive], Policy())
         self.recorder.configure(RecorderSettings(settings.labels, settings.host_name))
-        self._loop = MainLoop(self.recorder, signals)
+        self._loop, self._ladder = MainLoop(self.recorder, signals), None
+        if settings.capture.strategy not in _INHERITED and not settings.capture.until_exec:
+            self._ladder = Ladder(system, self.recorder, planner, settings.capture, settings.max_slowdown)
 
     def __enter__(self) -> _Recording:
         return self
@@ -86,10 +93,20 @@ class _Recording:
         self.recorder.close()
         self._gpu.close()
 
+    def attach(self, stat: Stat, *, before_exec: bool = False) -> CapturedProcess:
+        """Raises PerfError."""
+        if self._ladder:
+            return self._ladder.attach_before_exec(stat) if before_exec else self._ladder.attach(stat)
+        attach = self.recorder.attach_before_exec if before_exec else self.recorder.attach
+        return attach(stat, self.recorder.new_strategy(self._plan))
+
     def turn(self, longest_s: float | None = None) -> list[Signal]:
         """Gives the signals that have come."""
         received = self._loop.turn(_STEP_S, longest_s)
-        self.recorder.renew_strategies()
+        if self._ladder:
+            self._ladder.turn()
+        else:
+            self.recorder.renew_strategies()
         return received
 
     def wait_for_the_rest(self) -> list[Stat]:
@@ -118,17 +135,24 @@ class _Recording:
         )
 
 
+def planner_for(settings: RecordSettings) -> Planner:
+    """Raises HrrdError if the options cannot work here."""
+    if settings.capture.until_exec and settings.capture.strategy not in ("auto", *_INHERITED):
+        raise UsageError(f"--until-exec needs inherited events, which the strategy {settings.capture.strategy} lacks")
+    (planner := Planner()).exact_plan(settings.capture)
+    return planner
+
+
 def record_command(command: Sequence[str], settings: RecordSettings) -> Outcome:
     check_apart_from_hrr(settings.output, [*settings.hrr_bases, os.environ.get(HRR_VARIABLE, "")])
-    plan = make_plan(settings.capture)
-    return record_launch(Launch(command), plan, settings, before_exec=True)
+    planner = planner_for(settings)
+    return record_launch(Launch(command), planner, settings, before_exec=True)
 
 
-def record_launch(launch: Launch, plan: Plan, settings: RecordSettings, *, before_exec: bool) -> Outcome:
-    with _Recording(settings, plan, CATCHABLE) as recording:
+def record_launch(launch: Launch, planner: Planner, settings: RecordSettings, *, before_exec: bool) -> Outcome:
+    with _Recording(settings, planner, CATCHABLE) as recording:
         recorder, relay = recording.recorder, SignalRelay(launch.pid)
-        attach = recorder.attach_before_exec if before_exec else recorder.attach
-        process = attach(find_process(Procfs(), launch.pid), recorder.new_strategy(plan))
+        process = recording.attach(find_process(Procfs(), launch.pid), before_exec=before_exec)
         try:
             launch.release()
         except BaseException:
@@ -145,13 +169,13 @@ def record_launch(launch: Launch, plan: Plan, settings: RecordSettings, *, befor
 
 def record_process(pid: int, seconds: float | None, settings: RecordSettings) -> Outcome:
     check_apart_from_hrr(settings.output, settings.hrr_bases)
-    plan = make_plan(settings.capture)
+    planner = planner_for(settings)
     stat = find_process(Procfs(), pid)
     # A shell has its background jobs ignore SIGINT and SIGQUIT, so those say nothing of what the user wants.
     ending = _ASKING_TO_END | {number for number in FATAL if signal.getsignal(number) != signal.SIG_IGN}
-    with _Recording(settings, plan, ending) as recording:
+    with _Recording(settings, planner, ending) as recording:
         recorder = recording.recorder
-        process = recorder.attach(stat, recorder.new_strategy(plan))
+        process = recording.attach(stat)
         recorder.open_folder(process)
         deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
         while process.state is not State.ENDED and (left_s := deadline - time.monotonic()) > 0:

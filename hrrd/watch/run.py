@@ -6,11 +6,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hrrd.capture.planner import make_plan
 from hrrd.discovery.targets import find_process
 from hrrd.errors import UsageError
 from hrrd.host.procfs import Procfs
-from hrrd.record.run import Outcome, RecordSettings, record_launch, record_process
+from hrrd.record.run import Outcome, RecordSettings, planner_for, record_launch, record_process
 from hrrd.watch.launch import LoadedLaunch
 from hrrd.watch.places import Place, PlaceResolver
 from hrrd.watch.symbols import Demangle
@@ -40,7 +39,7 @@ class WatchCommand:
         launch = LoadedLaunch(command)
         try:
             settings = self._aim(launch.pid, settings, is_starting=True)
-            return record_launch(launch, make_plan(settings.capture), settings, before_exec=False)
+            return record_launch(launch, planner_for(settings), settings, before_exec=False)
         finally:
             launch.abandon()
 

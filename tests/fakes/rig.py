@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hrrd.capture.interfaces import Policy, Sink
+from hrrd.capture.interfaces import Policy, Sink, UnitCosts
 from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
 from hrrd.config.capture import CaptureOptions
@@ -17,6 +17,8 @@ from hrrd.policy.runner import PolicyRunner
 from hrrd.records import Note, ProcessInfo
 from tests.fakes.perf import Records, ReplayRings, fake_plan
 from tests.fakes.system import SECOND
+
+UNIT_COSTS = UnitCosts(switch_ns=1000, wait_ns=3000, sample_ns=10_000, inherited_event_ns=2000)
 
 
 @dataclass
@@ -123,7 +125,7 @@ class DaemonRig(RecorderRig):
 
     def __init__(self, system, kernel, config_path, config, sinks=(), make_plan=fake_plan):
         self._config_path, self.gpu_pids = config_path, set()
-        settings, planner = self._load(config), Planner(make_plan)
+        settings, planner = self._load(config), Planner(make_plan, lambda _: UNIT_COSTS)
         self.totals, rules = (
             MetricTotals(system.clock, settings.max_series, settings.series_grace),
             RulePolicy(system, settings),

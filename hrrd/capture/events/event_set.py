@@ -72,14 +72,24 @@ class EventSet(Generic[Owner]):
         with Event(_NOT_INHERITED, tid, name=name) if self._plan.layout.inherit else contextlib.nullcontext():
             self.open(owner, tid, name, on_exec=on_exec)
 
+    def open_on_cpu(self, owner: Owner, tid: int, cpu: int, period: int) -> None:
+        """Sample a thread only while it runs on one CPU, with a period of its own. Raises PerfError."""
+        if cpu in self._registry.rings.by_cpu:
+            group = [(at, attr.replace(sample_period=period)) for at, attr in self._plan.members(cpu, on_exec=False)]
+            self._open(owner, _TargetEvents(tid, f"events on task {tid}", 0), {cpu: group}, on_exec=False)
+
     def open(self, owner: Owner, target: int, name: str, *, flags: int = 0, on_exec: bool = False) -> None:
         """`target` and `flags` are as for perf_event_open. Raises PerfError."""
         members = {cpu: self._plan.members(cpu, on_exec=on_exec) for cpu in self._registry.rings.by_cpu}
+        self._open(owner, _TargetEvents(target, name, flags), members, on_exec=on_exec)
+
+    def _open(
+        self, owner: Owner, opened: _TargetEvents, members: dict[int, list[tuple[int, Attr]]], *, on_exec: bool
+    ) -> None:
         members = {cpu: group for cpu, group in members.items() if group}
         switch_attrs, signal_attr = self._plan.switch_events(on_exec=on_exec), self._plan.signal_event(on_exec=on_exec)
         needed = sum(len(group) + len(switch_attrs) + (signal_attr is not None) for group in members.values())
         self._registry.fds.take(needed, SAMPLING_SHARE)
-        opened = _TargetEvents(target, name, flags)
         try:
             for cpu, group in members.items():
                 try:

@@ -35,6 +35,8 @@ class EventLayout(NamedTuple):
     counts_in_groups: bool = False
     """Whether each CPU's group has the other counters too, and not only the one that triggers the samples."""
     sees_switches: bool = False
+    stays_open: bool = True
+    """False if events are open only for moments. The totals then come from procfs, and a clock triggers the samples."""
 
 
 class KernelSupport(NamedTuple):
@@ -94,13 +96,16 @@ class Plan:
         elif self.follows_waits and self.has_callchains and not self.has_wait_stacks:
             self.waits_problem = _NO_WAIT_STACKS
         found = self.support.signal_tracepoint if self.samples and self.has_callchains else _NO_STACKS
+        found = found if layout.stays_open else "it was sampled only part of the time"
         self.signal_tracepoint = None if isinstance(found, str) else found
         self.crash_problem = found if isinstance(found, str) else None
         self.multiplexable = [index for index, counter in enumerate(self.counters) if counter.info.multiplexable]
         self.grouped_hardware = [index for index in self._grouped_counters() if index in self.multiplexable]
         """The kernel runs all of a group or none, so sampling stops while these have no room on the PMU
         (kernel/events/core.c, group_sched_in)."""
-        self.cpu_time_index = [counter.info.name for counter in self.counters].index(CPU_TIME)
+        names = [counter.info.name for counter in self.counters]
+        self.cpu_time_index = names.index(CPU_TIME)
+        self.switches_index = names.index("context-switches") if "context-switches" in names else None
         self.decoder = Decoder(Attr(sample_type=COMMON_SAMPLE_TYPE, read_format=self.read_format, **COMMON_FIELDS))
         self.info = CaptureInfo(
             strategy=self.strategy,

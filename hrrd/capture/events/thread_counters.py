@@ -49,6 +49,8 @@ class ThreadCounters:
 
     @staticmethod
     def fds_needed(plan: Plan) -> int:
+        if not plan.layout.stays_open:
+            return 0
         return sum(len(counter.variants) for counter in plan.counters if not counter.is_breakpoint)
 
     def read(self) -> list[int]:

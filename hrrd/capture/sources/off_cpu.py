@@ -37,6 +37,7 @@ _NOTABLE_STACKLESS, _NOTABLE_STACKLESS_NS = 0.05, 10**9
 _STACKS_PER_CPU_SECOND = 35
 _MAX_STRETCH = 16
 _SOURCE = "waits"
+_WORKING = SourceStatus(_SOURCE, "working")
 _STACKLESS = SourceStatus(_SOURCE, "absent", "stacks came faster than they could be read, so some waits have none")
 
 
@@ -134,6 +135,8 @@ class OffCpuSource(Source):
     def collect(self, process: CapturedProcess, now_ns: int) -> None:
         if process.plan.waits_problem:
             self._table.set_status(process, now_ns, SourceStatus(_SOURCE, "absent", process.plan.waits_problem))
+        elif (status := process.statuses.get(_SOURCE)) and status.state == "absent" and status != _STACKLESS:
+            self._table.set_status(process, now_ns, _WORKING)  # its strategy has changed
         if not process.plan.follows_waits:
             return
         waits = self._waits.get(process) or self._new_waits(process)
@@ -144,7 +147,7 @@ class OffCpuSource(Source):
         waits.write_long_waits(now_ns)
         process.batch.waits += waits.take()
         is_notable = waits.stackless_ns > max(_NOTABLE_STACKLESS_NS, _NOTABLE_STACKLESS * waits.weight_ns)
-        if is_notable and process.plan.has_wait_stacks and _SOURCE not in process.statuses:
+        if is_notable and process.plan.has_wait_stacks and process.statuses.get(_SOURCE, _WORKING) == _WORKING:
             self._table.set_status(process, now_ns, _STACKLESS)
 
     def is_pending(self, process: CapturedProcess) -> bool:

@@ -45,7 +45,7 @@ class SampleDecoder:
     ) -> None:
         plan, history = process.plan, thread.samples
         latest = history.latest.get(cpu)
-        if latest and latest[0] != event.leader_id:
+        if latest and latest[0] != event.leader_id and plan.layout.inherit:
             return  # the thread was both attached and had inherited; one group for each CPU is enough
         offset, weight = SAMPLE_BODY, plan.period
         if weight is None:

@@ -26,6 +26,7 @@ from hrrd.records import NO_STACK, Counts, RunState, SourceStatus, ThreadSnapsho
 
 MAX_EVENTS = 8000  # for one family: about 12 MB in the kernel, and 0.12 s to open
 COUNTERS_AFTER_NS = 100_000_000  # a younger thread is not worth counters of its own
+BUSY_NS = 5_000_000  # of CPU time between two rounds
 PMU_SHORTAGE = "the PMU ran short of counters, as when another profiler takes them"
 
 _READ_ALL_EVERY_NS = 10 * 10**9
@@ -57,6 +58,22 @@ class StrategyKind(NamedTuple):
     implementation: type[Strategy]
     layout: EventLayout
     left_out: str | None = None
+
+
+@dataclass(slots=True)
+class Activity:
+    """What a process has done, of the things for which our events make it pay. `triggers` is the first counter."""
+
+    cpu_ns: int = 0
+    switches: int = 0
+    triggers: int = 0
+
+
+class FamilyActivity(NamedTuple):
+    """That of a family's busy processes. `births` is None if tasks have come and gone uncounted."""
+
+    processes: list[Activity]
+    births: int | None
 
 
 @dataclass(slots=True)
@@ -92,11 +109,13 @@ class Strategy:
         self.pseudo_process: CapturedProcess | None = None
         """Set if all of the cgroup is captured. It holds the short-lived processes that have no parent in it."""
         self.max_events = MAX_EVENTS
-        self.births = 0
+        self.births = self._births_taken = 0
         self.multiplexed_ns = 0
         """When its hardware counters last had to share the PMU, or 0."""
         self.count_every = 1
         """Its living members are counted only in one round of so many."""
+        self._has_unseen_births = False
+        self._activity: dict[int, Activity] = {}
         self._costs_ns: Counter[Cause] = Counter()
         self._max_reads = self._reads_left = sys.maxsize
         self.is_closed = False
@@ -142,6 +161,9 @@ class Strategy:
         if not thread.has_counters:
             thread.note_usage(usage)
 
+    def note_final_cpu_time(self, process: CapturedProcess, cpu_ns: int) -> None:
+        """wait4 has told what a process and the children that it reaped have used in all."""
+
     def needs_estimate(self, thread: ThreadState) -> bool:
         """Whether a thread that is being retired has nothing better than its samples' weights."""
         return False
@@ -161,6 +183,13 @@ class Strategy:
 
     def step(self, now_ns: int) -> None:
         """Work that cannot wait for the next round."""
+
+    def on_timer(self, now_ns: int) -> int:
+        """Work that cannot wait for the next step, if its events do not stay open. Gives when to call it next."""
+        raise NotImplementedError
+
+    def limit_open_share(self, share: float) -> None:
+        """If its events do not stay open: for how much of a thread's time they may be."""
 
     def after_accounting(self, now_ns: int, ending: Collection[CapturedProcess]) -> None:
         """Called once in each round, when all members' totals are up to date and before their batches are filed."""
@@ -206,6 +235,15 @@ class Strategy:
         """The CPU time that hrrd has spent on the family since the last call."""
         costs_ns, self._costs_ns = self._costs_ns, Counter()
         return costs_ns
+
+    def take_activity(self) -> FamilyActivity | None:
+        """Since the last call. None if it has next to none."""
+        if not self._activity and self.births == self._births_taken and not self._has_unseen_births:
+            return None
+        births = None if self._has_unseen_births else self.births - self._births_taken
+        activity = FamilyActivity(list(self._activity.values()), births)
+        self._activity, self._births_taken, self._has_unseen_births = {}, self.births, False
+        return activity if births != 0 or sum(each.cpu_ns for each in activity.processes) >= BUSY_NS else None
 
     def note_birth(self) -> None:
         self.births += 1
@@ -324,7 +362,20 @@ class Strategy:
             # In a large pool only the threads that run get counters, or it would use up everyone's descriptors.
             is_worth_counters = len(process.threads) <= self._max_reads or thread.is_busy
             self._catch_up(process, thread, now_ns, open_counters=is_worth_counters and not last)
-        self._add_counts(process, thread.take(now_ns))
+        self._add_counts(process, counts := thread.take(now_ns))
+        if counts and thread.is_busy:
+            self._add_activity(process, thread, counts)
+
+    def _add_activity(self, process: CapturedProcess, thread: ThreadState, counts: Counts) -> None:
+        activity = self._activity.setdefault(process.pid, Activity())
+        activity.cpu_ns += thread.recent_ns
+        activity.triggers += counts.deltas[0]
+        if self.plan.switches_index is not None:
+            activity.switches += counts.deltas[self.plan.switches_index]
+        elif thread.recent_ns >= BUSY_NS and (
+            usage := self._system.procfs.thread_usage(process.pid, thread.thread.tid)
+        ):
+            activity.switches += thread.take_switches(usage.context_switches)
 
     def _take_read(self) -> bool:
         self._reads_left -= 1

@@ -12,16 +12,16 @@ from operator import add, sub
 from hrrd.capture.events.fd_budget import THREAD_COUNTERS_SHARE
 from hrrd.capture.events.plan import EventLayout, Plan
 from hrrd.capture.events.thread_counters import ThreadCounters
-from hrrd.capture.strategies.base import Strategy, StrategyContext, StrategyKind
+from hrrd.capture.strategies.base import BUSY_NS, Strategy, StrategyContext, StrategyKind
 from hrrd.capture.strategies.unattributed import SHORT_LIVED, SHORT_LIVED_THREADS, Unattributed
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.thread import ThreadState
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
 from hrrd.host.procfs import Stat
-from hrrd.records import ROLLUP_TID, UNKNOWN_TID, Thread
+from hrrd.records import ROLLUP_TID, UNKNOWN_TID, Counts, Thread
 
-_BUSY_NS = 5_000_000  # between two rounds
+_LAST_MOMENTS = "[just before the end]"
 _IDLE_AFTER_NS = 10 * 10**9
 
 
@@ -34,6 +34,9 @@ class _ProcfsSums:
     beyond_totals: list[int]
     """What the process and its reaped children had used at the last round, less its totals."""
     ended_children: list[int]
+    read_ns: int = 0
+    reaped_cpu_ns: int = 0
+    final_cpu_ns: int = 0
     short_threads: Thread = field(default_factory=lambda: Thread(UNKNOWN_TID, SHORT_LIVED_THREADS))
     short_processes: Thread = field(default_factory=lambda: Thread(ROLLUP_TID, SHORT_LIVED))
 
@@ -78,7 +81,23 @@ class PolledStrategy(Strategy):
         if stat and not process.is_ignored:
             self._after_reading(process, stat, now_ns, last=last)
         if not process.threads:
+            self._add_last_moments(process, now_ns)
             self._charge_to_parent(process)
+
+    def note_final_cpu_time(self, process: CapturedProcess, cpu_ns: int) -> None:
+        if process in self._sums:
+            self._sums[process].final_cpu_ns = cpu_ns
+
+    def _add_last_moments(self, process: CapturedProcess, now_ns: int) -> None:
+        """procfs has nothing to say of what a process did between the last round and its end."""
+        if not (sums := self._sums.get(process)) or not sums.final_cpu_ns:
+            return
+        at, deltas = self.plan.cpu_time_index, [0] * len(self.plan.counters)
+        of_children = max(0, sums.ended_children[at] - sums.reaped_cpu_ns)
+        deltas[at] = sums.final_cpu_ns - sums.beyond_totals[at] - self.members[process].totals[at] - of_children
+        sums.final_cpu_ns, span_ns = 0, now_ns - sums.read_ns
+        if deltas[at] > 0:
+            process.batch.counts.append(Counts(now_ns, span_ns, Thread(UNKNOWN_TID, _LAST_MOMENTS), 0, 0, deltas))
 
     def _update_threads(self, process: CapturedProcess, now_ns: int) -> Stat | None:
         """Bring the name and the list of threads up to date. None if the process has not run, or is gone."""
@@ -117,12 +136,14 @@ class PolledStrategy(Strategy):
             self._sums[process] = _ProcfsSums(Unattributed(now_ns), Unattributed(now_ns), own, [0] * len(own))
         sums, totals = self._sums[process], self.members[process].totals
         sums.beyond_totals = list(map(sub, map(add, own, reaped), totals))
+        sums.read_ns, sums.reaped_cpu_ns = now_ns, stat.reaped_cpu_ns
         comparable = [total if in_procfs else 0 for total, in_procfs in zip(totals, own, strict=True)]
         rows = (
             sums.threads.take(sums.short_threads, now_ns, own, comparable, last=last) if are_all_read else None,
             sums.children.take(sums.short_processes, now_ns, reaped, sums.ended_children, last=last),
         )
         process.batch.counts.extend(filter(None, rows))
+        self._has_unseen_births |= any(row and row.deltas[self.plan.cpu_time_index] >= BUSY_NS for row in rows)
 
     def _charge_to_parent(self, process: CapturedProcess) -> None:
         """An ended child's use will show in its parent's sums, but has been counted already."""
@@ -165,13 +186,12 @@ class BusyThreadsStrategy(PolledStrategy):
     def _follow_busy_threads(self, process: CapturedProcess, now_ns: int) -> None:
         busy_at_ns = self._busy_at_ns.setdefault(process, {})
         had_none = not busy_at_ns
-        busy = [thread for thread in process.threads.values() if thread.recent_ns >= _BUSY_NS and not thread.exit_ns]
+        busy = [thread for thread in process.threads.values() if thread.recent_ns >= BUSY_NS and not thread.exit_ns]
         busy_at_ns.update((thread, now_ns) for thread in busy if thread in busy_at_ns)
         waiting = sorted((thread for thread in busy if thread not in busy_at_ns), key=lambda thread: -thread.recent_ns)
         for thread, when_ns in list(busy_at_ns.items()):
             if thread.exit_ns or (waiting and now_ns - when_ns > _IDLE_AFTER_NS):
                 self.events.close_on_thread(thread.thread.tid)
-                thread.note_uncovered()
                 del busy_at_ns[thread]
         if opened := [thread for thread in waiting if self._start_sampling(process, thread, now_ns)]:
             busy_at_ns.update(dict.fromkeys(opened, now_ns))

@@ -6,11 +6,13 @@ from hrrd.capture.events.plan import Plan
 from hrrd.capture.strategies.base import Strategy, StrategyContext
 from hrrd.capture.strategies.cgroup import CGROUP
 from hrrd.capture.strategies.inherited import FALLBACK, GROUP_READ
+from hrrd.capture.strategies.part_time import PART_TIME
 from hrrd.capture.strategies.polled import COUNTING, PROCFS, THREADS
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.cgroups import Cgroup
+from hrrd.host.faults import contain_faults
 
-KINDS = {kind.layout.name: kind for kind in (GROUP_READ, FALLBACK, CGROUP, THREADS, COUNTING, PROCFS)}
+KINDS = {kind.layout.name: kind for kind in (GROUP_READ, FALLBACK, CGROUP, THREADS, PART_TIME, COUNTING, PROCFS)}
 _REMEMBER_ENDED_NS = 5 * 10**9  # their frames may be named after they have gone
 
 
@@ -20,6 +22,7 @@ class StrategyTable:
     def __init__(self, context: StrategyContext) -> None:
         self.all: list[Strategy] = []
         self._context = context
+        self._timers_ns: dict[Strategy, int] = {}
         self._by_process: dict[CapturedProcess, Strategy] = {}
         self._ended: dict[int, tuple[Strategy, int]] = {}
         """By pid, with the time of its end."""
@@ -27,7 +30,20 @@ class StrategyTable:
     def create(self, plan: Plan, cgroup: Cgroup | None) -> Strategy:
         """Raises PerfError."""
         self.all.append(strategy := KINDS[plan.strategy].implementation(plan, self._context, cgroup))
+        if not plan.layout.stays_open:
+            self._timers_ns[strategy] = 0
         return strategy
+
+    def run_timers(self) -> int | None:
+        """Gives when the next one is due."""
+        for strategy, due_ns in list(self._timers_ns.items()):
+            if strategy.is_closed:
+                del self._timers_ns[strategy]
+            elif due_ns <= (now_ns := self._context.system.clock.now_ns()):
+                self._timers_ns[strategy] = now_ns + 10**9  # should it fail
+                with contain_faults("a family's timer"):
+                    self._timers_ns[strategy] = strategy.on_timer(now_ns)
+        return min(self._timers_ns.values(), default=None)
 
     def of(self, process: CapturedProcess) -> Strategy:
         return self._by_process[process]

@@ -86,6 +86,7 @@ class ThreadState:
         self._counters_came_too_late = False
         self._at_exit: dict[int, _ExitValues] = {}
         self._times = (0, 0)
+        self._switches: int | None = None
         self._counted_until_ns = start_ns
 
     @property
@@ -139,12 +140,13 @@ class ThreadState:
         if self._has_a_past:
             self.start_from(usage)
 
+    def take_switches(self, total: int) -> int:
+        """By how much procfs's count of its context switches has risen. The first call only starts the count."""
+        before, self._switches = self._switches, total
+        return 0 if before is None else total - before
+
     def note_covered(self, time_ns: int) -> None:
         self.covered_ns = time_ns
-
-    def note_uncovered(self) -> None:
-        """Its sampling events were closed, so the next ones will have other leaders."""
-        self.samples.latest.clear()
 
     def note_exit(self, time_ns: int) -> None:
         self.exit_ns = self.exit_ns or time_ns

@@ -34,8 +34,8 @@ GAUGES = {
     "waiting_processes": "Living processes that are wanted, but for which there is no room.",
     "uninspected_processes": "Processes whose use of a GPU could not be determined.",
     "paused": "1 while no perf event is open on any process, by request.",
-    "throttle_level": "The most times that a family's sampling rate is halved to stay within max_cpu.",
-    "throttled_processes": "Processes of which less is recorded, to stay within max_cpu or max_memory.",
+    "throttle_level": "The most times that a family's sampling rate is halved to stay within a budget.",
+    "throttled_processes": "Processes of which less is recorded, to stay within max_cpu, max_memory or max_slowdown.",
     "blocked_reads": "Reads of processes' files that were given up, and have not returned.",
     "config_ok": "0 if the last reload failed, so that the old settings are in force.",
     "archive_size_bytes": "Size of the archive, apart from pinned data.",
@@ -51,6 +51,8 @@ class Snapshot:
     budgets: dict[str, tuple[float, float | None]] = field(default_factory=dict)
     strategies: dict[str, int] = field(default_factory=dict)
     worker_pids: tuple[int, ...] = ()
+    slowdowns: dict[tuple[int, str], float] = field(default_factory=dict)
+    """By the pid and the name of each busy family's eldest process."""
 
 
 class HealthCollector(Collector):
@@ -97,9 +99,16 @@ class HealthCollector(Collector):
         )
         for strategy, count in snapshot.strategies.items():
             strategies.add_metric([strategy], count)
+        slowdowns = GaugeMetricFamily(
+            "hrrd_family_slowdown_ratio",
+            "Estimated share of a busy family's time that events take.",
+            labels=["pid", "comm"],
+        )
+        for (pid, comm), share in snapshot.slowdowns.items():
+            slowdowns.add_metric([str(pid), comm], share)
         build = GaugeMetricFamily("hrrd_build_info", "1, with the version.", labels=["version"])
         build.add_metric([__version__], 1)
-        yield from (states, reasons, used, limits, strategies, build)
+        yield from (states, reasons, used, limits, strategies, slowdowns, build)
         for family, texts in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES)):
             for name, text in texts.items():
                 if (value := snapshot.values.get(name)) is not None:

@@ -11,11 +11,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
+from hrrd.discovery.family import descendants
 from hrrd.errors import HrrdError, UsageError
 from hrrd.host.children import HelperProcess
-from hrrd.host.files import PROC_ROOT, read_text, to_text
+from hrrd.host.files import to_text
+from hrrd.host.procfs import Procfs
 
 # It waits for each kernel, so that no queued work outlasts a stop. ROCm's PyTorch calls its devices cuda too.
 _TORCH_LOAD = """\
@@ -77,12 +78,9 @@ class GpuLoad:
             raise HrrdError(f"the load ended before the test did: {why}")
 
     def pids(self) -> list[int]:
-        """With its descendants, where the kernel lists children. `descendants` would read every process on the host."""
-        pids = [self._process.pid]
-        for pid in pids:
-            for children in Path(PROC_ROOT, f"{pid}/task").glob("*/children"):
-                pids += map(int, (read_text(children) or "").split())
-        return pids
+        """With its descendants."""
+        stat = (procfs := Procfs()).stat(self._process.pid)
+        return [self._process.pid, *(child.pid for child in (descendants(procfs, stat) if stat else ()))]
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
