@@ -80,7 +80,7 @@ def test_a_stat_that_blocks_hides_no_other_process(tmp_path):
     for pid in (1, 2):
         (tmp_path / f"{pid}/task").mkdir(parents=True)
     os.mkfifo(tmp_path / "1/stat")
-    (tmp_path / "2/stat").write_text("2 (healthy) S" + " 1" * 30)
+    (tmp_path / "2/stat").write_text("2 (healthy) S" + " 1" * 49)
     procfs = Procfs(tmp_path, BlockingReads(0.2))
     assert [stat and stat.comm for stat in procfs.stat_of_each([1, 2])] == [None, "healthy"]
     (tmp_path / "1/stat").write_text("")

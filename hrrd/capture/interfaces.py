@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from hrrd.capture.calibration import UnitCosts
 from hrrd.capture.events.plan import Plan
-from hrrd.capture.strategies.base import BUSY_NS, MAX_EVENTS, Activity, FamilyActivity, Strategy
+from hrrd.capture.strategies.base import BUSY_NS, MAX_EVENTS, FamilyActivity, ProcessActivity, Strategy
 from hrrd.capture.tasks.process import CapturedProcess, State
 from hrrd.discovery.labels import Pods
 from hrrd.records import Batch, Note, ProcessInfo
@@ -15,11 +15,11 @@ from hrrd.records import Batch, Note, ProcessInfo
 __all__ = [
     "BUSY_NS",
     "MAX_EVENTS",
-    "Activity",
     "CapturedProcess",
     "FamilyActivity",
     "Plan",
     "Policy",
+    "ProcessActivity",
     "RecorderSettings",
     "Sink",
     "State",

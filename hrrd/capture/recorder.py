@@ -6,6 +6,7 @@ import errno
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -309,6 +310,10 @@ class Recorder:
     def charge(self, pid: int, cause: Cause, cpu_ns: int) -> None:
         """For work that the caller has done because of a captured process."""
         self._costs.charge(pid, cause, cpu_ns)
+
+    def take_costs_ns(self) -> dict[Strategy, Counter[Cause]]:
+        """The CPU time that hrrd has spent on each family since the last call. An idle one is not among them."""
+        return self._strategies.take_costs_ns()
 
     def forget_mappings(self, process: CapturedProcess) -> None:
         """Free most of the memory of a process that is not sampled."""

@@ -1,10 +1,11 @@
-"""The round that every process gets about once a second: account, judge, notice its end, and route its batch."""
+"""The round that a process gets about once a second: account, judge, notice its end, and route its batch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from hrrd.capture.attacher import Attacher
+from hrrd.capture.idle import IdleProcesses
 from hrrd.capture.interfaces import Policy
 from hrrd.capture.output.router import BatchRouter
 from hrrd.capture.sources.registry import Sources
@@ -18,6 +19,7 @@ from hrrd.host.faults import contain_faults, report_fault
 from hrrd.records import Note, gap
 
 RECHECK_EVERY_ROUNDS = 30
+_RECHECKS_SKIPPED_WHILE_STILL = 3
 
 
 class Rounds:
@@ -40,36 +42,43 @@ class Rounds:
         self._strategies, self._attacher, self._router, self._policy = strategies, attacher, router, policy
         self._sources, self._exit_status = sources.all, sources.exit_status
         self._costs, self._cpu_ns = context.costs, context.system.clock.thread_cpu_ns
+        self._sleeping_threads, self._idle = sources.sleeping_threads, IdleProcesses(self._procfs)
         self._number = 0
+        self._rechecked: dict[CapturedProcess, tuple[int, int | None]] = {}
+        """The round in which each was last compared with procfs, and its CPU time then."""
         self._ends: dict[CapturedProcess, Note] = {}
         """The processes that end in this round."""
         self._failed: set[CapturedProcess] = set()
 
     def run(self, now_ns: int, *, has_lost_records: bool = False, last: bool = False) -> None:
         self._number += 1
-        for strategy in self._strategies.all:
-            strategy.start_round()
-        parents_first = self._table.all()
+        parents_first = self._due(now_ns, everyone=last or has_lost_records)
         children_first = parents_first[::-1]
-        suspect = [p for p in parents_first if has_lost_records or (p.pid + self._number) % RECHECK_EVERY_ROUNDS == 0]
+        strategies = self._strategies.of_each(parents_first)
+        for strategy in strategies:
+            strategy.start_round()
+        suspect = [process for process in parents_first if has_lost_records or self._is_recheck_due(process)]
         self._for_each(suspect, now_ns, lambda process: self._recheck(process, now_ns, has_lost_records))
         # A child's end must be known before its parent's sums are read.
         due = [p for p in children_first if last or self._number % self._strategies.of(p).count_every == 0]
         self._for_each(due, now_ns, lambda process: self._account(process, now_ns, last))
-        changed = self._table.take_changed()
+        changed = self._table.take_changed(parents_first)
         if self._policy.must_judge_often():
             changed.update(process for process in parents_first if process.clock.has_run)
         self._for_each([p for p in parents_first if p in changed], now_ns, lambda process: self._judge(process, now_ns))
         ending = [process for process in parents_first if last or not process.threads]
         self._for_each(ending, now_ns, lambda process: self._look_for_end(process, now_ns, last))
         self._add_exit_statuses(parents_first, now_ns)
-        for strategy in self._strategies.all:
+        for strategy in strategies:
             with contain_faults("a family's round"):
                 strategy.after_accounting(now_ns, self._ends.keys())
         self._for_each(children_first, now_ns, lambda process: self._route(process, now_ns))
-        for process in [process for process in children_first if process in self._ends]:
-            self.end(process)
-        for strategy in self._strategies.all:
+        for process in children_first:
+            if process in self._ends:
+                self.end(process)
+            elif self._idle.note_round(process) and self._may_be_idle(process):
+                self._idle.add(process, now_ns)
+        for strategy in strategies:
             with contain_faults("a family's round"):
                 self._look_after(strategy, now_ns, last)
         self._strategies.drop_finished()
@@ -90,6 +99,8 @@ class Rounds:
         """Hand over all that processes have counted, since their events are about to be replaced."""
         for strategy in {self._strategies.of(process) for process in processes}:
             strategy.start_round()
+        for process in processes:
+            self._idle.give_round(process, has_changed=True)
 
         def suspend_one(process: CapturedProcess) -> None:
             self._account(process, now_ns, last=True)
@@ -106,6 +117,8 @@ class Rounds:
         """Take a process that has no folder, or none any more, out of the table."""
         self._ends.pop(process, None)
         self._failed.discard(process)
+        self._idle.forget(process)
+        self._rechecked.pop(process, None)
         self._strategies.leave(process)
         self._table.end(process)
         for source in self._sources:
@@ -117,6 +130,34 @@ class Rounds:
             self._router.route(process, now_ns, end, must=True)
         elif end:
             self._router.close_folder(process, end)
+
+    def _due(self, now_ns: int, *, everyone: bool) -> list[CapturedProcess]:
+        """Parents before their children."""
+        self._idle.look(now_ns)
+        stirred = self._table.take_stirred()
+        for process in self._table.all() if everyone else stirred:
+            self._idle.give_round(process)
+        return self._idle.others(self._table.all())
+
+    def _may_be_idle(self, process: CapturedProcess) -> bool:
+        """A job's waits and GPU readings tell of a hang, so they cannot be late."""
+        if process.uses_gpu or process.plan.follows_waits or not process.threads or process in self._failed:
+            return False
+        if not (process.is_ignored or self._router.has_folder(process)) or self._strategies.of(process).is_behind(
+            process
+        ):
+            return False
+        return not self._sleeping_threads.awaits_reads(process) and not any(t.exit_ns for t in process.threads.values())
+
+    def _is_recheck_due(self, process: CapturedProcess) -> bool:
+        """Each has its turn in another round. What has happened to one that does not run can wait."""
+        if process not in self._rechecked:
+            self._rechecked[process] = (self._number - (process.pid + self._number) % RECHECK_EVERY_ROUNDS, None)
+        number, cpu_ns = self._rechecked[process]
+        skipped = _RECHECKS_SKIPPED_WHILE_STILL if cpu_ns == process.clock.cpu_ns else 0
+        if is_due := self._number - number >= RECHECK_EVERY_ROUNDS * (1 + skipped):
+            self._rechecked[process] = (self._number, process.clock.cpu_ns)
+        return is_due
 
     def _for_each(self, processes: list[CapturedProcess], now_ns: int, turn: Callable[[CapturedProcess], None]) -> None:
         start_ns = self._cpu_ns()
@@ -168,6 +209,10 @@ class Rounds:
                     self._table.add_found_thread(process, tid, now_ns, SINCE_BIRTH)
 
     def _account(self, process: CapturedProcess, now_ns: int, last: bool) -> None:
+        if still_until_ns := self._idle.take_still_until_ns(process):
+            for thread in process.threads.values():
+                thread.note_idle(still_until_ns)
+            self._sleeping_threads.confirm(process, still_until_ns)
         self._strategies.of(process).account(process, now_ns, last=last)
         if not process.is_ignored:
             self._table.refresh_mappings(process, now_ns)

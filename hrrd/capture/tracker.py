@@ -181,7 +181,7 @@ class Tracker:
         elif isinstance(record, Throttle):
             self._table.set_status(process, time_ns, _THROTTLED)
         elif isinstance(record, Exit):
-            (process.threads.get(tid) or self._table.add_found_thread(process, tid, time_ns, None)).note_exit(time_ns)
+            self._table.note_thread_exit(process, tid, time_ns)
         elif isinstance(record, Read) and (thread := process.threads.get(tid)):
             events = ((self._events.get(count.id or 0), count.value) for count in record.read.counts)
             values = {event.counter_index: value for event, value in events if event}

@@ -47,8 +47,8 @@ class FamilyCuts:
     The one `for_slowdown` is apart from those, and is replaced whole.
     """
 
-    def __init__(self) -> None:
-        self.changed_s = 0.0
+    def __init__(self, now_s: float) -> None:
+        self.first_captured_s, self.changed_s = now_s, 0.0
         self.for_slowdown = NO_SLOWDOWN_CUT
         self._why_for_slowdown: str | None = None
         self._cuts: list[Cut] = []

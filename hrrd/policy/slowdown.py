@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hrrd.capture.interfaces import Activity, FamilyActivity, Strategy, UnitCosts
+from hrrd.capture.interfaces import FamilyActivity, ProcessActivity, Strategy, UnitCosts
 from hrrd.config.capture import CaptureOptions
 from hrrd.policy.cuts import NO_SLOWDOWN_CUT, FamilyCuts, SlowdownCut
 
@@ -155,7 +155,7 @@ def _rates(family: FamilyEvents, before: Rates, span_s: float) -> Rates:
     activities = [activity for each in family.activities for activity in each.processes]
     whole = _summed(activities)
 
-    def seconds(activity: Activity) -> float:
+    def seconds(activity: ProcessActivity) -> float:
         return max(activity.cpu_ns / 1e9, span_s)
 
     switches = max(activity.switches / seconds(activity) for activity in (whole, *activities))
@@ -169,10 +169,12 @@ def _rates(family: FamilyEvents, before: Rates, span_s: float) -> Rates:
     return Rates(switches, before.inherited_events if None in births else inherited, samples)
 
 
-def _summed(activities: Iterable[Activity]) -> Activity:
-    whole = Activity()
+def _summed(activities: Iterable[ProcessActivity]) -> ProcessActivity:
+    whole = ProcessActivity()
     for each in activities:
-        whole = Activity(whole.cpu_ns + each.cpu_ns, whole.switches + each.switches, whole.triggers + each.triggers)
+        whole = ProcessActivity(
+            whole.cpu_ns + each.cpu_ns, whole.switches + each.switches, whole.triggers + each.triggers
+        )
     return whole
 
 

@@ -64,6 +64,10 @@ class StrategyPolicy:
         self._refused_cgroups: dict[Cgroup, str] = {}
         self._cgroup_cuts: dict[Cgroup, FamilyCuts] = {}
         """Of the cgroups that a rule takes whole. They hold while the processes in one are only counted."""
+        self._cut_families: set[FamilyCuts] = set()
+        """As of the last review, which follows every change."""
+        self._unreviewed: set[Strategy] = set()
+        """Those for which there has been work since. Nothing changes for the others."""
         self._reviewed_s = system.clock.now_s()
 
     @property
@@ -75,16 +79,19 @@ class StrategyPolicy:
 
     def cuts(self) -> list[tuple[FamilyCuts, int]]:
         """Those that are in force, each with a number of processes that it holds for."""
-        return [(choice.cuts, len(choice.strategy.members)) for choice in self._open_choices() if choice.cuts.why]
+        cut = self._cut_families
+        return [(c.cuts, len(c.strategy.members)) for c in self._open_choices() if c.cuts in cut] if cut else []
 
     def take_use(self) -> dict[FamilyCuts, FamilyUse]:
-        """What each family has cost since the last call."""
-        uses = {cuts: FamilyUse(Counter(), uses_gpu=False) for cuts in self._cgroup_cuts.values() if cuts.why}
-        for choice in self._open_choices():
-            costs_ns, uses_gpu = choice.strategy.take_costs_ns(), any(p.uses_gpu for p in choice.strategy.members)
-            if other := uses.get(choice.cuts):
-                costs_ns, uses_gpu = costs_ns + other.costs_ns, uses_gpu or other.uses_gpu
-            uses[choice.cuts] = FamilyUse(costs_ns, uses_gpu)
+        """What each family has cost since the last call. One that is idle and has no cuts is left out."""
+        uses = {cuts: FamilyUse(Counter()) for cuts in self._cut_families}
+        for strategy, costs_ns in self._recorder.take_costs_ns().items():
+            if (choice := self._choices.get(strategy)) and not strategy.is_closed:
+                self._unreviewed.add(strategy)
+                uses_gpu = any(process.uses_gpu for process in strategy.members)
+                if other := uses.get(choice.cuts):
+                    costs_ns, uses_gpu = costs_ns + other.costs_ns, uses_gpu or other.uses_gpu
+                uses[choice.cuts] = FamilyUse(costs_ns, uses_gpu)
         return uses
 
     def slowdowns(self) -> dict[CapturedProcess, float]:
@@ -99,14 +106,14 @@ class StrategyPolicy:
             return False
         span_s, self._round_ns = (round_ns - self._round_ns) / 1e9, round_ns
         families: dict[FamilyCuts, FamilyEvents] = {}
-        for choice in self._open_choices():
-            if (activity := choice.strategy.take_activity()) or any(choice.cuts.for_slowdown):
+        for strategy, choice in self._choices.items():
+            is_cut = choice.cuts in self._cut_families
+            if not strategy.is_closed and ((activity := strategy.take_activity()) or is_cut):
                 family = families[choice.cuts] = families.get(choice.cuts) or self._events_of(choice, activity)
                 family.strategies.append(choice.strategy)
                 family.activities.extend(filter(None, [activity]))
-        for cuts in self._cgroup_cuts.values():
-            if cuts not in families:  # nothing runs there any more
-                cuts.set_for_slowdown(NO_SLOWDOWN_CUT, "")
+        for cuts in self._cut_families - families.keys():  # of a cgroup in which nothing runs any more
+            cuts.set_for_slowdown(NO_SLOWDOWN_CUT, "")
         return self._slowdown.update(families, self._settings.max_slowdown, round_ns / 1e9, span_s)
 
     def _events_of(self, choice: StrategyChoice, activity: FamilyActivity | None) -> FamilyEvents:
@@ -142,7 +149,7 @@ class StrategyPolicy:
         """Capture a process and its descendants in the best way that fits. Raises PerfError if it is gone."""
         recorder = self._recorder
         stats = [stat, *(child for child in descendants(stat) if child.pid not in recorder.processes)]
-        cuts = self._cuts_of_cgroup_holding(stat.pid) or FamilyCuts()
+        cuts = self._cuts_of_cgroup_holding(stat.pid) or FamilyCuts(self._system.clock.now_s())
         pids, threads = [s.pid for s in stats], sum(s.thread_count for s in stats)
         family = Family(pids, threads, reason.rule, uses_gpu, cuts, needs_waits=uses_gpu)
         choice = self._joinable(stat, reason) or self._choose(family)
@@ -167,14 +174,14 @@ class StrategyPolicy:
 
     def attach_before_exec(self, stat: Stat) -> CapturedProcess:
         """For a command of ours. It starts with inherited events on any host, as only those see its first moments."""
-        wanted = self._wanted(None, cuts := FamilyCuts(), needs_waits=False)
+        wanted = self._wanted(None, cuts := FamilyCuts(self._system.clock.now_s()), needs_waits=False)
         strategy = self._recorder.new_strategy(self._planner.plan(wanted))
         self._remember(strategy, wanted, None, cuts)
         return self._recorder.attach_before_exec(stat, strategy)
 
     def take_cgroup(self, cgroup: Cgroup, rule: Rule) -> None:
         """Capture all that runs in a cgroup, unless that is done already or cannot be."""
-        cuts = self._cgroup_cuts.setdefault(cgroup, FamilyCuts())
+        cuts = self._cgroup_cuts.setdefault(cgroup, FamilyCuts(self._system.clock.now_s()))
         wanted = self._wanted(rule, cuts, needs_waits=False)
         if wanted.strategy not in _MAY_USE_A_CGROUP or self._whole_holding(cgroup.path):
             return
@@ -199,7 +206,8 @@ class StrategyPolicy:
         elapsed_s, self._reviewed_s = max(now_s - self._reviewed_s, 1.0), now_s
         self._choices = {strategy: choice for strategy, choice in self._choices.items() if not strategy.is_closed}
         self.events = sum(strategy.event_count() for strategy in self._choices)
-        families = [(choice, self._family_of(choice)) for choice in self._choices.values()]
+        due, self._unreviewed = self._choices.keys() if now or self._keeps_detail else self._unreviewed, set()
+        families = [(choice, self._family_of(choice)) for strategy, choice in self._choices.items() if strategy in due]
         for choice, family in sorted(families, key=lambda pair: _review_order(pair[0].strategy, pair[1])):
             try:
                 if not choice.strategy.is_closed:
@@ -208,6 +216,8 @@ class StrategyPolicy:
                 log.warning("The way in which process %s is captured cannot be changed: %s", family.pids[:1], error)
         self._refused_cgroups = {cgroup: why for cgroup, why in self._refused_cgroups.items() if cgroup.exists()}
         self._cgroup_cuts = {cgroup: cuts for cgroup, cuts in self._cgroup_cuts.items() if cgroup.exists()}
+        everyone = (*self._cgroup_cuts.values(), *(choice.cuts for choice in self._open_choices()))
+        self._cut_families = {cuts for cuts in everyone if cuts.why}
 
     def _note_reopened(self, old: Strategy, new: Strategy) -> None:
         if choice := self._choices.pop(old, None):
@@ -385,6 +395,7 @@ class StrategyPolicy:
         cuts: FamilyCuts,
         whole_rule: Rule | None = None,
     ) -> StrategyChoice:
+        self._unreviewed.add(strategy)
         self._choices[strategy] = StrategyChoice(strategy, wanted, why, self._system.clock.now_s(), cuts, whole_rule)
         return self._choices[strategy]
 
@@ -402,7 +413,12 @@ class StrategyPolicy:
             by_reason[self._rules.reason_of(process)].append(process)
         for reason, members in by_reason.items():
             rule = reason.rule if reason else None
-            self._move(members, self._choose(Family.of(members, rule, cuts if cuts and cuts.why else FamilyCuts())))
+            self._move(
+                members,
+                self._choose(
+                    Family.of(members, rule, cuts if cuts and cuts.why else FamilyCuts(self._system.clock.now_s()))
+                ),
+            )
 
     def _report(self, choice: StrategyChoice, processes: list[CapturedProcess]) -> None:
         """Say, in each archive and once in the log, what the strategy leaves out and why it was chosen."""

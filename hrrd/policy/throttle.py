@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import os
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _BURST_S = 15  # so much of the budget can be saved up, as for a job's start
 _TARGET_SHARE = 0.7  # of the budget
 _FAMILIES_LEAST_SHARE = 0.3  # what cannot be blamed on a family does not take their all
 _GPU_WEIGHT = 4
+_MODEST_SHARE, _NEW_FOR_S = 0.1, 60
 _FALLS_WITH_THE_RATE = (Cause.SAMPLES, Cause.STACKS, Cause.ARCHIVE)
 _FOR_RECORDS = (Cause.SAMPLES, Cause.WAITS, Cause.MAPPINGS, Cause.TASKS)
 _ON_THE_MAIN_THREAD = (*_FOR_RECORDS, Cause.ROUNDS)
@@ -29,7 +31,7 @@ class FamilyUse(NamedTuple):
     """What a family has cost since the last update."""
 
     costs_ns: Counter[Cause]
-    uses_gpu: bool
+    uses_gpu: bool = False
 
 
 class CpuThrottle:
@@ -41,6 +43,7 @@ class CpuThrottle:
         self._window_s = self._updated_s = system.clock.now_s()
         self._used_before_s = self._used_s(())
         self._window: dict[FamilyCuts, Counter[Cause]] = {}
+        self._gpu_users: weakref.WeakSet[FamilyCuts] = weakref.WeakSet()
         self._excess_s: dict[FamilyCuts, float] = {}
         """What each family alone has lately taken of the main thread, beyond the whole budget."""
         self._overflows = Allowance(_OVERFLOWS_A_SECOND, _OVERFLOWS_IN_A_BURST, self._clock.now_s)
@@ -58,6 +61,8 @@ class CpuThrottle:
         for cuts, use in families.items():
             if use.costs_ns:
                 self._window.setdefault(cuts, Counter()).update(use.costs_ns)
+            if use.uses_gpu:
+                self._gpu_users.add(cuts)
         if self._stop_flood(families, step_s, 0 if has_overflowed else _MAX_EXCESS_S):
             return True
         if has_overflowed and self._overflows.spend(1) < 0 and self._relieve_rings(families):
@@ -67,10 +72,11 @@ class CpuThrottle:
         self.cpu_seconds = max(self._used_before_s, self._used_s(workers))
         used_s, self._used_before_s = self.cpu_seconds - self._used_before_s, self.cpu_seconds
         window, self._window, self._window_s, self.share = self._window, {}, now_s, used_s / window_s
-        shares = {cuts: _shares(window.get(cuts, {}), window_s) for cuts in families}
         if self._allowance.spend(used_s) >= 0:
-            return self._lift(shares, now_s)
-        return self.share > self._budget and self._cut(shares, families, now_s)
+            return self._lift({cuts: _shares(window.get(cuts, {}), window_s) for cuts in families if cuts.why}, now_s)
+        return self.share > self._budget and self._cut(
+            {cuts: _shares(window[cuts], window_s) for cuts in window}, now_s
+        )
 
     def _stop_flood(self, families: Mapping[FamilyCuts, FamilyUse], step_s: float, max_excess_s: float) -> bool:
         """All share the main thread and the rings, so a family that fills those cannot be left until a window ends."""
@@ -100,15 +106,19 @@ class CpuThrottle:
                 _cut_once(cuts, by_cause, self._updated_s, "hrrd keeps losing records")
         return most > 0
 
-    def _cut(
-        self, shares: dict[FamilyCuts, dict[Cause, float]], families: Mapping[FamilyCuts, FamilyUse], now_s: float
-    ) -> bool:
-        """Cut the costliest, again and again, until what is expected to be left fits. Naming has a limit of its own."""
+    def _cut(self, shares: dict[FamilyCuts, dict[Cause, float]], now_s: float) -> bool:
+        """Cut the costliest, again and again, until what is expected to be left fits. Naming has a limit of its own.
+
+        A crowd of newcomers can cost much although each costs little, so a modest, older family comes last.
+        """
         total = sum(sum(by_cause.values()) for by_cause in shares.values())
         room = max(self._budget * _TARGET_SHARE - (self.share - total), self._budget * _FAMILIES_LEAST_SHARE)
 
-        def entry(cuts: FamilyCuts) -> tuple[float, int, FamilyCuts]:
-            return -sum(shares[cuts].values()) / (_GPU_WEIGHT if families[cuts].uses_gpu else 1), id(cuts), cuts
+        def entry(cuts: FamilyCuts) -> tuple[bool, float, int, FamilyCuts]:
+            share, uses_gpu = sum(shares[cuts].values()), cuts in self._gpu_users
+            is_established = cuts.first_captured_s < now_s - _NEW_FOR_S
+            is_modest = share < self._budget * _MODEST_SHARE * (_GPU_WEIGHT if uses_gpu else 1)
+            return is_established and is_modest, -share / (_GPU_WEIGHT if uses_gpu else 1), id(cuts), cuts
 
         costliest, has_cut = sorted(map(entry, shares)), False
         while total > room and costliest:

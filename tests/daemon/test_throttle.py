@@ -163,7 +163,8 @@ def test_records_are_charged_to_the_family_that_wrote_them(fake_record, procfs, 
     for _ in range(10):
         rig.exit(rig.fork(forker))
     rig.run(3)
-    costs = [rig.recorder.strategy_of(rig.recorder.processes[p.pid]).take_costs_ns() for p in (mapper, forker, quiet)]
+    by_strategy = rig.recorder.take_costs_ns()
+    costs = [by_strategy[rig.recorder.strategy_of(rig.recorder.processes[p.pid])] for p in (mapper, forker, quiet)]
     assert [set(by_cause) - {Cause.ROUNDS, Cause.ARCHIVE} for by_cause in costs] == [
         {Cause.MAPPINGS},
         {Cause.TASKS},

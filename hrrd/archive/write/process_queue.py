@@ -75,7 +75,7 @@ class ProcessQueue:
         self._back_off = BackOff()
         self._failing_since_s: float | None = None
         self._tries_at_closing = 0
-        self._counts_as_failed = False
+        self._counts_as_failed = self._is_described_anew = False
         self._last_fault = ""
 
     @property
@@ -84,10 +84,12 @@ class ProcessQueue:
 
     def describe(self, process: ProcessInfo, hrr: HrrSearch | None) -> None:
         """Without `hrr`, the places that were given before are still searched."""
+        self._is_described_anew |= process != self.process
         self.process, self._hrr = process, hrr or self._hrr
 
     def put_command_line(self, command_line: bytes) -> None:
         self._command_line = command_line[: blobs.MAX_BLOB_BYTES] or self._command_line
+        self._is_described_anew = True
 
     def close(self, end: Note) -> None:
         self._ended_s, self._end_deadline_ns = time.monotonic(), time.monotonic_ns() + NAMES_PATIENCE_NS
@@ -114,6 +116,14 @@ class ProcessQueue:
         """Whether to come back soon: to finish, to get the folder, or to catch HRR's marker."""
         wants_turn = self.is_closed or self._writer is None or self._hrr_copy.is_eager
         return wants_turn and not self.is_done and not self.problem
+
+    @property
+    def has_work(self) -> bool:
+        """If not, a turn would only check that its files are in place."""
+        writer = self._writer
+        if self.backlog.size or self._end or self._hrr or self.problem or self._is_described_anew or writer is None:
+            return True
+        return writer.has_work
 
     @property
     def encoder_bytes(self) -> int:
@@ -182,7 +192,7 @@ class ProcessQueue:
         return replace(self.process, hrr_path=self._hrr_copy.path) if self._hrr_copy.path else self.process
 
     def _write(self, writer: ProcessWriter, turn_s: float) -> None:
-        end, deadline_s = self._end, time.monotonic() + turn_s
+        end, deadline_s, self._is_described_anew = self._end, time.monotonic() + turn_s, False
         writer.describe(self._described(), self._command_line)
         written: list[Batch] = []
         try:

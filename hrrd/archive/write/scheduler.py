@@ -17,6 +17,7 @@ from hrrd.archive.write.writer import WriterOptions
 
 _URGENT_INTERVAL_S = 0.05
 _IDLE_INTERVAL_S = 2.0
+_CHECK_EVERY_S = 35.0  # a little over the time between a sleeping process's batches
 _MIN_SEGMENT_BYTES = 16 << 10
 _LONG_ROUND_S = 0.1
 _STARVED_AFTER_S = 3.0
@@ -38,7 +39,7 @@ class WriteScheduler:
         self._folder_owners: dict[int, ProcessQueue] = {}
         self._disk_bytes = (base.folder and disk_size(base.folder)) or 2**63
         self._max_encoder_bytes = 2**63
-        self._lacks_room = self._is_closing = False
+        self._lacks_room = self._is_closing = self._have_queues_changed = False
         self._wake = threading.Event()
         self._thread = DiskThread("archive", self._run)
         self._thread.start()
@@ -52,10 +53,12 @@ class WriteScheduler:
 
     def add(self, queue: ProcessQueue) -> None:
         self._queues[queue] = None
+        self._have_queues_changed = True
 
     def remove_if_done(self, queue: ProcessQueue) -> None:
         if queue.is_done:
             self._queues.pop(queue, None)
+            self._have_queues_changed = True
 
     def limit_encoders(self, limit_bytes: int) -> None:
         self._max_encoder_bytes = limit_bytes
@@ -79,20 +82,23 @@ class WriteScheduler:
             woken = self._wake.wait(min(wait_s, _URGENT_INTERVAL_S) if self._is_closing else wait_s)
             if woken or self._is_closing or time.monotonic() >= next_round_s:
                 self._wake.clear()
-                next_round_s, urgent = time.monotonic() + _IDLE_INTERVAL_S, self.queues()
+                next_round_s, urgent = time.monotonic() + _IDLE_INTERVAL_S, self._due()
             unfinished = self._round(urgent)
             urgent = list({*unfinished, *(queue for queue in urgent if queue.is_urgent)})
             wait_s = 0 if unfinished else _URGENT_INTERVAL_S if urgent else _IDLE_INTERVAL_S
         self._base.close()
 
+    def _due(self) -> list[ProcessQueue]:
+        """A queue with nothing to write gets a turn only now and then."""
+        checked_s, last_turn_s = time.monotonic() - _CHECK_EVERY_S, self._last_turn_s
+        return [queue for queue in self.queues() if queue.has_work or last_turn_s.get(queue, 0) < checked_s]
+
     def _round(self, queues: list[ProcessQueue]) -> list[ProcessQueue]:
         """Serve some queues, and give those that have more to write. A long round makes way when new data comes."""
         long_at_s = time.monotonic() + _LONG_ROUND_S
         base, options = self._follow_base(), self._fitted_options()
-        everyone = self.queues()
-        self._folder_owners = {queue.process.id.pid: queue for queue in reversed(everyone)}
-        self._last_turn_s = {queue: self._last_turn_s.get(queue, time.monotonic()) for queue in everyone}
-        self.encoder_bytes = sum(queue.encoder_bytes for queue in everyone)
+        if self._have_queues_changed:
+            self._take_stock()
         unfinished, can_seal = [], True
         for queue in self._in_order(queues):
             before = queue.bytes_written
@@ -105,6 +111,13 @@ class WriteScheduler:
                 break
         self._sum_up(base)
         return unfinished
+
+    def _take_stock(self) -> None:
+        self._have_queues_changed = False
+        everyone = self.queues()
+        self._folder_owners = {queue.process.id.pid: queue for queue in reversed(everyone)}
+        self._last_turn_s = {queue: self._last_turn_s.get(queue, time.monotonic()) for queue in everyone}
+        self.encoder_bytes = sum(queue.encoder_bytes for queue in everyone)
 
     def _in_order(self, queues: list[ProcessQueue]) -> list[ProcessQueue]:
         """The smallest first, after one that has long had no turn: even the largest must get its gaps written."""

@@ -73,7 +73,7 @@ class Store:
             self._services.log.note_once(f"Writing is held up: {reason}")
         elif not reason and (loss := self._tally.recent_loss):
             reason = f"data was dropped in the last half minute: {loss}"
-        elif not reason and any(queue.backlog.age_s > _BEHIND_AFTER_S for queue in self._scheduler.queues()):
+        elif not reason and self._is_behind():
             reason = f"writing is more than {_BEHIND_AFTER_S} s behind"
         return SourceStatus("archive", "failed", reason) if reason else SourceStatus("archive", "working")
 
@@ -137,6 +137,9 @@ class Store:
 
     def _is_hung(self) -> bool:
         return self._scheduler.is_hung() or self._syncer.is_hung()
+
+    def _is_behind(self) -> bool:
+        return any(queue.backlog.age_s > _BEHIND_AFTER_S for queue in self._scheduler.queues() if queue.backlog.size)
 
     def _waiting_bytes(self) -> int:
         return self._tally.waiting_bytes + _QUEUE_BYTES * self._scheduler.queue_count

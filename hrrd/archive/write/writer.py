@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import time
 from collections import deque
@@ -96,6 +97,8 @@ class ProcessWriter:
         self._synced_ns = time.monotonic_ns()
         self._unsynced_folders = ["..", "."]  # a new name reaches the disk only with the folder that holds it
         self._sealing = self._incomplete = self._is_encoded = self._must_free_memory = False
+        self._is_unsettled = True
+        """Whether names or a description that had to wait are still to be written."""
         self._command_line: bytes | None = None
         self._stated_blob: str | None = None
         self._new_heads = Allowance(1 / _NEW_HEAD_EVERY_S, _QUICK_NEW_HEADS)
@@ -133,6 +136,11 @@ class ProcessWriter:
     @property
     def is_description_due(self) -> bool:
         return self._described() != self._encoder.head.process and self._new_heads.left >= 1
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a `flush` may have something to do, although nothing has been added since the last."""
+        return self._is_unsettled or self.ledger.has_failed or time.monotonic_ns() >= self._sync_due_ns
 
     @property
     def memory_bytes(self) -> int:
@@ -205,9 +213,14 @@ class ProcessWriter:
                 self._seal_if_due(now_ns)
         if self._unnamed:
             self._add_late_names(now_ns)
-        if now_ns - self._synced_ns >= SYNC_INTERVAL_NS and self._file.size != self._synced_size:
+        if now_ns >= self._sync_due_ns:
             with contextlib.suppress(OSError):
                 self._sync(os.dup(self._file.fd))
+        self._is_unsettled = self.awaits_names or self._new_heads.left < _QUICK_NEW_HEADS
+
+    @property
+    def _sync_due_ns(self) -> float:
+        return self._synced_ns + SYNC_INTERVAL_NS if self._file.size != self._synced_size else math.inf
 
     def finish(self, end: Note) -> None:
         """End the capture in order. If that fails, call it again or call `abort`."""

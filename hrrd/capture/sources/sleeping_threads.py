@@ -105,6 +105,16 @@ class SleepingThreadSource(Source):
             if sleep.snapshot and is_due > sleep.written_ns // SNAPSHOT_EVERY_NS:
                 self._write(process, sleep)
 
+    def confirm(self, process: CapturedProcess, until_ns: int) -> None:
+        """None of its threads has run up to then."""
+        for sleep, _ in self._threads.get(process, {}).values():
+            sleep.confirmed_ns = max(sleep.confirmed_ns, until_ns)
+
+    def awaits_reads(self, process: CapturedProcess) -> bool:
+        """Whether a process that has stopped running has threads whose stacks are yet to be read."""
+        is_read = process.plan.unwinds and process.plan.samples and not process.clock.has_run
+        return is_read and not all(sleep.snapshot for sleep, _ in self._threads.get(process, {}).values())
+
     def finish(self, process: CapturedProcess, now_ns: int) -> None:
         for sleep, _ in self._threads.get(process, {}).values():
             self._write(process, sleep)

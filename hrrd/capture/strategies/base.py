@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import itertools
 import sys
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from operator import add
@@ -19,7 +18,7 @@ from hrrd.capture.tasks.table import ProcessTable
 from hrrd.capture.tasks.thread import SINCE_BIRTH, ThreadState
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
-from hrrd.host.costs import Cause, CostLedger
+from hrrd.host.costs import CostLedger
 from hrrd.host.procfs import Stat, ThreadUsage
 from hrrd.host.system import System
 from hrrd.records import NO_STACK, Counts, RunState, SourceStatus, ThreadSnapshot, gap
@@ -61,7 +60,7 @@ class StrategyKind(NamedTuple):
 
 
 @dataclass(slots=True)
-class Activity:
+class ProcessActivity:
     """What a process has done, of the things for which our events make it pay. `triggers` is the first counter."""
 
     cpu_ns: int = 0
@@ -72,7 +71,7 @@ class Activity:
 class FamilyActivity(NamedTuple):
     """That of a family's busy processes. `births` is None if tasks have come and gone uncounted."""
 
-    processes: list[Activity]
+    processes: list[ProcessActivity]
     births: int | None
 
 
@@ -115,8 +114,7 @@ class Strategy:
         self.count_every = 1
         """Its living members are counted only in one round of so many."""
         self._has_unseen_births = False
-        self._activity: dict[int, Activity] = {}
-        self._costs_ns: Counter[Cause] = Counter()
+        self._activity: dict[int, ProcessActivity] = {}
         self._max_reads = self._reads_left = sys.maxsize
         self.is_closed = False
         self._table, self._system, self._fds = context.table, context.system, context.registry.fds
@@ -227,14 +225,6 @@ class Strategy:
 
     def set_count_every(self, rounds: int) -> None:
         self.count_every = rounds
-
-    def charge(self, cause: Cause, cpu_ns: int) -> None:
-        self._costs_ns[cause] += cpu_ns
-
-    def take_costs_ns(self) -> Counter[Cause]:
-        """The CPU time that hrrd has spent on the family since the last call."""
-        costs_ns, self._costs_ns = self._costs_ns, Counter()
-        return costs_ns
 
     def take_activity(self) -> FamilyActivity | None:
         """Since the last call. None if it has next to none."""
@@ -350,6 +340,10 @@ class Strategy:
         for tid in list(process.threads):
             self.retire(process, tid, now_ns)
 
+    def is_behind(self, process: CapturedProcess) -> bool:
+        """Whether some of a member's threads wait for their turn to be read."""
+        return bool(self.members[process].postponed)
+
     def is_past_exec(self) -> bool:
         """Whether all that is left of the family are programs that can never be wanted."""
         return bool(self.members) and all(process.state is State.PAST_EXEC for process in self.members)
@@ -367,7 +361,7 @@ class Strategy:
             self._add_activity(process, thread, counts)
 
     def _add_activity(self, process: CapturedProcess, thread: ThreadState, counts: Counts) -> None:
-        activity = self._activity.setdefault(process.pid, Activity())
+        activity = self._activity.setdefault(process.pid, ProcessActivity())
         activity.cpu_ns += thread.recent_ns
         activity.triggers += counts.deltas[0]
         if self.plan.switches_index is not None:

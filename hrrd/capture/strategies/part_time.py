@@ -18,7 +18,6 @@ from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.thread import ThreadState
 from hrrd.errors import PerfError
 from hrrd.host.cgroups import Cgroup
-from hrrd.host.costs import Cause
 from hrrd.host.procfs import Stat
 from hrrd.records import Batch, Counts, Thread
 
@@ -88,12 +87,7 @@ class PartTimeStrategy(PolledStrategy):
             weights.weigh(process)
 
     def on_timer(self, now_ns: int) -> int:
-        clock = self._system.clock
-        start_ns = clock.thread_cpu_ns()
-        try:
-            return self._open_window() if self._opened_ns is None else self._close_window(self._opened_ns)
-        finally:
-            self.charge(Cause.SAMPLES, clock.thread_cpu_ns() - start_ns)
+        return self._open_window() if self._opened_ns is None else self._close_window(self._opened_ns)
 
     @property
     def _cycle_ns(self) -> int:

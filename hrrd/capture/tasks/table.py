@@ -46,6 +46,7 @@ class ProcessTable:
         self._superseded: list[CapturedProcess] = []
         self._born: dict[CapturedProcess, None] = {}
         self._changed: set[CapturedProcess] = set()
+        self._stirred: set[CapturedProcess] = set()
 
     def all(self) -> list[CapturedProcess]:
         """Parents before their children. It includes those whose pid another process has taken since."""
@@ -58,10 +59,16 @@ class ProcessTable:
         born, self._born = self._born, {}
         return list(born)
 
-    def take_changed(self) -> set[CapturedProcess]:
-        """The processes of which the policy may think otherwise now: the new, the renamed, and those marked."""
-        changed, self._changed = self._changed, set()
+    def take_changed(self, among: list[CapturedProcess]) -> set[CapturedProcess]:
+        """Those of which the policy may think otherwise now: the new, the renamed, and those marked."""
+        changed = self._changed.intersection(among)
+        self._changed -= changed
         return changed
+
+    def take_stirred(self) -> set[CapturedProcess]:
+        """The processes that have changed, or of whose threads one has been born or has exited."""
+        stirred, self._stirred = self._stirred | self._changed, set()
+        return stirred
 
     def has_changed(self, process: CapturedProcess) -> bool:
         return process in self._changed
@@ -128,6 +135,7 @@ class ProcessTable:
     def _add(self, process: CapturedProcess) -> CapturedProcess:
         if earlier := self.by_pid.pop(process.pid, None):
             self._superseded.append(earlier)
+            self._stirred.add(earlier)
         self.by_pid[process.pid] = process
         self._born[process] = None
         self._changed.add(process)
@@ -180,6 +188,7 @@ class ProcessTable:
     ) -> ThreadState:
         if process.state is State.EXITING:
             self._enter(process, State.CAPTURED)
+        self._stirred.add(process)
         thread = process.threads[tid] = ThreadState(Thread(tid, name), process.plan, start_ns, covered_ns)
         return thread
 
@@ -191,6 +200,10 @@ class ProcessTable:
         if is_older and (usage := self._procfs.thread_usage(process.pid, tid)):
             thread.start_from(usage)
         return thread
+
+    def note_thread_exit(self, process: CapturedProcess, tid: int, time_ns: int) -> None:
+        (process.threads.get(tid) or self.add_found_thread(process, tid, time_ns, None)).note_exit(time_ns)
+        self._stirred.add(process)
 
     def remove_thread(self, process: CapturedProcess, tid: int, now_ns: int) -> ThreadState:
         thread = process.threads.pop(tid)
