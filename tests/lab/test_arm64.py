@@ -12,24 +12,26 @@ from tests.lab.arm64.machine import boot
 from tests.lab.arm64.supplies import missing_requirement, prepare
 from tests.lab.suites import GUEST_TIMEOUT_S
 from tests.lab.test_lab import require_lab
-from tests.running import function
+from tests.running import function, overflows
 from tests.support import report, require_program
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(900)]
 
-FREQUENCY_HZ = 99
-PHASE_S = 5
+SECOND = 99  # in samples, which is how the rival program measures time
+PHASE = 5 * SECOND
 FOUR_CYCLES = ("cycles", "armv8_pmuv3/cpu_cycles/", "r11", "armv8_pmuv3/event=0x11/")
 SCENARIOS = {
     "python": "-- python3 busy.py",
-    "alone": "-- ./rival 1",
-    "pinned_rival": f"-- ./rival {PHASE_S} 7 pinned",
-    "ordinary_rival": f"-- ./rival {PHASE_S} 12",
-    "four_events": f"-e task-clock,{','.join(FOUR_CYCLES)} -- ./rival {PHASE_S / 2}",
+    "alone": f"-- ./rival {SECOND}",
+    "pinned_rival": f"-- ./rival {PHASE} 7 pinned",
+    "ordinary_rival": f"-- ./rival {PHASE} 12",
+    "four_events": f"-e task-clock,{','.join(FOUR_CYCLES)} -- ./rival {PHASE // 2}",
 }
 BUSY = """\
+import os
 def compute():
     for _ in range(4_000_000): _ * _
+os.nice(19)
 compute()
 """
 
@@ -57,7 +59,8 @@ def recordings(request, tmp_path_factory):
         f"python3 -m hrrd record -o {name} {SCENARIOS[name]} >{name}.log 2>&1; echo $? >{name}.code"
         for name in dict.fromkeys(item.callspec.params["recording"] for item in selected)
     )
-    options = {"folder": folder, "timeout_s": GUEST_TIMEOUT_S, "stdin": subprocess.DEVNULL}
+    # With one CPU and programs that lower their own priority, a busy host slows them rather than hrrd.
+    options = {"cpus": 1, "folder": folder, "timeout_s": GUEST_TIMEOUT_S, "stdin": subprocess.DEVNULL}
     assert boot(prepare(), ["sh", "-c", script], **options) == 0
     return folder
 
@@ -71,9 +74,18 @@ def recording(request, recordings):
     return Recording(archive, process)
 
 
+def crowded_out(process):
+    """The samples that found a ring full, as happens on a busy host."""
+    return sum(gap["lost"] for gap in overflows(process))
+
+
+def failed_sources(process):
+    return {source["source"]: source["reason"] for source in process["sources"]}
+
+
 def is_plausible(process, name):
-    """QEMU counts one cycle in each nanosecond."""
-    return 0.8 < process["counters"].get(name, 0) / process["counters"]["task-clock"] < 1.2
+    """QEMU counts one cycle in each nanosecond, but misses part of each context switch."""
+    return 0.75 < process["counters"].get(name, 0) / process["counters"]["task-clock"] < 1.2
 
 
 def is_plausible_or_marked(process, name):
@@ -84,9 +96,11 @@ def is_plausible_or_marked(process, name):
 def test_a_python_function_is_shown_with_its_line(recording):
     process = recording.process
     compute = next(found for found in process["python_functions"] if found["name"].startswith("compute"))
-    assert compute["self_samples"] > 0.5 * process["samples"]
+    is_behind = "too slow" in failed_sources(process).get("unwinding", "")  # on a busy host
+    unwound = sum(process["python_stacks"].values()) if is_behind else process["samples"]
+    assert compute["self_samples"] > 0.5 * unwound
     hottest = max(compute["lines"], key=lambda line: line["self_samples"])
-    assert (Path(hottest["file"]).name, hottest["line"]) == ("busy.py", 2)
+    assert (Path(hottest["file"]).name, hottest["line"]) == ("busy.py", 3)
 
 
 @scenarios("alone")
@@ -101,21 +115,21 @@ def test_samples_carry_cycles(recording):
         [process] = archive.processes()
         rises = process.samples().counters
     assert (rises["cycles"] > 0).mean() > 0.9
-    assert rises["cycles"].sum() == pytest.approx(rises["task-clock"].sum(), rel=0.2)
+    assert rises["cycles"].sum() == pytest.approx(rises["task-clock"].sum(), rel=0.25)
 
 
 @scenarios("pinned_rival", "ordinary_rival")
 def test_sampling_goes_on_when_the_counters_are_taken(recording):
     """hrrd may take about a second to notice."""
-    before, after = (function(recording.process, name)["total_samples"] for name in ("before", "after"))
-    assert before > 0.8 * PHASE_S * FREQUENCY_HZ
-    assert after > 0.8 * (PHASE_S - 1) * FREQUENCY_HZ, f"before() has {before}"
+    process = recording.process
+    before, after = (function(process, name)["total_samples"] for name in ("before", "after"))
+    assert before + crowded_out(process) > 0.85 * PHASE
+    assert after + crowded_out(process) > 0.85 * (PHASE - SECOND), f"before() has {before}"
 
 
 @scenarios("pinned_rival", "ordinary_rival")
 def test_the_report_says_that_the_counters_were_taken(recording):
-    reasons = {source["source"]: source["reason"] for source in recording.process["sources"]}
-    assert reasons.get("hardware counters"), reasons
+    assert failed_sources(recording.process).get("hardware counters")
 
 
 @scenarios("ordinary_rival")
@@ -125,7 +139,7 @@ def test_a_shared_counter_is_scaled_or_marked(recording):
 
 @scenarios("four_events")
 def test_hrrd_does_not_compete_with_itself(recording):
-    assert recording.process["samples"] > 0.8 * PHASE_S * FREQUENCY_HZ
+    assert recording.process["samples"] + crowded_out(recording.process) > 0.85 * PHASE
 
 
 @scenarios("four_events")

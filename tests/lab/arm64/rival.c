@@ -1,70 +1,80 @@
 /* Runs for as long in before() as in after(), and between them takes the PMU's counters, as PAPI would.
  *
- *     rival SECONDS_EACH [COUNTERS [pinned]]
+ *     rival PERIODS_EACH [COUNTERS [pinned]]
+ *
+ * A guest's clocks run on while it waits for a CPU of the host, and its timers then skip periods. So time is measured
+ * in the samples that a task-clock event of the program's own takes, at hrrd's default rate.
  */
+#include <err.h>
 #include <linux/perf_event.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
-#define PERIOD_S (1.0 / 99)
+#define FREQUENCY_HZ 99
 
-static double cpu_seconds(void)
+static volatile struct perf_event_mmap_page *ring;
+
+static int open_event(struct perf_event_attr attr)
 {
-	struct timespec now;
+	attr.size = sizeof(attr);
+	int fd = syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0);
 
-	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-	return now.tv_sec + now.tv_nsec / 1e9;
+	if (fd < 0)
+		err(1, "perf_event_open");
+	return fd;
 }
 
-/* A guest's clocks run on while its CPU waits for one of the host's. Such a pause yields one sample however long it
- * is, so here it counts for one sampling period at most. */
-static inline __attribute__((always_inline)) void spin(double seconds)
+static void start_clock(void)
 {
-	for (double last = cpu_seconds(), now; seconds > 0; last = now) {
-		for (volatile int i = 0; i < 100000; i++)
-			;
-		now = cpu_seconds();
-		seconds -= now - last < PERIOD_S ? now - last : PERIOD_S;
-	}
+	int fd = open_event((struct perf_event_attr){
+		.type = PERF_TYPE_SOFTWARE,
+		.config = PERF_COUNT_SW_TASK_CLOCK,
+		.sample_period = 1000000000 / FREQUENCY_HZ,
+	});
+
+	ring = mmap(NULL, 2 * getpagesize(), PROT_READ, MAP_SHARED, fd, 0);
+	if (ring == MAP_FAILED)
+		err(1, "mmap");
 }
 
-__attribute__((noipa)) void before(double seconds)
+static inline __attribute__((always_inline)) void spin(int periods)
 {
-	spin(seconds);
+	/* Each sample is a bare header, and a read-only ring is overwritten when it is full. */
+	__u64 end = ring->data_head + periods * sizeof(struct perf_event_header);
+
+	while (ring->data_head < end)
+		;
 }
 
-__attribute__((noipa)) void after(double seconds)
+__attribute__((noipa)) void before(int periods)
 {
-	spin(seconds);
+	spin(periods);
 }
 
-static void take_counters(int count, int pinned)
+__attribute__((noipa)) void after(int periods)
 {
-	struct perf_event_attr attr = {
-		.size = sizeof(attr),
-		.type = PERF_TYPE_HARDWARE,
-		.config = PERF_COUNT_HW_CPU_CYCLES,
-		.pinned = pinned,
-	};
-
-	while (count--) {
-		if (syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0) < 0) {
-			perror("perf_event_open");
-			exit(1);
-		}
-	}
+	spin(periods);
 }
 
 int main(int argc, char **argv)
 {
 	if (argc < 2)
-		return 2;
-	before(atof(argv[1]));
-	take_counters(argc > 2 ? atoi(argv[2]) : 0, argc > 3 && !strcmp(argv[3], "pinned"));
-	after(atof(argv[1]));
+		errx(2, "usage: rival PERIODS_EACH [COUNTERS [pinned]]");
+	struct perf_event_attr cycles = {
+		.type = PERF_TYPE_HARDWARE,
+		.config = PERF_COUNT_HW_CPU_CYCLES,
+		.pinned = argc > 3 && !strcmp(argv[3], "pinned"),
+	};
+
+	setpriority(PRIO_PROCESS, 0, 19);
+	start_clock();
+	before(atoi(argv[1]));
+	for (int left = argc > 2 ? atoi(argv[2]) : 0; left > 0; left--)
+		open_event(cycles);
+	after(atoi(argv[1]));
 	return 0;
 }
