@@ -1,13 +1,12 @@
 """`hrrd serve` in its steady state. Here sleeping is the measurement."""
 
-import signal
+import statistics
 import subprocess
 import time
 
 from benchmarks.bench import cpu_s, family, resident_mb
 from tests import programs
-from tests.running import ask
-from tests.support import wait_for
+from tests.support import report, wait_for
 
 WARM_UP_S, SCRAPE_S = 15, 15
 
@@ -36,24 +35,6 @@ def two_busy_cpus(bench):
         target.kill()
 
 
-def slowdown(bench):
-    """the share of a busy thread's time that goes to interrupts, with the daemon paused and not"""
-    target = bench.start("gaps")
-    daemon = bench.serve("--pid", target.pid)
-    target.stdin.write("\n")
-
-    def interrupted(number, answer):
-        daemon.signal(number, answer)
-        before = list(map(int, ask(target).split()))
-        time.sleep(3)
-        after = list(map(int, ask(target).split()))
-        return 100 * (after[0] - before[0]) / (after[1] - before[1])
-
-    for _ in range(3 * len(bench.rounds)):
-        paused = interrupted(signal.SIGUSR1, "Paused")
-        bench.note("points more while capturing", interrupted(signal.SIGUSR2, "Resumed") - paused)
-
-
 def waiting(bench):
     """a program that sleeps 1,800 times a second"""
     for flag in ("--no-off-cpu", "--off-cpu"):
@@ -79,36 +60,60 @@ def idle(bench):
 
 
 def many(bench):
-    """processes that each wake twice a second, and one process with many threads"""
+    """200 processes that each wake twice a second or only sleep, and one process with 2,000 threads"""
     workload = programs.build(bench.folder, name=f"w{bench.folder.name[-8:]}")
-    for kind, count in (("processes", 20), ("processes", 100), ("processes", 200), ("threads", 200), ("threads", 2000)):
-        commands = [("forever", 500_000)] * count if kind == "processes" else [("crowd", count)]
+    # The times are whole cycles of the rounds that idle processes get.
+    cases = {
+        "waking": ([("forever", 500_000)] * 200, 60, 60),
+        "sleeping": ([("obey",)] * 200, 45, 120),
+        "threads": ([("crowd", 2000)], 120, 30),
+    }
+    for name, (commands, warm_up_s, seconds) in cases.items():
         targets = [bench.spawn(workload, *command) for command in commands]
         daemon = bench.serve("--comm", workload.name)
         wait_for(lambda d=daemon, t=targets: d.value("hrrd_captured_processes") == len(t), "the captures")
-        time.sleep(50 if kind == "processes" else WARM_UP_S)  # one that seldom runs takes that long to be sampled
-        bench.note(f"{count} {kind}: % of one CPU", 100 * steady(daemon))
-        bench.note(f"{count} {kind}: resident MB", resident_mb(daemon.process.pid))
+        time.sleep(warm_up_s)
+        bench.note(f"{name}: % of one CPU", 100 * statistics.mean(steady(daemon) for _ in range(seconds // SCRAPE_S)))
+        bench.note(f"{name}: resident MB", resident_mb(daemon.process.pid))
         for _ in range(5 * len(bench.rounds)):
             started_s = time.monotonic()
             daemon.get()
-            bench.note(f"{count} {kind}: a scrape's ms", 1e3 * (time.monotonic() - started_s))
+            bench.note(f"{name}: a scrape's ms", 1e3 * (time.monotonic() - started_s))
         daemon.stop()
         for target in targets:
             target.kill()
             target.wait()
 
 
-def pytorch(bench):
-    """the training loop, after a minute"""
+def burst(bench):
+    """500 processes start at once beside a job, and each then wakes twice a second"""
+    workload = programs.build(bench.folder, name=f"w{bench.folder.name[-8:]}")
+    job, daemon = bench.spawn(workload, "forever", 2000), bench.serve("--comm", workload.name)
+    time.sleep(WARM_UP_S)
+    for _ in range(500):
+        bench.spawn(workload, "forever", 500_000)
+    for quarter in range(4):
+        bench.note(f"from {quarter * SCRAPE_S} s on: % of one CPU", 100 * steady(daemon))
+    bench.note("processes captured", daemon.value("hrrd_captured_processes"))
+    bench.note("processes cut", daemon.value("hrrd_throttled_processes"))
+    daemon.stop()
+    [process] = report(daemon.out, "--pid", job.pid)["processes"]
+    bench.note("changes of the job's rate or strategy", len(process["earlier_captures"]))
+    bench.note("% of the job's samples kept", 100 * process["samples"] / (19 * process["counters"]["task-clock"] / 1e9))
+
+
+def wide_host(bench):
+    """the samples of 72 and of 224 busy CPUs, made by sampling the training loop's two threads so much more often"""
     target = bench.start("torch", 1000)
-    daemon = bench.serve("--pid", target.pid)
     target.stdin.write("\n")
-    time.sleep(60)
-    for _ in bench.rounds:
-        before_s = cpu_s(target.pid)
-        bench.note("% of the captured CPU time", 100 * steady(daemon) * SCRAPE_S / (cpu_s(target.pid) - before_s))
-        bench.note("resident MB", resident_mb(daemon.process.pid))
+    for cpus in (72, 224):
+        daemon = bench.serve("--pid", target.pid, "-F", 19 * cpus // 2, "--max-slowdown", "none", "--no-off-cpu")
+        time.sleep(3 * WARM_UP_S)
+        before = daemon.value("hrrd_samples_total")
+        bench.note(f"{cpus} CPUs: % of one CPU", 100 * steady(daemon))
+        bench.note(f"{cpus} CPUs: Hz for each", (daemon.value("hrrd_samples_total") - before) / SCRAPE_S / cpus)
+        bench.note(f"{cpus} CPUs: halvings", daemon.value("hrrd_throttle_level"))
+        daemon.stop()
 
 
-ALL = (two_busy_cpus, slowdown, waiting, idle, many, pytorch)
+ALL = (two_busy_cpus, waiting, idle, many, burst, wide_host)

@@ -1,7 +1,6 @@
 /* load MODE SIZE: says "ready", waits for a line, and does a fixed amount of work. */
 #define _GNU_SOURCE
 #include <pthread.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +10,6 @@
 #define NOINLINE __attribute__((noinline, noipa))
 static double size;
 static pthread_barrier_t gate;
-static int there[2], back[2];
 static volatile long interrupted_ns, running_ns;
 volatile long watched;
 
@@ -24,16 +22,6 @@ NOINLINE void right(unsigned path, int depth) { depth ? (path & 1 ? left : right
 static void *threads(void *unused) {
     pthread_barrier_wait(&gate);
     for (unsigned long n = 0; n < size * 100000; n++) left(n * 2654435761u >> 9, 3 + n % 5);
-    return 0;
-}
-
-static void *switches(void *second) {
-    char token = 0;
-    int in = second ? there[0] : back[0], out = second ? back[1] : there[1];
-    pthread_barrier_wait(&gate);
-    if (!second && write(out, &token, 1) != 1) exit(1);
-    for (long n = 0; n < size * 400000; n++)
-        if (read(in, &token, 1) != 1 || write(out, &token, 1) != 1) exit(1);
     return 0;
 }
 
@@ -66,16 +54,11 @@ static void *gaps(void *unused) {
 }
 
 int main(int count, char **words) {
-    const char *names[] = {"threads", "switches", "naps", "writes", "gaps"};
-    void *(*bodies[])(void *) = {threads, switches, naps, writes, gaps};
+    const char *names[] = {"threads", "naps", "writes", "gaps"};
+    void *(*bodies[])(void *) = {threads, naps, writes, gaps};
     int mode = 0;
     while (strcmp(names[mode], words[1])) mode++;
     size = atof(words[2]);
-    if (pipe(there) || pipe(back)) return 1;
-    if (bodies[mode] == switches) {
-        cpu_set_t one = {{1}};
-        sched_setaffinity(0, sizeof one, &one);
-    }
     pthread_t team[2];
     pthread_barrier_init(&gate, 0, 3);
     for (long n = 0; n < 2; n++) pthread_create(&team[n], 0, bodies[mode], (void *)n);

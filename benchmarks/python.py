@@ -53,11 +53,10 @@ def loading(bench, batch_size):
 
 
 def python_cost(bench):
-    """the daemon with waits on, and py-spy at its rate, on a job with two DataLoader workers"""
+    """the daemon with its defaults, and py-spy at its rate, on a PyTorch job with two DataLoader workers"""
     for batch_size in (64, 16):
         with loading(bench, batch_size) as pid:
-            for flags in ([], ["--no-python"]):
-                daemon_cost(bench, pid, flags, " ".join([f"batches of {batch_size}, hrrd", *flags]))
+            daemon_cost(bench, pid, f"batches of {batch_size}, hrrd")
             for _ in bench.rounds:
                 before_s, name = cpu_s(pid), f"batches of {batch_size}, py-spy"
                 cost, _ = bench.run(*py_spy(pid, DAEMON_HZ, SCRAPE_S, "spied"))
@@ -65,15 +64,17 @@ def python_cost(bench):
                 bench.note(f"{name}: resident MB", cost.peak_mb)
 
 
-def daemon_cost(bench, pid, flags, name):
-    daemon = bench.serve("--pid", pid, "--off-cpu", *flags)
+def daemon_cost(bench, pid, name):
+    daemon = bench.serve("--pid", pid)
     time.sleep(3 * WARM_UP_S)
     for _ in bench.rounds:
         before_s = cpu_s(pid)
         bench.note(f"{name}: % of the job's CPU time", 100 * steady(daemon) * SCRAPE_S / (cpu_s(pid) - before_s))
         bench.note(f"{name}: resident MB", resident_mb(daemon.process.pid))
+    bench.note(f"{name}: estimated slowdown, %", 100 * daemon.value("hrrd_family_slowdown_ratio"))
     stacks = Counter()
     for process in daemon.finish():
+        assert "off_cpu" in process
         stacks.update(process.get("python_stacks", {}))
     if stacks:
         bench.note(f"{name}: % of Python stacks that are whole", 100 * stacks["whole"] / stacks.total())

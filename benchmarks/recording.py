@@ -41,7 +41,7 @@ def peers(bench):
         "py-spy": [find_py_spy(), "record", "--nonblocking", "-r", 99, "-f", "raw", "-o", "{out}", "-p", "{pid}"],
     }
     for _ in bench.rounds:
-        for workload in ("threads", "switches", "xz", "torch"):
+        for workload in ("threads", "torch"):
             bench.note(f"{workload}, alone: its CPU s", bench.profile(workload, None)[1])
             for name, tool in (tools | (python if workload == "torch" else {})).items():
                 tool_s, worked_s = bench.profile(workload, tool)

@@ -246,6 +246,8 @@ class RunState(IntEnum):
 NO_STACK = Stack(())
 SNAPSHOT_EVERY_NS = 30 * 10**9
 """How often a thread that leaves no samples gets a snapshot, at least."""
+STILL_SNAPSHOT_EVERY_NS = 4 * SNAPSHOT_EVERY_NS
+"""The same, while no thread of its process runs and its waits are not recorded."""
 
 
 class ThreadSnapshot(NamedTuple):

@@ -20,7 +20,9 @@ pytest_plugins = ["tests.fakes.fixtures"]
 
 os.environ["HRRD_NETLINK"] = "false"  # as root the daemon would listen to the whole host; the lab tests that
 
-if not IN_GUEST:  # which has no property tests, and takes long to import anything
+if IN_GUEST:  # where every event is emulated, and so over any budget
+    os.environ["HRRD_MAX_SLOWDOWN"] = "none"
+else:  # the guest has no property tests, and takes long to import anything
     from hypothesis import settings
 
     settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from hrrd.capture.strategies.base import BUSY_NS
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.procfs import Procfs
-from hrrd.records import SNAPSHOT_EVERY_NS
+from hrrd.records import SNAPSHOT_EVERY_NS, STILL_SNAPSHOT_EVERY_NS
 
 _LIGHT_ROUNDS = 5  # before a process is idle
 _STILL_FOR_NS = 2_500_000_000
-_WAKING_EVERY_NS = SNAPSHOT_EVERY_NS // 3
 
 
 @dataclass(slots=True)
@@ -28,7 +27,7 @@ class _Idleness:
 class IdleProcesses:
     """Knows which processes are idle, and says when each needs a round again.
 
-    That is when it gets busy, starts or stops waking, or has rows to hand over, and else after 10 or 30 s.
+    That is when it gets busy, starts or stops waking, or has rows to hand over, and else when its snapshots are due.
     """
 
     def __init__(self, procfs: Procfs) -> None:
@@ -83,9 +82,8 @@ class IdleProcesses:
         return is_light and rounds >= _LIGHT_ROUNDS
 
     def add(self, process: CapturedProcess, now_ns: int) -> None:
-        """All are due at the same moments, at which their threads' snapshots are due too."""
         del self._light_rounds[process]
-        every_ns = _WAKING_EVERY_NS if process.clock.has_run else SNAPSHOT_EVERY_NS
+        every_ns = SNAPSHOT_EVERY_NS if process.clock.has_run else STILL_SNAPSHOT_EVERY_NS
         until_ns = (now_ns // every_ns + 1) * every_ns
         self._idle[process] = _Idleness(process.clock.has_run, until_ns, process.clock.cpu_ns, now_ns)
 

@@ -19,7 +19,6 @@ from hrrd.host.faults import contain_faults, report_fault
 from hrrd.records import Note, gap
 
 RECHECK_EVERY_ROUNDS = 30
-_RECHECKS_SKIPPED_WHILE_STILL = 3
 
 
 class Rounds:
@@ -44,8 +43,7 @@ class Rounds:
         self._costs, self._cpu_ns = context.costs, context.system.clock.thread_cpu_ns
         self._sleeping_threads, self._idle = sources.sleeping_threads, IdleProcesses(self._procfs)
         self._number = 0
-        self._rechecked: dict[CapturedProcess, tuple[int, int | None]] = {}
-        """The round in which each was last compared with procfs, and its CPU time then."""
+        self._recheck_turns: dict[CapturedProcess, int] = {}
         self._ends: dict[CapturedProcess, Note] = {}
         """The processes that end in this round."""
         self._failed: set[CapturedProcess] = set()
@@ -118,7 +116,7 @@ class Rounds:
         self._ends.pop(process, None)
         self._failed.discard(process)
         self._idle.forget(process)
-        self._rechecked.pop(process, None)
+        self._recheck_turns.pop(process, None)
         self._strategies.leave(process)
         self._table.end(process)
         for source in self._sources:
@@ -150,14 +148,10 @@ class Rounds:
         return not self._sleeping_threads.awaits_reads(process) and not any(t.exit_ns for t in process.threads.values())
 
     def _is_recheck_due(self, process: CapturedProcess) -> bool:
-        """Each has its turn in another round. What has happened to one that does not run can wait."""
-        if process not in self._rechecked:
-            self._rechecked[process] = (self._number - (process.pid + self._number) % RECHECK_EVERY_ROUNDS, None)
-        number, cpu_ns = self._rechecked[process]
-        skipped = _RECHECKS_SKIPPED_WHILE_STILL if cpu_ns == process.clock.cpu_ns else 0
-        if is_due := self._number - number >= RECHECK_EVERY_ROUNDS * (1 + skipped):
-            self._rechecked[process] = (self._number, process.clock.cpu_ns)
-        return is_due
+        """Each has its turn in another round, and one that was idle then has it in its next."""
+        turn = (process.pid + self._number) // RECHECK_EVERY_ROUNDS
+        before, self._recheck_turns[process] = self._recheck_turns.get(process, turn), turn
+        return turn > before
 
     def _for_each(self, processes: list[CapturedProcess], now_ns: int, turn: Callable[[CapturedProcess], None]) -> None:
         start_ns = self._cpu_ns()

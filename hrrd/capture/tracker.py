@@ -25,7 +25,7 @@ from hrrd.records import SourceStatus
 _CLONE_MARGIN_NS = 20_000_000
 _SAME_EXEC_NS = 100_000  # a task that holds two groups reports its exec twice
 _SHORTEST_RUN = 8
-_RECORDS_TO_CHARGE = 16
+_RECORDS_TO_CHARGE = 8
 _MMAP2 = RecordType.MMAP2.value
 _SWITCHES = (RecordType.SWITCH.value, RecordType.SWITCH_CPU_WIDE.value)
 _THROTTLED = SourceStatus(

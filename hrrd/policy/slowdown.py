@@ -80,7 +80,8 @@ class Slowdown(NamedTuple):
 class _FamilyState:
     """What is remembered of one family between two looks."""
 
-    rates: Rates = Rates()  # noqa: RUF009 (it is frozen)
+    measured: Rates = Rates()  # noqa: RUF009 (it is frozen)
+    """Under inherited events, which alone can tell all rates."""
     looks_over: int = 0
     calm_since_s: float | None = None
     patience_s: float = _LEAST_PATIENCE_S
@@ -107,17 +108,19 @@ class SlowdownGuard:
         self.estimates, has_changed = {}, False
         for cuts, family in families.items():
             state = self._states.setdefault(cuts, _FamilyState())
-            state.rates = _rates(family, state.rates, span_s)
-            is_calm = max(state.rates.switches, state.rates.inherited_events) < _FEWEST_TO_CALIBRATE_FOR
+            rates = _rates(family, state.measured, span_s)
+            if family.strategies[0].inherits:
+                state.measured = rates
+            is_calm = max(rates.switches, rates.inherited_events) < _FEWEST_TO_CALIBRATE_FOR
             if (self._keeps_detail and is_calm and not cuts.why) or (costs := self._unit_costs()) is None:
                 continue
-            slowdown = Slowdown.of(state.rates, costs, has_waits=bool(family.options.off_cpu))
+            slowdown = Slowdown.of(rates, costs, has_waits=bool(family.options.off_cpu))
             if self._keeps_detail:
                 slowdown = slowdown._replace(waits=0, samples=0)
             may_cut = family.options.strategy == "auto"
             cut = _next_cut(cuts, state, slowdown, budget, now_s) if budget and may_cut else NO_SLOWDOWN_CUT
             if cut != cuts.for_slowdown:
-                cuts.set_for_slowdown(cut, _why(slowdown, state.rates, budget or 0))
+                cuts.set_for_slowdown(cut, _why(slowdown, rates, budget or 0))
                 has_changed = True
             open_share = _MOST_OPEN_SHARE
             if budget and slowdown.switches:
@@ -149,7 +152,7 @@ def _next_cut(cuts: FamilyCuts, state: _FamilyState, slowdown: Slowdown, budget:
 
 
 def _rates(family: FamilyEvents, before: Rates, span_s: float) -> Rates:
-    """One process that switches often is not hidden by busy ones that do not. What is unknown now stays as it was."""
+    """One process that switches often is not hidden by busy ones that do not. What is unknown now is as `before`."""
     strategies, options = family.strategies, family.options
     births = [each.births for each in family.activities]
     activities = [activity for each in family.activities for activity in each.processes]

@@ -204,8 +204,9 @@ class StrategyPolicy:
         if not now and now_s - self._reviewed_s < _REVIEW_EVERY_S:
             return
         elapsed_s, self._reviewed_s = max(now_s - self._reviewed_s, 1.0), now_s
-        self._choices = {strategy: choice for strategy, choice in self._choices.items() if not strategy.is_closed}
-        self.events = sum(strategy.event_count() for strategy in self._choices)
+        count, self._choices = len(self._choices), {choice.strategy: choice for choice in self._open_choices()}
+        if now or self._unreviewed or self._keeps_detail or len(self._choices) < count:
+            self.events = sum(strategy.event_count() for strategy in self._choices)
         due, self._unreviewed = self._choices.keys() if now or self._keeps_detail else self._unreviewed, set()
         families = [(choice, self._family_of(choice)) for strategy, choice in self._choices.items() if strategy in due]
         for choice, family in sorted(families, key=lambda pair: _review_order(pair[0].strategy, pair[1])):

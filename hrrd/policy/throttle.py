@@ -19,7 +19,7 @@ _BURST_S = 15  # so much of the budget can be saved up, as for a job's start
 _TARGET_SHARE = 0.7  # of the budget
 _FAMILIES_LEAST_SHARE = 0.3  # what cannot be blamed on a family does not take their all
 _GPU_WEIGHT = 4
-_MODEST_SHARE, _NEW_FOR_S = 0.1, 60
+_MODEST_SHARE, _ESTABLISHED_AFTER_S = 0.1, 32
 _FALLS_WITH_THE_RATE = (Cause.SAMPLES, Cause.STACKS, Cause.ARCHIVE)
 _FOR_RECORDS = (Cause.SAMPLES, Cause.WAITS, Cause.MAPPINGS, Cause.TASKS)
 _ON_THE_MAIN_THREAD = (*_FOR_RECORDS, Cause.ROUNDS)
@@ -109,16 +109,16 @@ class CpuThrottle:
     def _cut(self, shares: dict[FamilyCuts, dict[Cause, float]], now_s: float) -> bool:
         """Cut the costliest, again and again, until what is expected to be left fits. Naming has a limit of its own.
 
-        A crowd of newcomers can cost much although each costs little, so a modest, older family comes last.
+        A crowd of newcomers can cost much although each costs little, so of the modest ones the newest go first.
         """
         total = sum(sum(by_cause.values()) for by_cause in shares.values())
         room = max(self._budget * _TARGET_SHARE - (self.share - total), self._budget * _FAMILIES_LEAST_SHARE)
 
-        def entry(cuts: FamilyCuts) -> tuple[bool, float, int, FamilyCuts]:
-            share, uses_gpu = sum(shares[cuts].values()), cuts in self._gpu_users
-            is_established = cuts.first_captured_s < now_s - _NEW_FOR_S
-            is_modest = share < self._budget * _MODEST_SHARE * (_GPU_WEIGHT if uses_gpu else 1)
-            return is_established and is_modest, -share / (_GPU_WEIGHT if uses_gpu else 1), id(cuts), cuts
+        def entry(cuts: FamilyCuts) -> tuple[int, float, int, FamilyCuts]:
+            uses_gpu = cuts in self._gpu_users
+            share = sum(shares[cuts].values()) / (_GPU_WEIGHT if uses_gpu else 1)
+            age_s = _ESTABLISHED_AFTER_S if uses_gpu else min(now_s - cuts.first_captured_s, _ESTABLISHED_AFTER_S)
+            return int(age_s).bit_length() if share < self._budget * _MODEST_SHARE else 0, -share, id(cuts), cuts
 
         costliest, has_cut = sorted(map(entry, shares)), False
         while total > room and costliest:

@@ -27,6 +27,7 @@ class ArchiveSink(Sink):
         self._open: dict[CapturedProcess, ProcessQueue] = {}
         self._charged_ns: dict[CapturedProcess, int] = {}
         self._closing: dict[int, ProcessQueue] = {}
+        self._has_news = False
 
     def set_hrr_bases(self, bases: Sequence[str]) -> None:
         self._hrr_bases = bases
@@ -37,13 +38,14 @@ class ArchiveSink(Sink):
     def describe(self, process: CapturedProcess, info: ProcessInfo, *, is_alive: bool) -> None:
         if process not in self._open:
             self._open[process] = self._store.open(info, process.plan.info, process.start_ns)
-        queue = self._open[process]
+        queue, self._has_news = self._open[process], True
         queue.describe(info, self._hrr_search(process.pid) if is_alive else None)
         if is_alive and process.plan.options.command_line:
             queue.put_command_line(self._procfs.command_line(process.pid) or b"")
 
     def write(self, process: CapturedProcess, batch: Batch) -> None:
         self._store.put(self._open[process], batch)
+        self._has_news = True
 
     def take_cpu_ns(self, process: CapturedProcess) -> int:
         before_ns, self._charged_ns[process] = self._charged_ns.get(process, 0), self._open[process].cpu_ns
@@ -53,11 +55,13 @@ class ArchiveSink(Sink):
         self._charged_ns.pop(process, None)
         if queue := self._open.pop(process, None):
             self._store.finish(queue, end)
-            self._closing[process.pid] = queue
+            self._closing[process.pid], self._has_news = queue, True
 
     def flush(self) -> None:
         self._closing = {pid: queue for pid, queue in self._closing.items() if not queue.is_done}
-        self._store.wake()
+        if self._has_news:
+            self._has_news = False
+            self._store.wake()
 
     def close(self) -> None:
         self._store.close()

@@ -188,10 +188,10 @@ def _facts(process: ProcessReport) -> Iterator[str]:
     totals = []
     for name, value in process["counters"].items():
         remark = " (user mode only)" if name in process["user_only_counters"] else ""
-        if share := process["multiplexed_counters"].get(name):
-            remark += f" (scaled from {share:.0%} of the time)"
         if name in process["partial_counters"]:
             remark += f" (known to cover only {process['partial_counters'][name]:.0%} of the CPU time)"
+        elif share := process["multiplexed_counters"].get(name):
+            remark += f" (scaled from {share:.0%} of the time)"
         totals.append(f"{name} {amount(name, value)}{remark}")
     if totals:
         yield ", ".join(totals)

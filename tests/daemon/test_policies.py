@@ -25,7 +25,7 @@ def test_without_rules_it_takes_the_busy_and_lets_go_after_ten_idle_minutes(fake
     busy.main.load = 0
     daemon.run(595)
     assert daemon.is_capturing(busy)
-    daemon.run(40)
+    daemon.run(130)  # one that never runs is looked at every two minutes
     assert daemon.kept(busy).end.details == {"reason": "detached"}
     assert not daemon.recorder.processes and not daemon.kernel.events
 
@@ -150,7 +150,7 @@ def test_a_gpu_user_gets_the_events_of_the_largest_other_family(fake_serve, proc
     assert [daemon.plan(p).strategy for p in (large, small, on_gpu)] == ["counting", "group-read", "group-read"]
     assert "GPU users come first" in daemon.kept(large).reason("sampling")
     daemon.exit(on_gpu)
-    daemon.run(610)
+    daemon.run(730)
     assert daemon.plan(large).strategy == "group-read" and daemon.kept(large).reason("sampling") is None
 
 
@@ -179,7 +179,7 @@ def test_a_family_that_bursts_the_event_budget_takes_no_other_familys_events(fak
 
 def test_on_a_wide_host_a_service_gets_cgroup_events_and_a_login_session_does_not(fake_serve, system, procfs):
     system.set_cpus(64)
-    service = procfs.spawn("job", cgroup=system.make_cgroup("/system.slice/a.service"))
+    service = procfs.spawn("job", load=0.1, cgroup=system.make_cgroup("/system.slice/a.service"))
     session = procfs.spawn("job", cgroup=system.make_cgroup("/user.slice/session-1.scope"))
     daemon = fake_serve(JOBS)
     daemon.run(1)

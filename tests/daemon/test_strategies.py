@@ -27,19 +27,19 @@ def sources(process):
     return {source["source"]: source["reason"] for source in process["sources"]}
 
 
-@pytest.mark.parametrize("strategy", ["cgroup", "threads", "counting", "procfs"])
+@pytest.mark.parametrize("strategy", ["cgroup", "threads", "part-time", "counting", "procfs"])
 def test_every_strategy_counts_the_same(serve, named, cgroup, strategy, stolen_ns):
     service = cgroup(f"{named.name}.service")
     target = named("obey", prefix=service.enter)
     daemon = serve("--comm", named.name, "--strategy", strategy, "-F", 99)
     before, after = (json.loads(ask(target, milliseconds)) for milliseconds in (0, 600))
-    if strategy == "threads":  # which finds a busy thread only at its next look
+    if strategy in ("threads", "part-time"):  # which find a busy thread only at their next look
         wait_for(lambda: ask(target, 50) and daemon.value("hrrd_process_samples_total", pid=target.pid), "samples")
         after = json.loads(ask(target, 0))
     [process] = daemon.finish()
     assert process["capture"]["strategy"] == strategy and "sampling" in sources(process)
     assert is_near_cpu_time(total([process]), before, after, stolen_ns())
-    assert (function(process, "hot")["total_samples"] > 0) == (strategy in ("cgroup", "threads"))
+    assert (function(process, "hot")["total_samples"] > 0) == (strategy in ("cgroup", "threads", "part-time"))
 
 
 def test_a_cgroup_rule_samples_processes_far_shorter_than_a_period(serve, named, cgroup, stolen_ns):
@@ -101,7 +101,7 @@ def test_2000_threads_under_a_limit_of_256_descriptors(serve, named):
 @pytest.mark.slow
 def test_above_its_cpu_budget_it_lowers_the_rate_and_keeps_the_weights(serve, named, stolen_ns):
     target = named("forever")
-    daemon = serve("--pid", target.pid, "-F", 2000, "--max-cpu", "4%")
+    daemon = serve("--pid", target.pid, "-F", 2000, "--max-cpu", "4%", "--max-slowdown", "none")
     wait_for(lambda: daemon.value("hrrd_throttle_level"), "a lower rate")
     daemon.wait_for_samples(target.pid, 500)
     [process] = daemon.finish()

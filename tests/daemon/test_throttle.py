@@ -23,6 +23,8 @@ def spend(daemon, seconds, costs, unattributed=0.0):
                 share /= daemon.recorder.strategy_of(daemon.recorder.processes[process.pid]).count_every
             elif cause in (Cause.SAMPLES, Cause.STACKS):
                 share *= (rate(daemon, process) or 0) / 64
+            elif cause is Cause.WAITS:
+                share *= daemon.plan(process).follows_waits
             else:
                 share *= daemon.plan(process).samples
             daemon.procfs.ourselves.main.load += share
@@ -69,7 +71,7 @@ def test_of_equal_families_gpu_users_keep_four_times_as_much(fake_serve, procfs)
     daemon.gpu_pids.add(on_gpu.pid)
     spend(daemon, 25, dict.fromkeys((plain, on_gpu), (Cause.STACKS, 0.4)))
     assert (rate(daemon, plain), rate(daemon, on_gpu)) == (4, 16)
-    assert "no waits" in daemon.kept(plain).reason("sampling") and daemon.plan(on_gpu).follows_waits
+    assert daemon.plan(on_gpu).follows_waits
 
 
 def test_many_cheap_families_are_cut_together(fake_serve, procfs):
@@ -78,6 +80,27 @@ def test_many_cheap_families_are_cut_together(fake_serve, procfs):
     costs = dict.fromkeys(crowd, (Cause.STACKS, 0.02))
     spend(daemon, 10, costs)
     assert 0.05 < spend(daemon, 120, costs) < 0.2 and {rate(daemon, process) for process in crowd} <= {8, 16}
+
+
+def test_a_crowd_of_newcomers_does_not_lower_an_older_familys_rate(fake_serve, procfs):
+    older = procfs.spawn("job", load=1)
+    daemon = fake_serve(JOBS)
+    costs = {older: (Cause.STACKS, 0.01)}
+    spend(daemon, 15, costs)
+    crowd = [procfs.spawn("job", load=0.1) for _ in range(100)]
+    daemon.run(3)
+    costs |= dict.fromkeys(crowd, (Cause.STACKS, 0.005))
+    spend(daemon, 15, costs)
+    assert spend(daemon, 120, costs) < 0.2 and max(rate(daemon, process) for process in crowd) < 64
+    assert {batch.capture.frequency_hz for batch in daemon.kept(older).batches} == {64}
+
+
+@pytest.mark.parametrize(("cause", "left"), [(Cause.STACKS, (8, True)), (Cause.WAITS, (64, False))])
+def test_waits_are_given_up_only_if_they_are_the_cost(fake_serve, procfs, cause, left):
+    target = procfs.spawn("job", load=1)
+    daemon = fake_serve(JOBS + "off_cpu = true")
+    spend(daemon, 25, {target: (cause, 0.8)})
+    assert (rate(daemon, target), daemon.plan(target).follows_waits) == left
 
 
 def test_one_expensive_moment_or_work_that_is_no_familys_cuts_nothing(fake_serve, procfs):

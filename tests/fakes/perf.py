@@ -107,10 +107,11 @@ class FakeEvent:
 
 class FakeThreadGroup:
     def __init__(self, thread):
-        self._thread, self._start_ns = thread, thread.cpu_ns
+        self._thread, self._start_ns, self._first_switch = thread, thread.cpu_ns, thread.switches
 
     def read(self):
-        return GroupCount((Count(self._thread.cpu_ns - self._start_ns), Count(0), Count(0)))
+        cpu_ns, switches = self._thread.cpu_ns - self._start_ns, self._thread.switches - self._first_switch
+        return GroupCount((Count(cpu_ns), Count(0), Count(switches)))
 
     def close(self):
         pass

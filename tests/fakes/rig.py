@@ -17,6 +17,7 @@ from hrrd.policy.runner import PolicyRunner
 from hrrd.records import Note, ProcessInfo
 from tests.fakes.perf import Records, ReplayRings, fake_plan
 from tests.fakes.system import SECOND
+from tests.support import wait_for
 
 UNIT_COSTS = UnitCosts(switch_ns=1000, wait_ns=3000, sample_ns=10_000, inherited_event_ns=2000)
 
@@ -126,6 +127,7 @@ class DaemonRig(RecorderRig):
     def __init__(self, system, kernel, config_path, config, sinks=(), make_plan=fake_plan):
         self._config_path, self.gpu_pids = config_path, set()
         settings, planner = self._load(config), Planner(make_plan, lambda _: UNIT_COSTS)
+        wait_for(planner.unit_costs, "the calibration")
         self.totals, rules = (
             MetricTotals(system.clock, settings.max_series, settings.series_grace),
             RulePolicy(system, settings),

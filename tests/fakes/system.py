@@ -25,11 +25,13 @@ class FakeClock(Clock):
 
 @dataclass(eq=False)
 class FakeThread:
-    """`load` is the share of a CPU that it uses as time passes."""
+    """`load` is the share of a CPU that it uses as time passes, and `switch_rate` its context switches a second."""
 
     start_ns: int
     load: float = 0.0
     cpu_ns: int = 0
+    switch_rate: float = 0
+    switches: int = 0
 
 
 @dataclass(eq=False)
@@ -94,6 +96,7 @@ class FakeProcfs(Procfs):
         for process in self.processes.values():
             for thread in process.threads.values():
                 thread.cpu_ns += int(thread.load * ns)
+                thread.switches += int(thread.switch_rate * ns / SECOND)
 
     def _new_pid(self):
         self._last_pid = next(self._pids)
@@ -129,7 +132,7 @@ class FakeProcfs(Procfs):
 
     def thread_usage(self, pid, tid):
         thread = self.processes[pid].threads.get(tid) if pid in self.processes else None
-        return ThreadUsage(thread.cpu_ns, 0, 0) if thread else None
+        return ThreadUsage(thread.cpu_ns, 0, thread.switches) if thread else None
 
     def effective_ids(self, pid):
         return (self.processes[pid].uid,) * 2 if pid in self.processes else None

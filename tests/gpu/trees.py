@@ -59,7 +59,7 @@ class Host:
                 write(pmu / folder / file, text)
 
     def add_process(self, pid, comm=b"train", start_ticks=1000, state=b"S", threads=1):
-        fields = b"%s 1 0 0 0 0 0 0 0 0 0 0 0 0 0 20 0 %d 0 %d 0 0" % (state, threads, start_ticks)
+        fields = b"%s 1 0 0 0 0 0 0 0 0 0 0 0 0 0 20 0 %d 0 %d" % (state, threads, start_ticks) + b" 0" * 30
         write(self.proc / f"{pid}/stat", b"%d (%s) %s\n" % (pid, comm, fields))
         (self.proc / f"{pid}/fdinfo").mkdir(exist_ok=True)
 

@@ -1,6 +1,7 @@
 /* Workloads with known behaviour. Each prints what the kernel says that it used, as lines of JSON. */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -107,6 +108,19 @@ static void *exec_spin(void *unused) {
     return 0;
 }
 
+static int there[2], back[2];
+NOINLINE void volley(int out, int in) {
+    char token = 0;
+    if ((out >= 0 && write(out, &token, 1) != 1) || read(in, &token, 1) != 1) exit(1);
+}
+static void *player(void *number) {
+    if ((long)number == 2) for (int out = -1;; out = back[1]) volley(out, there[0]);
+    ready();
+    for (long count; scanf("%ld", &count) == 1; print_usage(RUSAGE_SELF, 0))
+        while (count--) volley(there[1], back[0]);
+    exit(0);
+}
+
 int main(int count, char **words) {
     arguments = calloc(count + 4, sizeof *words);
     memcpy(arguments, words, count * sizeof *words);
@@ -121,6 +135,12 @@ int main(int count, char **words) {
     } else if (!strcmp(mode, "forever")) { /* forever SLEEP_US: a millisecond of work, then a sleep */
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         for (ready();; usleep(argument(2, 0))) hot(MS);
+    } else if (!strcmp(mode, "volleys")) { /* for each number that comes, two threads on one CPU trade so many bytes */
+        cpu_set_t one = {0};
+        CPU_SET(sched_getcpu(), &one);
+        sched_setaffinity(0, sizeof one, &one);
+        if (pipe(there) || pipe(back)) return 1;
+        run_threads(2, player);
     } else if (!strcmp(mode, "shares")) { /* shares MS: 60%, 30% and 10% */
         long ns = argument(2, 1000) * MS / 10;
         recurse(5, 6 * ns), warm(3 * ns), cool(ns);

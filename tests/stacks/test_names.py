@@ -114,7 +114,7 @@ def test_a_later_mapping_replaces_only_what_it_covers():
 
 @pytest.mark.parametrize("name", [b"a b", b"x) R 1 (", b"../x", b'\n"\\;', b"\xff\xfe"])
 def test_a_name_cannot_shift_the_fields_of_stat(name):
-    stat = parse_stat(b"41 (" + name + b") S 7" + b" 0" * 15 + b" 3 0 999 0 0")
+    stat = parse_stat(b"41 (" + name + b") S 7" + b" 0" * 15 + b" 3 0 999" + b" 0" * 30)
     assert (stat.parent_pid, stat.thread_count, stat.start_ticks) == (7, 3, 999)
 
 

@@ -20,6 +20,7 @@ from hrrd.records import (
     PYTHON_FRAMES,
     SLEEPING_THREADS,
     SNAPSHOT_EVERY_NS,
+    STILL_SNAPSHOT_EVERY_NS,
     ProcessDump,
     RunState,
     Thread,
@@ -27,6 +28,7 @@ from hrrd.records import (
 )
 
 _REACH_NS = SNAPSHOT_EVERY_NS + 5 * SECOND_NS
+_STILL_REACH_NS = STILL_SNAPSHOT_EVERY_NS + 5 * SECOND_NS
 _WRITTEN_WITHIN_NS = 2 * SECOND_NS
 _CAPTURE_START_NS = 200_000_000
 _STACK_SOURCES = (SLEEPING_THREADS, PYTHON_FRAMES, CRASH_STACKS, "waits")
@@ -62,7 +64,8 @@ def dump_process(query: Query, entry: Entry, moment_ns: int | None) -> ProcessDu
     """Without a moment, each thread as it was last seen. None if the archive does not say whose it is."""
     if not (summary := entry.summary):
         return None
-    known_from_ns = max(0, (moment_ns or summary.last_ns) - _REACH_NS)
+    is_past_the_last_row = moment_ns and moment_ns > summary.last_ns
+    known_from_ns = max(0, (moment_ns or summary.last_ns) - (_STILL_REACH_NS if is_past_the_last_row else _REACH_NS))
     window = Window(known_from_ns, moment_ns and moment_ns + _REACH_NS)
     threads: dict[int, _ThreadRows] = defaultdict(_ThreadRows)
     problems = {status.source: status.reason for status in summary.process.sources}

@@ -117,13 +117,11 @@ class ProcessQueue:
         wants_turn = self.is_closed or self._writer is None or self._hrr_copy.is_eager
         return wants_turn and not self.is_done and not self.problem
 
-    @property
-    def has_work(self) -> bool:
-        """If not, a turn would only check that its files are in place."""
-        writer = self._writer
-        if self.backlog.size or self._end or self._hrr or self.problem or self._is_described_anew or writer is None:
+    def is_due(self, now_ns: int) -> bool:
+        """Whether a turn would do more than check that its files are in place."""
+        if self.backlog.size or self._end or self._hrr or self.problem or self._is_described_anew:
             return True
-        return writer.has_work
+        return self._writer is None or now_ns >= self._writer.due_ns
 
     @property
     def encoder_bytes(self) -> int:

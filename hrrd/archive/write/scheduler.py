@@ -17,7 +17,7 @@ from hrrd.archive.write.writer import WriterOptions
 
 _URGENT_INTERVAL_S = 0.05
 _IDLE_INTERVAL_S = 2.0
-_CHECK_EVERY_S = 35.0  # a little over the time between a sleeping process's batches
+_CHECK_EVERY_S = 60.0
 _MIN_SEGMENT_BYTES = 16 << 10
 _LONG_ROUND_S = 0.1
 _STARVED_AFTER_S = 3.0
@@ -90,8 +90,9 @@ class WriteScheduler:
 
     def _due(self) -> list[ProcessQueue]:
         """A queue with nothing to write gets a turn only now and then."""
-        checked_s, last_turn_s = time.monotonic() - _CHECK_EVERY_S, self._last_turn_s
-        return [queue for queue in self.queues() if queue.has_work or last_turn_s.get(queue, 0) < checked_s]
+        now_ns, last_turn_s = time.monotonic_ns(), self._last_turn_s
+        checked_s = now_ns / 1e9 - _CHECK_EVERY_S
+        return [queue for queue in self.queues() if queue.is_due(now_ns) or last_turn_s.get(queue, 0) < checked_s]
 
     def _round(self, queues: list[ProcessQueue]) -> list[ProcessQueue]:
         """Serve some queues, and give those that have more to write. A long round makes way when new data comes."""

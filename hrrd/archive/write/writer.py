@@ -97,8 +97,8 @@ class ProcessWriter:
         self._synced_ns = time.monotonic_ns()
         self._unsynced_folders = ["..", "."]  # a new name reaches the disk only with the folder that holds it
         self._sealing = self._incomplete = self._is_encoded = self._must_free_memory = False
-        self._is_unsettled = True
-        """Whether names or a description that had to wait are still to be written."""
+        self.due_ns: float = 0
+        """When a `flush` may next have something to do, although nothing has been added."""
         self._command_line: bytes | None = None
         self._stated_blob: str | None = None
         self._new_heads = Allowance(1 / _NEW_HEAD_EVERY_S, _QUICK_NEW_HEADS)
@@ -136,11 +136,6 @@ class ProcessWriter:
     @property
     def is_description_due(self) -> bool:
         return self._described() != self._encoder.head.process and self._new_heads.left >= 1
-
-    @property
-    def has_work(self) -> bool:
-        """Whether a `flush` may have something to do, although nothing has been added since the last."""
-        return self._is_unsettled or self.ledger.has_failed or time.monotonic_ns() >= self._sync_due_ns
 
     @property
     def memory_bytes(self) -> int:
@@ -216,7 +211,8 @@ class ProcessWriter:
         if now_ns >= self._sync_due_ns:
             with contextlib.suppress(OSError):
                 self._sync(os.dup(self._file.fd))
-        self._is_unsettled = self.awaits_names or self._new_heads.left < _QUICK_NEW_HEADS
+        is_waiting = self.awaits_names or self._new_heads.left < _QUICK_NEW_HEADS
+        self.due_ns = 0 if is_waiting else self._sync_due_ns
 
     @property
     def _sync_due_ns(self) -> float:

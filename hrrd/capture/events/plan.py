@@ -103,6 +103,8 @@ class Plan:
         self.grouped_hardware = [index for index in self._grouped_counters() if index in self.multiplexable]
         """The kernel runs all of a group or none, so sampling stops while these have no room on the PMU
         (kernel/events/core.c, group_sched_in)."""
+        others = self.follows_waits + self.has_wait_stacks + bool(self.signal_tracepoint)
+        self._events_for_a_cpu = len(self._grouped_counters()) + others
         names = [counter.info.name for counter in self.counters]
         self.cpu_time_index = names.index(CPU_TIME)
         self.switches_index = names.index("context-switches") if "context-switches" in names else None
@@ -143,8 +145,7 @@ class Plan:
 
     def event_count(self, cpus: Collection[int]) -> int:
         """How many events it takes to cover one thread, or one cgroup."""
-        others = self.follows_waits + self.has_wait_stacks + bool(self.signal_tracepoint)
-        return len(cpus) * (len(self._grouped_counters()) + others)
+        return len(cpus) * self._events_for_a_cpu
 
     def members(self, cpu: int, *, on_exec: bool) -> list[tuple[int, Attr]]:
         """One CPU's group, with each member's index among the counters. Empty if the trigger cannot count there."""

@@ -39,7 +39,7 @@ class InheritedStrategy(Strategy):
         return not self.is_closed  # it has our events, so its FORK record was lost
 
     def event_count(self) -> int:
-        threads = sum(len(process.threads) for process in self.members)
+        threads = sum([len(process.threads) for process in self.members])
         return max(self.events.open_count, threads * self.events.count_for_a_target)
 
     def open_events(self, tid: int, *, on_exec: bool = False) -> None:

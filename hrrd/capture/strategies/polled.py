@@ -56,7 +56,7 @@ class PolledStrategy(Strategy):
         """A child is found late, and yet all its life was ours to count."""
         if process.parent is None or process.clock.cpu_ns is not None:
             return True
-        return thread.start_ticks <= self._system.procfs.ticks_at(process.parent.start_ns)
+        return thread.start_ticks < self._system.procfs.ticks_at(process.parent.start_ns)
 
     def remove(self, process: CapturedProcess) -> None:
         super().remove(process)

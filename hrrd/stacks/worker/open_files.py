@@ -20,7 +20,7 @@ from hrrd.host.syscalls import pidfd_open
 T = TypeVar("T")
 
 _LINGER_S = 2
-_RECHECK_S = 30
+_RECHECK_S, _FULL_RECHECK_S = 30, 600
 _PATIENCE_S = 0.1
 
 
@@ -42,6 +42,7 @@ class OpenFileCache(Generic[T]):
         self._values: dict[Hashable, T] = {}
         self._users: dict[int, dict[Hashable, _Held]] = {}
         self._pids: dict[int, int] = {}
+        self._checked: dict[int, tuple[int, int, int]] = {}
         self._lingering: dict[Hashable, float] = {}
         self._exits = select.epoll()
         self._lock = threading.Lock()
@@ -72,10 +73,11 @@ class OpenFileCache(Generic[T]):
             ready = [fd for fd, _ in self._exits.poll(_LINGER_S)]
             if until_closed in ready:
                 return
-            if time.monotonic() > self._recheck_s:
+            if is_recheck_due := time.monotonic() > self._recheck_s:
                 self._recheck()
-            with self._lock:
-                self._release(ready)
+            if ready or self._lingering or is_recheck_due:
+                with self._lock:
+                    self._release(ready)
 
     def _release(self, pidfds: list[int]) -> None:
         now_s = time.monotonic()
@@ -90,8 +92,13 @@ class OpenFileCache(Generic[T]):
     def _recheck(self) -> None:
         """An exec or a dlclose ends a process's use of a file without a word."""
         self._recheck_s = time.monotonic() + _RECHECK_S
-        for pid in list(self._users):
+        before, self._checked = self._checked, {pid: self._state_of(pid) for pid in list(self._users)}
+        for pid in [pid for pid, state in self._checked.items() if state != before.get(pid)]:
             with contextlib.suppress(OSError):
                 mapped = {None, *(mapping.inode for mapping in self._procfs.executable_mappings(pid))}
                 with self._lock:
                     self._users[pid] = {key: held for key, held in self._users[pid].items() if held.inode in mapped}
+
+    def _state_of(self, pid: int) -> tuple[int, int, int]:
+        """It changes with the mappings, and costs much less to read."""
+        return self._procfs.code_bytes(pid), len(self._users[pid]), int(time.monotonic() // _FULL_RECHECK_S)

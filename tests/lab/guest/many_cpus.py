@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from tests.running import function
+from tests.running import function, record
 
 
 @pytest.mark.timeout(1200)
@@ -24,3 +24,10 @@ def test_a_process_is_sampled_on_the_first_a_middle_and_the_last_cpu(serve, name
     [process] = daemon.finish()
     assert process["complete"] and function(process, "hot")["total_samples"] > 30
     assert (process["capture"]["strategy"] == "cgroup") == by_cgroup, daemon.log
+
+
+@pytest.mark.timeout(1200)
+def test_record_takes_a_service_by_its_cgroup(named, cgroup, tmp_path):
+    target = named("forever", prefix=cgroup(f"{named.name}.service").enter)
+    [process], _ = record(tmp_path, "-p", target.pid, "-d", 10)
+    assert process["capture"]["strategy"] == "cgroup" and function(process, "hot")["total_samples"] > 30
