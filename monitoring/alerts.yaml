@@ -33,7 +33,7 @@ groups:
         expr: hrrd_throttled_processes > 0
         for: 30m
         labels: {severity: info}
-        annotations: {summary: "Less is recorded of some processes, to stay within max_cpu or max_memory"}
+        annotations: {summary: "Less is recorded of some processes, to stay within max_cpu, max_memory or max_slowdown"}
       - alert: HrrdReloadFailed
         expr: hrrd_config_ok == 0
         for: 5m

@@ -44,6 +44,7 @@ class Rounds:
         self._sleeping_threads, self._idle = sources.sleeping_threads, IdleProcesses(self._procfs)
         self._number = 0
         self._recheck_turns: dict[CapturedProcess, int] = {}
+        self._rechecked_cpu_ns: dict[CapturedProcess, int | None] = {}
         self._ends: dict[CapturedProcess, Note] = {}
         """The processes that end in this round."""
         self._failed: set[CapturedProcess] = set()
@@ -117,6 +118,7 @@ class Rounds:
         self._failed.discard(process)
         self._idle.forget(process)
         self._recheck_turns.pop(process, None)
+        self._rechecked_cpu_ns.pop(process, None)
         self._strategies.leave(process)
         self._table.end(process)
         for source in self._sources:
@@ -182,6 +184,9 @@ class Rounds:
         """Compare with procfs, for what no record tells: a move to another cgroup, or an exit whose record was lost."""
         if not process.threads:
             return
+        if not has_lost_records and self._is_unchanged(process):
+            self._table.mark_for_judging(process)
+            return
         is_there = self._table.is_still_there(process)
         stat = self._procfs.stat(process.pid) if is_there else None
         if is_there and stat is None and self._table.is_stuck_in_exec(process):
@@ -201,6 +206,12 @@ class Rounds:
             for tid in living.difference(process.threads):
                 if (thread := self._procfs.stat(process.pid, tid)) and not thread.is_exiting:
                     self._table.add_found_thread(process, tid, now_ns, SINCE_BIRTH)
+
+    def _is_unchanged(self, process: CapturedProcess) -> bool:
+        """All that can happen to one that has not run since its last recheck is a move to another cgroup."""
+        before_ns, cpu_ns = self._rechecked_cpu_ns.get(process), self._procfs.cpu_ns(process.pid)
+        self._rechecked_cpu_ns[process] = cpu_ns
+        return bool(cpu_ns) and cpu_ns == before_ns and self._procfs.cgroups(process.pid) == process.description.cgroups
 
     def _account(self, process: CapturedProcess, now_ns: int, last: bool) -> None:
         if still_until_ns := self._idle.take_still_until_ns(process):

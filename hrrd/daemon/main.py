@@ -226,7 +226,7 @@ class Daemon:
         settings, store, counts = self._settings, self._store, self._recorder.counts()
         admission, strategies, throttle = self._policies.admission, self._policies.strategies, self._policies.throttle
         cuts, memory, slowdowns = strategies.cuts(), self._policies.memory, strategies.slowdowns()
-        by_strategy = Counter(p.plan.strategy for p in self._recorder.processes.values() if not p.is_ignored)
+        by_strategy = Counter([p.plan.strategy for p in self._recorder.processes.values() if not p.is_ignored])
         values: dict[str, float | None] = {
             "samples": counts.samples,
             "lost_samples": counts.lost,

@@ -78,6 +78,9 @@ class ProcessTable:
         process.revision += 1
         self._changed.add(process)
 
+    def mark_for_judging(self, process: CapturedProcess) -> None:
+        self._changed.add(process)
+
     # Ways into the table
 
     def add_running(self, stat: Stat, plan: Plan, now_ns: int, state: State = State.CAPTURED) -> CapturedProcess:

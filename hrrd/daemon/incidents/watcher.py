@@ -132,8 +132,10 @@ class IncidentWatcher(Sink):
 
     def _jobs(self) -> dict[Hashable, list[_Watched]]:
         jobs: dict[Hashable, list[_Watched]] = defaultdict(list)
-        for watched in self._watched.values() if self._is_on else ():
-            jobs[watched.job].append(watched)
+        seen = {watched.job for watched in self._watched.values() if watched.lines.has_rows} if self._is_on else set()
+        for watched in self._watched.values() if seen else ():
+            if watched.job in seen:
+                jobs[watched.job].append(watched)
         return jobs
 
     def _look_for_signs(self, now_s: float) -> None:
