@@ -41,7 +41,7 @@ _PAUSED = "hrrd is paused"
 class StrategyPolicy:
     """Gives each family the best strategy that fits the budgets. `events` counts the kernel events of them all.
 
-    With `keeps_detail`, a family loses its short-lived children's detail only on a host so wide that it must.
+    With `keeps_detail` there is one family, which may have all the events, and keeps inherited ones for longer.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class StrategyPolicy:
     ) -> None:
         self.events = 0
         self._slowdown, self._keeps_detail = SlowdownGuard(planner.unit_costs, keeps_detail=keeps_detail), keeps_detail
+        self._max_family_events = settings.max_events if keeps_detail else MAX_EVENTS
         self._round_ns = recorder.round_ns
         self._system, self._recorder, self._rules = system, recorder, rules
         self._planner, self._settings = planner, settings
@@ -230,7 +231,7 @@ class StrategyPolicy:
         strategy.set_count_every(SELDOM_ROUNDS if family.cuts.counts_seldom else 1)
         births, choice.births_at_review = strategy.births - choice.births_at_review, strategy.births
         has_many_births = births / elapsed_s >= _MANY_BIRTHS_A_SECOND
-        strategy.limit_events(self._settings.max_events - self.events + strategy.event_count())
+        self._limit_events(strategy)
         if choice.whole_rule:
             if choice.whole_rule not in self._settings.include or wanted.strategy not in _MAY_USE_A_CGROUP:
                 strategy.close()
@@ -253,14 +254,17 @@ class StrategyPolicy:
             self._move_each([p for p in members if p.description.cgroups and not _is_in(p, strategy.cgroup)], None)
         self._report(choice, [process for process in members if process in strategy.members])
 
+    def _limit_events(self, strategy: Strategy) -> None:
+        room = self._settings.max_events - self.events + strategy.event_count()
+        strategy.limit_events(min(room, self._max_family_events))
+
     def _should_choose_again(self, choice: StrategyChoice, family: Family) -> bool:
         """Inherited events go when they outgrow their budget, and a poorer strategy is tried again now and then."""
         strategy, now_s = choice.strategy, self._system.clock.now_s()
         if choice.wanted.strategy != "auto":
             return False
         if strategy.inherits:
-            has_skipped_threads = any("threads" in process.statuses for process in strategy.members)
-            return has_skipped_threads or strategy.event_count() > strategy.max_events
+            return strategy.has_skipped_threads or strategy.event_count() > strategy.max_events
         if strategy.plan.strategy == "threads" and self._is_too_busy_for_threads(family):
             return True
         if strategy.has_task_records or now_s - choice.made_s <= RETRY_AFTER_S:
@@ -269,7 +273,7 @@ class StrategyPolicy:
         return not strategy.plan.samples or not self._why_not_inherited(self._planner.plan(choice.wanted), family)
 
     def _is_too_busy_for_threads(self, family: Family) -> bool:
-        return family.busy_threads * len(self._recorder.cpus) > MAX_EVENTS
+        return family.busy_threads * len(self._recorder.cpus) > self._max_family_events
 
     def _wanted(self, rule: Rule | None, cuts: FamilyCuts, *, needs_waits: bool) -> CaptureOptions:
         return cuts.apply(self._uncut(rule, needs_waits=needs_waits))
@@ -313,10 +317,10 @@ class StrategyPolicy:
 
     def _why_not_inherited(self, plan: Plan, family: Family) -> str | None:
         each = plan.event_count(self._recorder.cpus)
-        if each > MAX_EVENTS_FOR_A_THREAD:
+        if each > MAX_EVENTS_FOR_A_THREAD and not (self._keeps_detail and family.cgroup(self._system) is None):
             return f"on {len(self._recorder.cpus)} CPUs, inherited events would slow every thread that it starts"
-        if family.threads * each > MAX_EVENTS:
-            return f"its threads would need more than {MAX_EVENTS} kernel events"
+        if family.threads * each > self._max_family_events:
+            return f"its threads would need more than {self._max_family_events} kernel events"
         return self._why_no_room(family.threads * each)
 
     def _why_no_room(self, events: int) -> str | None:
@@ -385,7 +389,6 @@ class StrategyPolicy:
             if self._keeps_detail and not self._choices:
                 raise
             return self._make(wanted, "counting" if name != "counting" else "procfs", error.reason, cuts)
-        strategy.limit_events(self._settings.max_events - self.events)
         return self._remember(strategy, wanted, why, cuts)
 
     def _remember(
@@ -396,6 +399,7 @@ class StrategyPolicy:
         cuts: FamilyCuts,
         whole_rule: Rule | None = None,
     ) -> StrategyChoice:
+        self._limit_events(strategy)
         self._unreviewed.add(strategy)
         self._choices[strategy] = StrategyChoice(strategy, wanted, why, self._system.clock.now_s(), cuts, whole_rule)
         return self._choices[strategy]

@@ -6,7 +6,7 @@ import contextlib
 import functools
 
 from hrrd.archive.retention.policy import Budget
-from hrrd.capture.interfaces import MAX_EVENTS, CapturedProcess
+from hrrd.capture.interfaces import CapturedProcess
 from hrrd.capture.planner import Planner
 from hrrd.capture.recorder import Recorder
 from hrrd.config.capture import CaptureOptions
@@ -44,7 +44,7 @@ class Ladder:
         """Call it after each step. A pool of threads can outgrow its events in a moment."""
         recorder = self._recorder
         strategies = {*map(recorder.strategy_of, recorder.processes.values())}
-        is_outgrown = any(each.inherits and each.event_count() > MAX_EVENTS for each in strategies)
+        is_outgrown = any(each.inherits and each.event_count() > each.max_events for each in strategies)
         self._policy.review(now=self._policy.limit_slowdown() or is_outgrown)
         if self._round_ns != recorder.round_ns:
             self._round_ns = recorder.round_ns

@@ -26,11 +26,16 @@ def ladder(fake_record, system, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cpus", "cgroup", "strategy"),
-    [(8, "/system.slice/a.service", "group-read"), (224, "/system.slice/a.service", "cgroup"), (224, "/", "threads")],
+    ("cpus", "threads", "cgroup", "strategy"),
+    [
+        (8, 60, "/system.slice/a.service", "group-read"),
+        (224, 60, "/system.slice/a.service", "cgroup"),
+        (224, 2, "/", "group-read"),
+        (224, 200, "/", "threads"),
+    ],
 )
-def test_a_running_process_gets_what_the_daemon_would_give_it(ladder, system, procfs, cpus, cgroup, strategy):
-    target = procfs.spawn("job", load=1, threads=60, cgroup=system.make_cgroup(cgroup))
+def test_a_running_process_gets_the_best_strategy_that_fits(ladder, system, procfs, cpus, threads, cgroup, strategy):
+    target = procfs.spawn("job", load=1, threads=threads, cgroup=system.make_cgroup(cgroup))
     _, made = ladder(cpus)
     assert made.attach(procfs.stat(target.pid)).plan.strategy == strategy
 
@@ -42,7 +47,7 @@ def test_a_command_inherits_until_it_outgrows_its_events_and_later_children_are_
     rig.exec(target, "job")
     rig.run(3)
     assert process.plan.strategy == "group-read"
-    rig.replay(*(rig.records(target).fork(procfs.spawn_thread(target)) for _ in range(20)))
+    rig.replay(*(rig.records(target).fork(procfs.spawn_thread(target)) for _ in range(200)))
     rig.run(0.1)
     assert process.plan.strategy == "threads"
     child = procfs.spawn("child", target, load=1)

@@ -185,7 +185,7 @@ def test_a_real_ping_pong_is_moved_and_moved_back_with_stacks_and_true_totals(se
         return daemon.value("hrrd_process_samples_total", pid=target.pid)
 
     plays_until(lambda: daemon.value("hrrd_strategy_processes", strategy="part-time"), "the move")
-    enough = samples() + 40
+    enough = samples() + (40 if privilege == "root" else 3)  # without one, its time in the kernel is not sampled
     plays_until(lambda: samples() >= enough, "samples")
     plays_until(lambda: 0 < (daemon.value("hrrd_family_slowdown_ratio", pid=target.pid) or 0) < 0.01, "the estimate")
     after = json.loads(ask(target, 0))
@@ -198,7 +198,8 @@ def test_a_real_ping_pong_is_moved_and_moved_back_with_stacks_and_true_totals(se
     assert privilege == "none" or process["counters"]["context-switches"] == pytest.approx(switches, rel=0.05)
     assert function(process, "volley")["total_samples"] > 0.9 * process["samples"]
     with open_archive(daemon.out) as archive:
-        assert 0.5 * used_ns < archive.processes()[0].samples().weight.sum() < 1.05 * used_ns + stolen_ns()
+        weight_ns = archive.processes()[0].samples().weight.sum()
+    assert 0.5 * used_ns * (privilege == "root") < weight_ns < 1.05 * used_ns + stolen_ns()
 
 
 def test_record_moves_it_too(workload, tmp_path, stolen_ns):

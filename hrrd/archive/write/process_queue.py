@@ -121,7 +121,8 @@ class ProcessQueue:
         """Whether a turn would do more than check that its files are in place."""
         if self.backlog.size or self._end or self._hrr or self.problem or self._is_described_anew:
             return True
-        return self._writer is None or now_ns >= self._writer.due_ns
+        writer = self._writer
+        return writer is None or now_ns >= writer.due_ns or writer.ledger.has_failed
 
     @property
     def encoder_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import threading
 import time
 from dataclasses import replace
@@ -17,7 +18,7 @@ from hrrd.archive.write.writer import WriterOptions
 
 _URGENT_INTERVAL_S = 0.05
 _IDLE_INTERVAL_S = 2.0
-_CHECK_EVERY_S = 60.0
+_ROUNDS_TO_CHECK_ALL = 30
 _MIN_SEGMENT_BYTES = 16 << 10
 _LONG_ROUND_S = 0.1
 _STARVED_AFTER_S = 3.0
@@ -89,10 +90,12 @@ class WriteScheduler:
         self._base.close()
 
     def _due(self) -> list[ProcessQueue]:
-        """A queue with nothing to write gets a turn only now and then."""
-        now_ns, last_turn_s = time.monotonic_ns(), self._last_turn_s
-        checked_s = now_ns / 1e9 - _CHECK_EVERY_S
-        return [queue for queue in self.queues() if queue.is_due(now_ns) or last_turn_s.get(queue, 0) < checked_s]
+        """Of the queues with nothing to write, a few get a turn, so that each has its files checked within a minute."""
+        now_ns, queues = time.monotonic_ns(), self.queues()
+        checked = heapq.nsmallest(
+            len(queues) // _ROUNDS_TO_CHECK_ALL + 1, self._last_turn_s, self._last_turn_s.__getitem__
+        )
+        return [queue for queue in queues if queue.is_due(now_ns) or queue in checked]
 
     def _round(self, queues: list[ProcessQueue]) -> list[ProcessQueue]:
         """Serve some queues, and give those that have more to write. A long round makes way when new data comes."""

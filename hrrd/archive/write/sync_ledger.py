@@ -27,6 +27,10 @@ class SyncLedger:
         self._unsynced_since_ns, self._unsynced_samples = start_ns, 0
         self._doubts: list[_Doubt] = []
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._doubts)
+
     def note_written(self, samples: int, until_ns: int) -> None:
         self._unsynced_samples += samples
         self.written_until_ns = until_ns

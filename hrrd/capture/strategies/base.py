@@ -116,7 +116,7 @@ class Strategy:
         self._has_unseen_births = False
         self._activity: dict[int, ProcessActivity] = {}
         self._max_reads = self._reads_left = sys.maxsize
-        self.is_closed = False
+        self.is_closed = self.has_skipped_threads = False
         self._table, self._system, self._fds = context.table, context.system, context.registry.fds
         self._totals = [0] * len(plan.counters)
 
@@ -214,7 +214,7 @@ class Strategy:
         self.pseudo_process = process
 
     def limit_events(self, room: int) -> None:
-        self.max_events = max(0, min(MAX_EVENTS, room))
+        self.max_events = max(0, room)
 
     def limit_reads(self, threads: int) -> None:
         """Read at most so many threads from procfs in a round, so that other families are not kept waiting."""
@@ -271,6 +271,7 @@ class Strategy:
         except PerfError as error:
             if error.errno not in _OUT_OF_RESOURCES:
                 raise
+            self.has_skipped_threads = True
             self._table.skip_thread(process, start_ns, "are counted but not sampled", error.reason)
         if thread := process.threads.get(tid):
             self.note_counted_twice()  # it may have inherited a group as well
