@@ -17,7 +17,7 @@ from collections import Counter
 from hrrd.config.capture import CaptureOptions
 from hrrd.host.memory import ProcessMemory
 from hrrd.host.procfs import Procfs
-from hrrd.records import PYTHON_GAP, PYTHON_MODULE
+from hrrd.records import PYTHON_GAP, PYTHON_MODULE, StackEnd
 from hrrd.stacks.client.maps import AddressSpace, MappedFiles
 from hrrd.stacks.client.unwinder import Unwinder
 from hrrd.stacks.python.code_index import CodeIndex
@@ -73,7 +73,10 @@ def target_of(pid):
 
 
 def pairs(target, count):
-    """For each of so many samples, the Python frames that hrrd gives and the true ones."""
+    """For each of so many samples, the Python frames that hrrd gives and the true ones.
+
+    The first is None if the stack is cut short before it reaches the interpreter.
+    """
     pid = target.memory.pid
     memory, space = ProcessMemory(pid), AddressSpace(MappedFiles(kernel_names=False), pid)
     for mapping in Procfs().executable_mappings(pid):
@@ -91,7 +94,8 @@ def pairs(target, count):
             for frames, stack, _ in unwinder.take(60):
                 if frames:
                     count -= 1
-                    yield [frame for frame in stack.frames if frame.module.path == PYTHON_MODULE], frames
+                    given = [frame for frame in stack.frames if frame.module.path == PYTHON_MODULE]
+                    yield (given if given or stack.end is not StackEnd.CUT_SHORT else None), frames
             assert not target.problem, target.problem
             truth = truth or (target.interpreter and Truth(pid, target.interpreter))
 
@@ -110,10 +114,16 @@ def judge(pid, count):
 
 
 def shares(judged_pairs):
-    """The shares of samples whose chain of functions is right, has a gap or is wrong, and whose first line is right."""
-    counts = Counter(right=0, gap=0, wrong=0, line=0)
+    """The shares of samples whose chain of functions is right, has a gap or is wrong, and whose first line is right.
+
+    Those that are cut short before the interpreter are apart, as under MKL's AVX-512 kernels with their large buffers.
+    """
+    counts, cut_short = Counter(right=0, gap=0, wrong=0, line=0), 0
     for given, true in judged_pairs:
+        if given is None:
+            cut_short += 1
+            continue
         counts[verdict(given, true)] += 1
         counts["line"] += bool(given) and (given[0].function, given[0].offset) == (true[0].function, true[0].offset)
     total = counts["right"] + counts["gap"] + counts["wrong"]
-    return {name: number / total for name, number in counts.items()}
+    return {name: number / total for name, number in counts.items()} | {"cut short": cut_short / (total + cut_short)}

@@ -30,13 +30,14 @@ def judged(spawn, interpreter, program):
 def test_most_chains_are_exact_and_few_are_wrong(version, spawn):
     """The bounds leave room for chance. The benchmark `python_accuracy` gives the figures."""
     shares = judged(spawn, python(version), "mixed.py")
-    assert shares["right"] > 0.85 and shares["wrong"] < 0.05 and shares["line"] > 0.85, shares
+    assert shares["right"] > 0.85 and shares["wrong"] + shares["cut short"] < 0.05 and shares["line"] > 0.85, shares
 
 
 @pytest.mark.slow
 def test_a_training_loop_has_nearly_all_its_chains(spawn):
     shares = judged(spawn, with_torch(), "transformer.py")
     assert shares["right"] > 0.9 and shares["wrong"] < 0.02 and shares["line"] > 0.9, shares
+    assert shares["cut short"] < 0.1
 
 
 @each_version
