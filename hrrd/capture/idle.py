@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from hrrd.capture.sources.sleeping_threads import last_due_ns
 from hrrd.capture.strategies.base import BUSY_NS
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.host.procfs import Procfs
@@ -84,7 +85,7 @@ class IdleProcesses:
     def add(self, process: CapturedProcess, now_ns: int) -> None:
         del self._light_rounds[process]
         every_ns = SNAPSHOT_EVERY_NS if process.clock.has_run else STILL_SNAPSHOT_EVERY_NS
-        until_ns = (now_ns // every_ns + 1) * every_ns
+        until_ns = last_due_ns(process, now_ns, every_ns) + every_ns
         self._idle[process] = _Idleness(process.clock.has_run, until_ns, process.clock.cpu_ns, now_ns)
 
     def forget(self, process: CapturedProcess) -> None:

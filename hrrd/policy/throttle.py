@@ -19,7 +19,8 @@ _BURST_S = 15  # so much of the budget can be saved up, as for a job's start
 _TARGET_SHARE = 0.7  # of the budget
 _FAMILIES_LEAST_SHARE = 0.3  # what cannot be blamed on a family does not take their all
 _GPU_WEIGHT = 4
-_MODEST_SHARE, _ESTABLISHED_AFTER_S = 0.1, 32
+_SLIGHT_SHARE, _SETTLING_S = 0.02, 12
+_CROWD_WITHIN_S = 3
 _FALLS_WITH_THE_RATE = (Cause.SAMPLES, Cause.STACKS, Cause.ARCHIVE)
 _FOR_RECORDS = (Cause.SAMPLES, Cause.WAITS, Cause.MAPPINGS, Cause.TASKS)
 _ON_THE_MAIN_THREAD = (*_FOR_RECORDS, Cause.ROUNDS)
@@ -72,8 +73,9 @@ class CpuThrottle:
         self.cpu_seconds = max(self._used_before_s, self._used_s(workers))
         used_s, self._used_before_s = self.cpu_seconds - self._used_before_s, self.cpu_seconds
         window, self._window, self._window_s, self.share = self._window, {}, now_s, used_s / window_s
-        if self._allowance.spend(used_s) >= 0:
+        if (left_s := self._allowance.spend(used_s)) >= 0:
             return self._lift({cuts: _shares(window.get(cuts, {}), window_s) for cuts in families if cuts.why}, now_s)
+        self._allowance.spend(left_s)  # a debt would let every later peak cause cuts
         return self.share > self._budget and self._cut(
             {cuts: _shares(window[cuts], window_s) for cuts in window}, now_s
         )
@@ -109,27 +111,29 @@ class CpuThrottle:
     def _cut(self, shares: dict[FamilyCuts, dict[Cause, float]], now_s: float) -> bool:
         """Cut the costliest, again and again, until what is expected to be left fits. Naming has a limit of its own.
 
-        A crowd of newcomers can cost much although each costs little, so of the modest ones the newest go first.
+        A crowd can cost much although each costs little, so those that arrived together are first judged together.
         """
         total = sum(sum(by_cause.values()) for by_cause in shares.values())
         room = max(self._budget * _TARGET_SHARE - (self.share - total), self._budget * _FAMILIES_LEAST_SHARE)
 
-        def entry(cuts: FamilyCuts) -> tuple[int, float, int, FamilyCuts]:
-            uses_gpu = cuts in self._gpu_users
-            share = sum(shares[cuts].values()) / (_GPU_WEIGHT if uses_gpu else 1)
-            age_s = _ESTABLISHED_AFTER_S if uses_gpu else min(now_s - cuts.first_captured_s, _ESTABLISHED_AFTER_S)
-            return int(age_s).bit_length() if share < self._budget * _MODEST_SHARE else 0, -share, id(cuts), cuts
+        def entry(cuts: FamilyCuts) -> tuple[float, int, FamilyCuts]:
+            return -sum(shares[cuts].values()) / (_GPU_WEIGHT if cuts in self._gpu_users else 1), id(cuts), cuts
 
-        costliest, has_cut = sorted(map(entry, shares)), False
-        while total > room and costliest:
+        def may_be_cut(cuts: FamilyCuts) -> bool:
+            """A slight newcomer may soon be idle, and a cut would cost more than it saves."""
+            is_slight = sum(shares[cuts].values()) < self._budget * _SLIGHT_SHARE
+            return not cuts.counts_seldom and not (is_slight and now_s - cuts.first_captured_s < _SETTLING_S)
+
+        total -= sum(sum(shares[cuts].values()) for cuts in shares if not may_be_cut(cuts))  # no other is to blame
+        crowds, has_cut = [sorted(map(entry, crowd)) for crowd in _crowds(filter(may_be_cut, shares))], False
+        while total > room and any(crowds):
+            costliest = min(filter(None, crowds), key=lambda crowd: sum([each[0] for each in crowd]))
             cuts = heapq.heappop(costliest)[-1]
             before = sum(shares[cuts].values())
-            if cuts.counts_seldom:
-                total -= before  # nothing is left to cut, and the others are not to blame
-                continue
             shares[cuts], has_cut = _cut_once(cuts, shares[cuts], now_s), True
             total -= before - sum(shares[cuts].values())
-            heapq.heappush(costliest, entry(cuts))
+            if not cuts.counts_seldom:
+                heapq.heappush(costliest, entry(cuts))
         return has_cut
 
     def _lift(self, shares: dict[FamilyCuts, dict[Cause, float]], now_s: float) -> bool:
@@ -147,6 +151,16 @@ class CpuThrottle:
         own = self._procfs.stat(os.getpid())
         living_ns = sum(self._procfs.cpu_ns(pid) or 0 for pid in (os.getpid(), *workers))
         return (living_ns + (own.reaped_cpu_ns if own else 0)) / 1e9
+
+
+def _crowds(families: Iterable[FamilyCuts]) -> list[list[FamilyCuts]]:
+    """Those that were first captured without a pause between them."""
+    crowds: list[list[FamilyCuts]] = []
+    for cuts in sorted(families, key=lambda cuts: cuts.first_captured_s):
+        if not crowds or cuts.first_captured_s - crowds[-1][-1].first_captured_s > _CROWD_WITHIN_S:
+            crowds.append([])
+        crowds[-1].append(cuts)
+    return crowds
 
 
 def _shares(costs_ns: Mapping[Cause, int], span_s: float) -> dict[Cause, float]:

@@ -18,6 +18,7 @@ from hrrd.host.privileges import Privileges
 from hrrd.records import NO_STACK, SLEEPING_THREADS, SNAPSHOT_EVERY_NS, RunState, SourceStatus, Stack, ThreadSnapshot
 from hrrd.stacks.client.direct_reads import DirectRead, NoStack, ThreadCopy
 
+_STAGGER_NS = 7_300_000_000
 _LOOK_EVERY_NS = 300_000_000
 _READ_AFTER_NS = 850_000_000  # a whole round
 _READ_STACKLESS_WAIT_AFTER_NS = 400_000_000  # so that its first row has a stack, and is written within 2 s
@@ -100,9 +101,9 @@ class SleepingThreadSource(Source):
         threads = self._threads.get(process, {})
         for thread in [thread for thread in threads if thread.is_closed]:
             self._write(process, threads.pop(thread)[0])
-        is_due = now_ns // SNAPSHOT_EVERY_NS  # all at once, so that an idle process writes one batch
+        due_ns = last_due_ns(process, now_ns, SNAPSHOT_EVERY_NS)
         for sleep, _ in threads.values():
-            if sleep.snapshot and is_due > sleep.written_ns // SNAPSHOT_EVERY_NS:
+            if sleep.snapshot and sleep.written_ns < due_ns:
                 self._write(process, sleep)
 
     def confirm(self, process: CapturedProcess, until_ns: int) -> None:
@@ -213,6 +214,11 @@ class SleepingThreadSource(Source):
     def _refused(self) -> SourceStatus:
         reason = f"their stacks need its memory, which hrrd may not read: {Privileges.read().why_memory_is_refused()}"
         return SourceStatus(SLEEPING_THREADS, "absent", reason)
+
+
+def last_due_ns(process: CapturedProcess, now_ns: int, every_ns: int) -> int:
+    """A process's snapshots are due all at once, so that it writes one batch, and apart from other processes'."""
+    return now_ns - (now_ns + process.pid * _STAGGER_NS) % every_ns
 
 
 def _present_sleep(thread: ThreadState, wait: ThreadWaits | None, before: _Sleep | None, now_ns: int) -> _Sleep:
