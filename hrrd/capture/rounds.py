@@ -134,8 +134,8 @@ class Rounds:
     def _due(self, now_ns: int, *, everyone: bool) -> list[CapturedProcess]:
         """Parents before their children."""
         self._idle.look(now_ns)
-        stirred = self._table.take_stirred()
-        for process in self._table.all() if everyone else stirred:
+        with_news = self._table.take_with_news()
+        for process in self._table.all() if everyone else with_news:
             self._idle.give_round(process)
         return self._idle.others(self._table.all())
 
@@ -143,11 +143,10 @@ class Rounds:
         """A job's waits and GPU readings tell of a hang, so they cannot be late."""
         if process.uses_gpu or process.plan.follows_waits or not process.threads or process in self._failed:
             return False
-        if not (process.is_ignored or self._router.has_folder(process)) or self._strategies.of(process).is_behind(
-            process
-        ):
+        has_exits = any(thread.exit_ns for thread in process.threads.values())
+        if has_exits or not (process.is_ignored or self._router.has_folder(process)):
             return False
-        return not self._sleeping_threads.awaits_reads(process) and not any(t.exit_ns for t in process.threads.values())
+        return not (self._strategies.of(process).is_behind(process) or self._sleeping_threads.awaits_reads(process))
 
     def _is_recheck_due(self, process: CapturedProcess) -> bool:
         """Each has its turn in another round, and one that was idle then has it in its next."""

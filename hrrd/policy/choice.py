@@ -33,9 +33,9 @@ class StrategyChoice:
         if left_out := left_out_by(plan):
             reasons.append(f"{left_out}, because {self.why}" if self.why else left_out)
         if self.cuts.why and plan.samples:
-            changes = ["the rate is lowered"] * (self.cuts.halvings > 0)
-            changes += ["no waits are recorded"] * (not self.cuts.allows_waits)
-            reasons += [f"{' and '.join(changes)}, because {self.cuts.why}"] * bool(changes)
+            made = {"the rate is lowered": self.cuts.halvings, "no waits are recorded": not self.cuts.allows_waits}
+            if changes := " and ".join(change for change, is_made in made.items() if is_made):
+                reasons.append(f"{changes}, because {self.cuts.why}")
         if self.cuts.counts_seldom:
             reasons.append(f"it is counted only in one round of {SELDOM_ROUNDS}")
         if plan.rate_problem:

@@ -72,7 +72,7 @@ class Slowdown(NamedTuple):
             elif cut.is_part_time or samples > budget / 4:
                 cut = cut._replace(halvings=cut.halvings + 1)
             else:
-                return self._replace(births=budget).mildest_cut(budget)
+                cut, room = SlowdownCut(is_part_time=True), budget * (1 - _PART_TIME_SHARE)
         return cut
 
 
@@ -185,7 +185,8 @@ def _as_captured(slowdown: Slowdown, strategies: list[Strategy], cuts: FamilyCut
     plan = strategies[0].plan
     if not plan.layout.uses_perf:
         return 0
-    slowdown = slowdown._replace(births=slowdown.births * plan.layout.inherit, samples=slowdown.samples * plan.samples)
+    births, samples = slowdown.births if plan.layout.inherit else 0, slowdown.samples if plan.samples else 0
+    slowdown = slowdown._replace(births=births, samples=samples)
     return slowdown.under(SlowdownCut(not plan.layout.stays_open, not plan.follows_waits, cuts.halvings), open_share)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import functools
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -122,9 +121,9 @@ class StrategyPolicy:
         if choice.strategy.inherits and activity and activity.births:
             each = choice.strategy.plan.event_count(self._recorder.cpus)
             if self._keeps_detail:
-                each *= each > MAX_EVENTS_FOR_A_THREAD
+                each = each if each > MAX_EVENTS_FOR_A_THREAD else 0
             elif activity.births >= _MANY_BIRTHS_A_SECOND and (cgroup := family.cgroup(self._system)):
-                each *= cgroup in self._refused_cgroups  # or the next review gives it events that need no copies
+                each = each if cgroup in self._refused_cgroups else 0  # the next review gives it cgroup events
         return FamilyEvents([], [], self._uncut(family.rule, needs_waits=family.needs_waits), each)
 
     def stop_sampling_largest(self, excess_bytes: float, least_bytes: float, why: str) -> bool:
@@ -282,7 +281,7 @@ class StrategyPolicy:
         options = self._settings.options_for(rule)
         if self.is_paused or self._planner.refusal:
             return replace(options, strategy="procfs", off_cpu=False)
-        return _with_waits(options, needs_waits) if options.off_cpu is None else options
+        return replace(options, off_cpu=needs_waits) if options.off_cpu is None else options
 
     def _family_of(self, choice: StrategyChoice) -> Family:
         members = choice.strategy.members
@@ -418,12 +417,8 @@ class StrategyPolicy:
             by_reason[self._rules.reason_of(process)].append(process)
         for reason, members in by_reason.items():
             rule = reason.rule if reason else None
-            self._move(
-                members,
-                self._choose(
-                    Family.of(members, rule, cuts if cuts and cuts.why else FamilyCuts(self._system.clock.now_s()))
-                ),
-            )
+            shared = cuts if cuts and cuts.why else FamilyCuts(self._system.clock.now_s())
+            self._move(members, self._choose(Family.of(members, rule, shared)))
 
     def _report(self, choice: StrategyChoice, processes: list[CapturedProcess]) -> None:
         """Say, in each archive and once in the log, what the strategy leaves out and why it was chosen."""
@@ -433,11 +428,6 @@ class StrategyPolicy:
         if told and (choice.why or choice.cuts.why) and status != choice.logged and not is_logged_elsewhere:
             choice.logged = status
             log.warning("Process %d (%s): %s", told[0].pid, told[0].comm, status.reason)
-
-
-@functools.lru_cache(256)
-def _with_waits(options: CaptureOptions, off_cpu: bool) -> CaptureOptions:
-    return replace(options, off_cpu=off_cpu)
 
 
 def _review_order(strategy: Strategy, family: Family) -> tuple[bool, bool, int]:

@@ -25,8 +25,8 @@ from hrrd.host.procfs import Procfs, Stat
 from hrrd.host.signals import CATCHABLE, FATAL, Signal, Signals
 from hrrd.host.system import System
 from hrrd.main_loop import MainLoop
-from hrrd.record.ladder import Ladder
 from hrrd.record.launch import Launch
+from hrrd.record.policy import RecordingPolicy
 from hrrd.record.relay import SignalRelay
 from hrrd.sinks.archive import HRR_VARIABLE, ArchiveSink
 
@@ -82,9 +82,9 @@ class _Recording:
         archive.set_hrr_bases(settings.hrr_bases)
         self.recorder = Recorder(system, rings_for_one_plan(plan, _STEP_S), self._gpu, [archive], Policy())
         self.recorder.configure(RecorderSettings(settings.labels, settings.host_name))
-        self._loop, self._ladder = MainLoop(self.recorder, signals), None
+        self._loop, self._policy = MainLoop(self.recorder, signals), None
         if settings.capture.strategy not in _INHERITED and not settings.capture.until_exec:
-            self._ladder = Ladder(system, self.recorder, planner, settings.capture, settings.max_slowdown)
+            self._policy = RecordingPolicy(system, self.recorder, planner, settings.capture, settings.max_slowdown)
 
     def __enter__(self) -> _Recording:
         return self
@@ -95,16 +95,16 @@ class _Recording:
 
     def attach(self, stat: Stat, *, before_exec: bool = False) -> CapturedProcess:
         """Raises PerfError."""
-        if self._ladder:
-            return self._ladder.attach_before_exec(stat) if before_exec else self._ladder.attach(stat)
+        if self._policy:
+            return self._policy.attach_before_exec(stat) if before_exec else self._policy.attach(stat)
         attach = self.recorder.attach_before_exec if before_exec else self.recorder.attach
         return attach(stat, self.recorder.new_strategy(self._plan))
 
     def turn(self, longest_s: float | None = None) -> list[Signal]:
         """Gives the signals that have come."""
         received = self._loop.turn(_STEP_S, longest_s)
-        if self._ladder:
-            self._ladder.turn()
+        if self._policy:
+            self._policy.turn()
         else:
             self.recorder.renew_strategies()
         return received

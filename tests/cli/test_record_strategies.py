@@ -4,7 +4,7 @@ import pytest
 
 from hrrd.capture.planner import Planner
 from hrrd.config.capture import CaptureOptions
-from hrrd.record.ladder import Ladder
+from hrrd.record.policy import RecordingPolicy
 from tests.fakes.perf import fake_plan
 from tests.fakes.rig import UNIT_COSTS
 from tests.running import function, record
@@ -12,13 +12,13 @@ from tests.support import hrrd
 
 
 @pytest.fixture
-def ladder(fake_record, system, monkeypatch):
-    """Makes a recorder on a host with so many CPUs, whose steps include the ladder's turn."""
+def recording(fake_record, system, monkeypatch):
+    """Makes a recorder on a host with so many CPUs, whose steps include the policy's turn."""
 
     def make(cpus):
         system.set_cpus(cpus)
         rig, planner = fake_record(), Planner(fake_plan, lambda _: UNIT_COSTS)
-        made = Ladder(system, rig.recorder, planner, CaptureOptions(stacks="fp", off_cpu=False), 0.1)
+        made = RecordingPolicy(system, rig.recorder, planner, CaptureOptions(stacks="fp", off_cpu=False), 0.1)
         monkeypatch.setattr(rig, "step", lambda: (rig.recorder.step(), made.turn()))
         return rig, made
 
@@ -34,15 +34,15 @@ def ladder(fake_record, system, monkeypatch):
         (224, 200, "/", "threads"),
     ],
 )
-def test_a_running_process_gets_the_best_strategy_that_fits(ladder, system, procfs, cpus, threads, cgroup, strategy):
+def test_a_running_process_gets_the_best_strategy_that_fits(recording, system, procfs, cpus, threads, cgroup, strategy):
     target = procfs.spawn("job", load=1, threads=threads, cgroup=system.make_cgroup(cgroup))
-    _, made = ladder(cpus)
+    _, made = recording(cpus)
     assert made.attach(procfs.stat(target.pid)).plan.strategy == strategy
 
 
-def test_a_command_inherits_until_it_outgrows_its_events_and_later_children_are_found(ladder, procfs):
+def test_a_command_inherits_until_it_outgrows_its_events_and_later_children_are_found(recording, procfs):
     target = procfs.spawn("job", load=1)
-    rig, made = ladder(224)
+    rig, made = recording(224)
     process = made.attach_before_exec(procfs.stat(target.pid))
     rig.exec(target, "job")
     rig.run(3)

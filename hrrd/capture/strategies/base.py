@@ -342,8 +342,8 @@ class Strategy:
             self.retire(process, tid, now_ns)
 
     def is_behind(self, process: CapturedProcess) -> bool:
-        """Whether some of a member's threads wait for their turn to be read."""
-        return bool(self.members[process].postponed)
+        """Whether some or all of a member's threads wait for their turn to be read."""
+        return self.count_every > 1 or bool(self.members[process].postponed)
 
     def is_past_exec(self) -> bool:
         """Whether all that is left of the family are programs that can never be wanted."""

@@ -46,7 +46,7 @@ class ProcessTable:
         self._superseded: list[CapturedProcess] = []
         self._born: dict[CapturedProcess, None] = {}
         self._changed: set[CapturedProcess] = set()
-        self._stirred: set[CapturedProcess] = set()
+        self._with_news: set[CapturedProcess] = set()
 
     def all(self) -> list[CapturedProcess]:
         """Parents before their children. It includes those whose pid another process has taken since."""
@@ -65,10 +65,10 @@ class ProcessTable:
         self._changed -= changed
         return changed
 
-    def take_stirred(self) -> set[CapturedProcess]:
+    def take_with_news(self) -> set[CapturedProcess]:
         """The processes that have changed, or of whose threads one has been born or has exited."""
-        stirred, self._stirred = self._stirred | self._changed, set()
-        return stirred
+        with_news, self._with_news = self._with_news | self._changed, set()
+        return with_news
 
     def has_changed(self, process: CapturedProcess) -> bool:
         return process in self._changed
@@ -138,7 +138,7 @@ class ProcessTable:
     def _add(self, process: CapturedProcess) -> CapturedProcess:
         if earlier := self.by_pid.pop(process.pid, None):
             self._superseded.append(earlier)
-            self._stirred.add(earlier)
+            self._with_news.add(earlier)
         self.by_pid[process.pid] = process
         self._born[process] = None
         self._changed.add(process)
@@ -191,7 +191,7 @@ class ProcessTable:
     ) -> ThreadState:
         if process.state is State.EXITING:
             self._enter(process, State.CAPTURED)
-        self._stirred.add(process)
+        self._with_news.add(process)
         thread = process.threads[tid] = ThreadState(Thread(tid, name), process.plan, start_ns, covered_ns)
         return thread
 
@@ -206,7 +206,7 @@ class ProcessTable:
 
     def note_thread_exit(self, process: CapturedProcess, tid: int, time_ns: int) -> None:
         (process.threads.get(tid) or self.add_found_thread(process, tid, time_ns, None)).note_exit(time_ns)
-        self._stirred.add(process)
+        self._with_news.add(process)
 
     def remove_thread(self, process: CapturedProcess, tid: int, now_ns: int) -> ThreadState:
         thread = process.threads.pop(tid)

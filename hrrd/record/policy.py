@@ -20,7 +20,7 @@ from hrrd.policy.rules import RulePolicy
 from hrrd.policy.strategy import StrategyPolicy
 
 
-class Ladder:
+class RecordingPolicy:
     """Chooses and changes the strategy of one family, and finds its new children where no record tells of them."""
 
     def __init__(
