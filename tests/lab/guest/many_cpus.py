@@ -1,6 +1,8 @@
 """The daemon on a large machine. It takes minutes, so only its name collects it:
 
-python -m tests.lab --cpus 64 -- "$PWD/.venv/bin/pytest" tests/lab/guest/many_cpus.py
+python -m tests.lab --cpus 64 -- env OPENBLAS_NUM_THREADS=1 "$PWD/.venv/bin/pytest" tests/lab/guest/many_cpus.py
+
+With a buffer of OpenBLAS for each CPU, the tests' process would be too large for the guest to fork.
 """
 
 import os
