@@ -73,9 +73,8 @@ class CpuThrottle:
         self.cpu_seconds = max(self._used_before_s, self._used_s(workers))
         used_s, self._used_before_s = self.cpu_seconds - self._used_before_s, self.cpu_seconds
         window, self._window, self._window_s, self.share = self._window, {}, now_s, used_s / window_s
-        if (left_s := self._allowance.spend(used_s)) >= 0:
+        if self._allowance.spend(used_s) >= 0:
             return self._lift({cuts: _shares(window.get(cuts, {}), window_s) for cuts in families if cuts.why}, now_s)
-        self._allowance.spend(left_s)  # a debt would let every later peak cause cuts
         return self.share > self._budget and self._cut(
             {cuts: _shares(window[cuts], window_s) for cuts in window}, now_s
         )
