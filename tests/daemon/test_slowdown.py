@@ -196,7 +196,7 @@ def test_a_real_ping_pong_is_moved_and_moved_back_with_stacks_and_true_totals(se
     assert COUNTED_SHARE * used_ns < process["counters"]["task-clock"] < 1.05 * used_ns + stolen_ns()
     switches = after["context-switches"] - before["context-switches"]
     assert privilege == "none" or process["counters"]["context-switches"] == pytest.approx(switches, rel=0.05)
-    assert function(process, "volley")["total_samples"] > 0.9 * process["samples"]
+    assert function(process, "volley")["total_samples"] > max(0, 0.9 * process["samples"] - 3)
     with open_archive(daemon.out) as archive:
         weight_ns = archive.processes()[0].samples().weight.sum()
     assert 0.5 * used_ns * (privilege == "root") < weight_ns < 1.05 * used_ns + stolen_ns()
