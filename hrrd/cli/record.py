@@ -65,9 +65,8 @@ def run(args: argparse.Namespace) -> int:
 
     values = given(args, _OPTIONS)
     words = " ".join(command) or to_text(Procfs().command_line(args.pid) or b"")
-    if not (
-        values.get("off_cpu") or values.keys() & {"events", "period"}
-    ):  # which sampling part of the time would lose
+    needs_lasting_events = values.get("off_cpu") or values.keys() & {"events", "period"}
+    if not needs_lasting_events:
         values = {"max_slowdown": _MAX_SLOWDOWN} | values
     if _RUNS_PYTHON.search(words) and not values.keys() & _OTHER_PURPOSE:
         values = {"off_cpu": True, "waits": "sampled"} | values

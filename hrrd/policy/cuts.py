@@ -68,8 +68,6 @@ class FamilyCuts:
 
     @property
     def samples(self) -> bool:
-        if not self._cuts:
-            return True
         is_stopped = self._count(CutKind.NO_SAMPLES) or self._count(CutKind.COUNT_SELDOM)
         return not is_stopped and self._count(CutKind.HALF_RATE) < _HALVINGS_WITHOUT_SAMPLES
 

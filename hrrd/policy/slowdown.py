@@ -56,6 +56,7 @@ class Slowdown(NamedTuple):
         )
 
     def under(self, cut: SlowdownCut, open_share: float = 0) -> float:
+        """What is left of it with a cut. Under part-time sampling, events are open for `open_share` of the time."""
         samples = self.samples / (1 << cut.halvings)
         if cut.is_part_time:
             return self.switches * open_share + samples

@@ -75,9 +75,9 @@ class CpuThrottle:
         window, self._window, self._window_s, self.share = self._window, {}, now_s, used_s / window_s
         if self._allowance.spend(used_s) >= 0:
             return self._lift({cuts: _shares(window.get(cuts, {}), window_s) for cuts in families if cuts.why}, now_s)
-        return self.share > self._budget and self._cut(
-            {cuts: _shares(window[cuts], window_s) for cuts in window}, now_s
-        )
+        if self.share <= self._budget:
+            return False
+        return self._cut({cuts: _shares(costs_ns, window_s) for cuts, costs_ns in window.items()}, now_s)
 
     def _stop_flood(self, families: Mapping[FamilyCuts, FamilyUse], step_s: float, max_excess_s: float) -> bool:
         """All share the main thread and the rings, so a family that fills those cannot be left until a window ends."""

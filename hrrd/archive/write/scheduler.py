@@ -102,7 +102,7 @@ class WriteScheduler:
         long_at_s = time.monotonic() + _LONG_ROUND_S
         base, options = self._follow_base(), self._fitted_options()
         if self._have_queues_changed:
-            self._take_stock()
+            self._index_queues()
         unfinished, can_seal = [], True
         for queue in self._in_order(queues):
             before = queue.bytes_written
@@ -116,7 +116,7 @@ class WriteScheduler:
         self._sum_up(base)
         return unfinished
 
-    def _take_stock(self) -> None:
+    def _index_queues(self) -> None:
         self._have_queues_changed = False
         everyone = self.queues()
         self._folder_owners = {queue.process.id.pid: queue for queue in reversed(everyone)}

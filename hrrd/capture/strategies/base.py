@@ -69,7 +69,7 @@ class ProcessActivity:
 
 
 class FamilyActivity(NamedTuple):
-    """That of a family's busy processes. `births` is None if tasks have come and gone uncounted."""
+    """What a family's busy processes have done. `births` is None if tasks have come and gone uncounted."""
 
     processes: list[ProcessActivity]
     births: int | None

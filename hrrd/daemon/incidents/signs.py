@@ -25,12 +25,16 @@ class RecentLines:
     """Where one process has spent the last minute: its main thread, and other threads that run the user's code."""
 
     def __init__(self, pid: int) -> None:
-        self.has_rows = self.has_code = False
-        """The second says whether it was seen in Python or in a program of the user's."""
+        self.has_code = False
+        """Whether it was seen in Python or in a program of the user's."""
         self._pid = pid
         self._buckets: deque[tuple[int, Counter[_Line]]] = deque(maxlen=(STILL_S + _EARLIER_S) // _BUCKET_S + 1)
         self._ceased: set[_Line] = set()
         self._was_ceasing = False
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._buckets)
 
     @property
     def is_still(self) -> bool:
@@ -40,7 +44,7 @@ class RecentLines:
     def add(self, batch: Batch, now_s: float) -> None:
         if not self._buckets or now_s >= self._buckets[-1][0] + _BUCKET_S:
             self._buckets.append((int(now_s), Counter()))
-        lines, self.has_rows = self._buckets[-1][1], True
+        lines = self._buckets[-1][1]
         rows = [(row.thread.tid, row.stack, row.weight, False) for row in batch.samples]
         rows += [(r.thread.tid, r.stack, r.weight_ns, True) for r in batch.waits if r.thread.tid == self._pid]
         for tid, stack, weight, waits in rows:
