@@ -100,7 +100,12 @@ class ProcessInfo:
 
 
 RUN_LABEL = "run"
-JOB_LABELS = (RUN_LABEL, "slurm_job", "pod_uid")
+JOB_LABEL = "job"
+"""Equal on every host for the processes of one launch, and as far as possible different for other launches."""
+RANK_LABEL, LOCAL_RANK_LABEL, WORLD_SIZE_LABEL = "rank", "local_rank", "world_size"
+RANK_GUESS_LABEL = "rank_guess"
+"""Present where the rank is a guess. Its value says in a few words what that was made from."""
+JOB_LABELS = (RUN_LABEL, JOB_LABEL, "slurm_job", "pod_uid")
 
 
 def job_key(process: ProcessInfo) -> Hashable:
@@ -108,7 +113,7 @@ def job_key(process: ProcessInfo) -> Hashable:
     for label in JOB_LABELS:
         if label in process.labels:
             return label, process.labels[label]
-    return process.parent_pid if "rank" in process.labels else process.id
+    return process.parent_pid if RANK_LABEL in process.labels else process.id
 
 
 @dataclass(eq=False, slots=True)
