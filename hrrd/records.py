@@ -105,7 +105,9 @@ JOB_LABEL = "job"
 RANK_LABEL, LOCAL_RANK_LABEL, WORLD_SIZE_LABEL = "rank", "local_rank", "world_size"
 RANK_GUESS_LABEL = "rank_guess"
 """Present where the rank is a guess. Its value says in a few words what that was made from."""
-JOB_LABELS = (RUN_LABEL, JOB_LABEL, "slurm_job", "pod_uid")
+SLURM_JOB_LABEL, SLURM_SLUID_LABEL = "slurm_job", "slurm_sluid"
+"""Slurm's number for a job, and the id after which Slurm 26.05 names the job's cgroup."""
+JOB_LABELS = (RUN_LABEL, JOB_LABEL, SLURM_JOB_LABEL, SLURM_SLUID_LABEL, "pod_uid")
 
 
 def job_key(process: ProcessInfo) -> Hashable:

@@ -98,7 +98,7 @@ class Recorder:
         self._tracker = Tracker(context, strategies, sources, self._host_mappings)
         self._drainer = Drainer(context, strategies, sources, self._tracker)
         self._attacher = Attacher(context, strategies, self._drainer)
-        self._describer = Describer(self._table, system)
+        self._describer = Describer(self._table, system, sources.launches)
         self._router = BatchRouter(
             self._table, strategies, self._describer, self._registry.fds, self._costs, sinks, rolls_up=policy.rolls_up
         )

@@ -1,4 +1,4 @@
-"""Labels from a cgroup path and from a short list of environment variables."""
+"""Labels from a cgroup path, and the names of pods."""
 
 from __future__ import annotations
 
@@ -8,16 +8,21 @@ import re
 import time
 from collections.abc import Mapping
 
+from hrrd.discovery.launch import Launch, listed_variables
+from hrrd.discovery.placement import placement_of
 from hrrd.host.files import to_text
+from hrrd.records import SLURM_JOB_LABEL, SLURM_SLUID_LABEL
 
-_CONTAINER = re.compile(r"(?:^|^docker-|^crio-|^cri-containerd-|^libpod-|^nerdctl-|:)([0-9a-f]{64})(?:\.scope)?$")
+_CONTAINER = re.compile(
+    r"(?:^|^docker-|^crio-|^cri-containerd-|^libpod-(?:payload-)?|^nerdctl-|:)([0-9a-f]{64})(?:\.scope)?$"
+)
 _POD = re.compile(r"(?:^|-)pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})(?:$|\.slice)")
 _SLURM_JOB = re.compile(r"job_([0-9]+)$")
+_SLURM_SLUID = re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})(?:/|$)")
 _UNIT = re.compile(r"[^:]+\.(?:service|scope)$")
-_ENVIRONMENT = {b"RANK": "rank", b"LOCAL_RANK": "local_rank"}
 _DOWNWARD_API = {"POD_NAME": "pod", "POD_NAMESPACE": "namespace", "POD_UID": "pod_uid"}
 _RELIST_S = 0.5
-_GROUPING = ("pod_uid", "slurm_job", "container")
+_GROUPING = ("pod_uid", SLURM_SLUID_LABEL, SLURM_JOB_LABEL, "container")
 
 
 def cgroup_labels(path: str) -> dict[str, str]:
@@ -31,14 +36,18 @@ def cgroup_labels(path: str) -> dict[str, str]:
         elif _UNIT.match(part):
             labels["unit"] = part
         elif (match := _SLURM_JOB.match(part)) and "slurm" in path:
-            labels["slurm_job"] = match[1]
+            labels[SLURM_JOB_LABEL] = match[1]
+    if match := _SLURM_SLUID.search(path):
+        labels[SLURM_SLUID_LABEL] = match[1]
     if labels.keys() & set(_GROUPING):
         labels.pop("unit", None)  # that would be the runtime's own unit
     return labels
 
 
 def environment_labels(environment: Mapping[bytes, bytes]) -> dict[str, str]:
-    return {label: to_text(environment[key][:32]) for key, label in _ENVIRONMENT.items() if key in environment}
+    """The rank that one environment gives. Only a `LaunchTree` can tell a launcher from a rank, and name the job."""
+    variables = listed_variables(map(b"=".join, environment.items()))
+    return placement_of(Launch(variables), {})._replace(job=None).labels()
 
 
 def workload_of(labels: Mapping[str, str]) -> str | None:
@@ -53,7 +62,7 @@ def own_cgroup(path: str) -> str | None:
     """The part of a path that is one workload's own: its container, job or service. A login session is nobody's."""
     parts = path.split("/")
     labels = cgroup_labels(path)
-    key = next((key for key in ("container", "slurm_job", "unit") if key in labels), None)
+    key = next((key for key in ("container", SLURM_SLUID_LABEL, SLURM_JOB_LABEL, "unit") if key in labels), None)
     if key is None or (key == "unit" and not re.fullmatch(r"(?!user@).*\.service", labels[key])):
         return None
     prefixes = ("/".join(parts[:end]) for end in range(2, len(parts) + 1))

@@ -279,6 +279,13 @@ class Procfs:
             return {}
         return {key: value for key, equals, value in (e.partition(b"=") for e in entries) if key and equals}
 
+    def link(self, pid: int, name: str) -> str:
+        """Where a link such as `exe` leads; empty if that cannot be read."""
+        try:
+            return os.readlink(f"{self.root}/{pid}/{name}")
+        except OSError:
+            return ""
+
     def executable_mappings(self, pid: int) -> list[Mapping]:
         """Raises PermissionError where the kernel hides them, because that deserves an explanation."""
         return parse_mappings(self.read_memory_file(pid, "maps"), b"x")

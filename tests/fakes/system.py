@@ -43,6 +43,7 @@ class FakeProcess:
     uid: int = 1000
     cgroup: str = "/"
     command_line: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
     threads: dict[int, FakeThread] = field(default_factory=dict)
     mappings: list[Mapping] = field(default_factory=list)
     ended_threads_ns: int = 0
@@ -70,7 +71,7 @@ class FakeProcfs(Procfs):
         self.ourselves = self.spawn("hrrd", pid=os.getpid())
 
     def spawn(self, comm, parent=None, *, pid=None, load=0.0, threads=1, **fields):
-        inherited = {"uid": parent.uid, "cgroup": parent.cgroup} if parent else {}
+        inherited = {"uid": parent.uid, "cgroup": parent.cgroup, "environment": parent.environment} if parent else {}
         process = FakeProcess(pid or self._new_pid(), comm, self._clock.ns, parent, **inherited | fields)
         process.threads[process.pid] = FakeThread(self._clock.ns, load)
         for _ in range(threads - 1):
@@ -143,6 +144,14 @@ class FakeProcfs(Procfs):
     def command_line(self, pid):
         process = self.processes.get(pid)
         return process.command_line.encode() if process and not process.blocks_reads else None
+
+    def read_memory_file(self, pid, name):
+        if name != "environ" or pid not in self.processes:
+            return b""
+        if self.processes[pid].blocks_reads:
+            raise BlockedError
+        variables = {"PATH": "/bin", **self.processes[pid].environment}
+        return "".join(f"{key}={value}\0" for key, value in variables.items()).encode()
 
     def resident_bytes(self, pid, tid):
         return self.processes[pid].resident_bytes if pid in self.processes else None

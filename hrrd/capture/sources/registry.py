@@ -7,6 +7,7 @@ from hrrd.capture.sources.base import Source
 from hrrd.capture.sources.crashes import CrashSource
 from hrrd.capture.sources.exit_status import ExitStatusSource
 from hrrd.capture.sources.gpu import GpuSource
+from hrrd.capture.sources.launches import LaunchSource
 from hrrd.capture.sources.memory import MemorySource
 from hrrd.capture.sources.off_cpu import OffCpuSource
 from hrrd.capture.sources.perf_maps import PerfMapSource
@@ -43,6 +44,7 @@ class Sources:
         self.sleeping_threads = SleepingThreadSource(table, self.stacks, self.off_cpu, python)
         self.exit_status = ExitStatusSource(table, strategies, system.procfs, context.registry.fds, memory, netlink)
         self.crashes = CrashSource(table, strategies, self.stacks, self.exit_status)
+        self.launches = LaunchSource(table, system.procfs, context.costs)
         self.all: tuple[Source, ...] = (
             GpuSource(table, gpu),
             python,
@@ -51,6 +53,7 @@ class Sources:
             PerfMapSource(table, self.stacks.namer),
             self.sleeping_threads,
             self.off_cpu,
+            self.launches,  # after those that add stacks
             memory,
             RunQueueSource(system.procfs),
             self.crashes,

@@ -43,6 +43,8 @@ class Description(NamedTuple):
     labels: Mapping[str, str] = {}
     workload: str = ""
     script: str | None = None
+    job: str | None = None
+    """Its `job` label. That is kept apart because `labels` reach the metrics, where Prometheus has its own `job`."""
 
 
 class CpuClock(NamedTuple):

@@ -55,6 +55,10 @@ class ProcessTable:
     def owns_pid(self, process: CapturedProcess) -> bool:
         return self.by_pid.get(process.pid) is process
 
+    def holds(self, process: CapturedProcess) -> bool:
+        """False for a pseudo-process, and for one that has ended."""
+        return self.owns_pid(process) or process in self._superseded
+
     def take_born(self) -> list[CapturedProcess]:
         born, self._born = self._born, {}
         return list(born)

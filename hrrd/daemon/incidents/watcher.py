@@ -91,8 +91,10 @@ class IncidentWatcher(Sink):
     def describe(self, process: CapturedProcess, info: ProcessInfo, *, is_alive: bool) -> None:
         parent = self._watched.get(process.parent) if process.parent else None
         watched = self._watched.setdefault(process, _Watched(info, None, RecentLines(process.pid)))
-        watched.info, watched.job = info, parent.job if parent else job_key(info)
-        watched.is_rank = "rank" in info.labels
+        job = parent.job if parent else job_key(info)
+        if watched.job not in (None, job):
+            self._move_to_job(process, watched.job, job)
+        watched.info, watched.job, watched.is_rank = info, job, "rank" in info.labels
 
     def write(self, process: CapturedProcess, batch: Batch) -> None:
         if self._is_on and (batch.samples or batch.waits) and process.plan.info.counters[0].is_time:
@@ -129,6 +131,21 @@ class IncidentWatcher(Sink):
             examination.finish(_AT_CLOSE_S * (concern.name == DEATH))
             if concern.name == DEATH and examination.answer:
                 self._take(concern, examination.answer)
+
+    def _move_to_job(self, process: CapturedProcess, old: Hashable, new: Hashable) -> None:
+        """A launcher learns its job from its first rank. Its descendants go with it, and what is known of them."""
+        others = {other: watched for other, watched in self._watched.items() if watched.job == old}
+        moving = [process]
+        while moving:
+            for each in moving:
+                others.pop(each).job = new
+            moving = [other for other in others if other.parent in moving]
+        if not others:
+            self._ended = deque(((s, new if job == old else job, pid) for s, job, pid in self._ended), _MAX_ENDED)
+            for name in KINDS:
+                if concern := self._concerns.pop((name, old), None):
+                    concern.job = new
+                    self._concerns.setdefault((name, new), concern)
 
     def _jobs(self) -> dict[Hashable, list[_Watched]]:
         jobs: dict[Hashable, list[_Watched]] = defaultdict(list)
