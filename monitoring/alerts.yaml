@@ -34,6 +34,17 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations: {summary: "Less is recorded of some processes, to stay within max_cpu, max_memory or max_slowdown"}
+      - alert: HrrdPushLagging
+        # Pyroscope takes nothing that is older than an hour.
+        expr: hrrd_push_lag_seconds > 600
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Profiles from {{ $labels.instance }} are not reaching their store in time; see /healthz and the log"}
+      - alert: HrrdPushSkipping
+        expr: rate(hrrd_push_skipped_seconds_total{reason!="no_cpu_time"}[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Profiles from {{ $labels.instance }} keep being left out ({{ $labels.reason }}); the log says why"}
       - alert: HrrdReloadFailed
         expr: hrrd_config_ok == 0
         for: 5m

@@ -28,6 +28,7 @@ COMMANDS = {
     "report": "summarise a job by rank and function",
     "dump": "show every thread's stack, now or at a past moment",
     "export": "write an archive as a web page, or for pprof, Perfetto, flame graph tools or SQL",
+    "push": "send CPU and off-CPU profiles to Pyroscope or an OpenTelemetry Collector",
     "diff": "compare two archives, time ranges or ranks",
     "top": "watch a running daemon's GPUs and processes",
     "archive": "list, verify, repair, prune, pin or pack archives",
@@ -43,7 +44,9 @@ class _Parser(argparse.ArgumentParser):
     """An argument parser whose errors are in the style of hrrd's other messages."""
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see {self.prog} --help)")
+        from hrrd.config.push import without_credentials  # --version has no need of it
+
+        raise UsageError(f"{without_credentials(message)} (see {self.prog} --help)")
 
     def _print_message(self, message: str, file: SupportsWrite[str] | None = None) -> None:
         (file or sys.stderr).write(message)  # argparse would hide a failure, and exit 0

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, "what is recorded", (*options.CAPTURE, *options.RECORDING))
     add_options(parser, "budgets of the archive (each may be 'none')", options.RETENTION)
     add_options(parser, "budgets of the daemon", options.BUDGETS)
+    add_options(parser, "sending profiles to a store", options.SERVICE_PUSH)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hrrd.config.options import CAPTURE, MATCHERS, SERVE, Option
+from hrrd.config.push import without_credentials
 from hrrd.errors import UsageError
 
 if sys.version_info >= (3, 11):
@@ -39,13 +40,18 @@ _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.B
 def read_config(path: str) -> dict[str, Any]:
     """The settings by name. `include` and `exclude` are lists of such settings."""
     try:
-        document = _parse(_decode(_read(path)))
+        document = _parse(read_saved_text(path))
         rules = {name: _rules(name, document.pop(name)) for name in RULE_KEYS if name in document}
         return _settings(document, SERVE, "") | rules
     except OSError as error:
         raise UsageError(f"cannot read the configuration {path}: {error.strerror}") from None
     except ValueError as error:
-        raise UsageError(f"{path}: {error}") from None
+        raise UsageError(f"{path}: {without_credentials(str(error))}") from None
+
+
+def read_saved_text(path: str) -> str:
+    """A small file as any editor may have saved it. Raises OSError or ValueError."""
+    return _decode(_read(path))
 
 
 def _read(path: str) -> bytes:
@@ -83,6 +89,8 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _hint(line: str) -> str:
+    if match := re.match(r"(push(?:[_-]credentials)?)\s*[=:]\s*[^\"'\s]", line):  # its value may be a secret
+        return f"; put the value of {match[1]} in straight quotes"
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return '; use straight quotes (")'
     if "\xa0" in line:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from hrrd.config import budgets
 from hrrd.config.capture import STACKS, STRATEGIES, WAITS, CaptureOptions
+from hrrd.config.push import ROUTES, store_url, tenant_id
 from hrrd.quantities import parse_address, parse_duration, parse_size
 
 _MAX_PATTERN_LENGTH = 4096
@@ -119,6 +120,12 @@ def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return optional
 
 
+def _sendable_age_ns(text: str) -> int:
+    if (age_ns := budgets.age_ns(text)) < 600 * 10**9:
+        raise ValueError(f"{text!r} would leave data out while it waits for its turn; give at least 10m")
+    return age_ns
+
+
 def _flag(name: str, text: str) -> Option:
     return Option(name, "switch", _switch, "", text)
 
@@ -213,7 +220,22 @@ SERVICE = (
     _flag("hold_xe", "keep Xe's events open while the GPU is unused, at a cost in power"),
     _flag("netlink", "use the process connector and taskstats, given CAP_NET_ADMIN (yes)"),
 )
-SERVE = (*SERVICE, PIDS, *MATCHERS, *CAPTURE, *RECORDING, *RETENTION, *BUDGETS)
+PUSH = (
+    Option("to", "text", store_url, "URL", "the store's base address, such as http://HOST:4040"),
+    Option("protocol", "text", _one_of(*ROUTES), "|".join(ROUTES), "what the store speaks (pyroscope)"),
+    Option("credentials", "text", _path, "FILE", "holds USER:PASSWORD, or a bearer token"),
+    Option("tenant", "amount", tenant_id, "ID", "for the header X-Scope-OrgID"),
+    Option("ca", "text", _path, "FILE", "trust these authorities (the system's)"),
+    Option("certificate", "text", _path, "FILE", "show the store this PEM chain"),
+    Option("key", "text", _path, "FILE", "its key, if that is in another file"),
+    Option("interval", "amount", _between(parse_duration, "1s", "5m"), "TIME", "that one profile covers (10s)"),
+    Option("max_age", "amount", _or_none(_sendable_age_ns), "AGE", "leave out what is older (1h)"),
+    _count("max_series", "sets of labels for each host, within an hour (200)"),
+    Option("cursor", "text", _path, "DIR", "where to note what has been sent (in the archive)"),
+)
+_PUSH_KEYS = {option.name: f"push_{option.name}" for option in PUSH} | {"to": "push"}
+SERVICE_PUSH = tuple(option._replace(name=_PUSH_KEYS[option.name]) for option in PUSH)
+SERVE = (*SERVICE, PIDS, *MATCHERS, *CAPTURE, *RECORDING, *RETENTION, *BUDGETS, *SERVICE_PUSH)
 
 _FIELDS = {"frequency": "frequency_hz", "stack_size": "stack_bytes"}
 
@@ -226,6 +248,11 @@ def capture_fields(values: Mapping[str, Any]) -> dict[str, Any]:
     if "frequency_hz" in fields:
         fields.setdefault("period", None)
     return fields
+
+
+def push_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of PushSettings that the daemon's settings give."""
+    return {name: values[key] for name, key in _PUSH_KEYS.items() if key in values}
 
 
 def capture_options(values: Mapping[str, Any], **defaults: Any) -> CaptureOptions:

@@ -11,7 +11,8 @@ from hrrd.archive.files.space import Reserve
 from hrrd.archive.retention.policy import Budget
 from hrrd.config.capture import CaptureOptions
 from hrrd.config.file import read_config
-from hrrd.config.options import MATCHERS, PIDS, SERVE, capture_fields, capture_options
+from hrrd.config.options import MATCHERS, PIDS, SERVE, capture_fields, capture_options, push_fields
+from hrrd.config.push import OTLP, PushSettings
 from hrrd.discovery.rules import Rule
 from hrrd.errors import UsageError
 
@@ -52,6 +53,7 @@ class Settings:
     max_cpu: float = 0.2
     max_memory: int | None = None
     max_slowdown: float | None = 0.01
+    push: PushSettings | None = None
 
     @property
     def has_rules(self) -> bool:
@@ -87,6 +89,7 @@ def load_settings(path: str | None = None, flags: Mapping[str, Any] | None = Non
     own_rule = replace(_rule(values), options=())
     rules = {name: tuple(map(_rule, values.pop(name, ()))) for name in ("include", "exclude")}
     plain = {name: values[name] for name in values.keys() & Settings.__dataclass_fields__}
+    plain["push"] = _push_settings(push_fields(values))
     return Settings(
         capture=capture_options(values, frequency_hz=19, waits="sampled"),
         include=(own_rule, *rules["include"]) if own_rule else rules["include"],
@@ -97,6 +100,11 @@ def load_settings(path: str | None = None, flags: Mapping[str, Any] | None = Non
         budget=retention_budget(values),
         **plain,
     )
+
+
+def _push_settings(given: Mapping[str, Any]) -> PushSettings | None:
+    """OTLP can do without an address, which OpenTelemetry's variables then give."""
+    return PushSettings.of(given) if "to" in given or given.get("protocol") == OTLP else None
 
 
 def _from_environment() -> dict[str, Any]:

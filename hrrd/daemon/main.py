@@ -18,6 +18,7 @@ from hrrd.capture.host_checks import kernel_hides_mappings
 from hrrd.capture.interfaces import RecorderSettings
 from hrrd.capture.planner import Planner, rings_for_any_plan
 from hrrd.capture.recorder import ROUND_NS, Recorder
+from hrrd.config.destination import find_destination
 from hrrd.config.settings import Settings
 from hrrd.daemon.incidents.watcher import IncidentWatcher
 from hrrd.daemon.metrics.endpoint import Endpoint, tls_context
@@ -25,7 +26,9 @@ from hrrd.daemon.metrics.findings import FindingCollector
 from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.daemon.metrics.health import HealthCollector, Snapshot
 from hrrd.daemon.metrics.process import ProcessCollector
+from hrrd.daemon.metrics.push import PushCollector
 from hrrd.daemon.metrics.totals import MetricTotals
+from hrrd.daemon.pusher_process import PusherProcess, PushTask
 from hrrd.daemon.systemd import Notifier
 from hrrd.discovery.labels import Pods
 from hrrd.discovery.netlink import Netlink
@@ -54,6 +57,7 @@ _BACKLOG_STEP_S = 0.02
 MAX_THREAD_READS = 500  # about 0.1 s
 _STACK_PATIENCE_S = 1.3  # just under three steps, which leaves time to write the sample within 2 s
 _NAMING_SHARE_OF_MAX_CPU, _HTTP_SHARE_OF_MAX_CPU, _EXAMINING_SHARE_OF_MAX_CPU = 0.2, 0.15, 0.05
+_PUSHING_SHARE_OF_MAX_CPU = 0.25
 _WORKER_SHARE_OF_MEMORY, _ARCHIVE_SHARE_OF_MEMORY = 0.5, 0.2
 _ALWAYS = {"always": True}
 _FIXED_AT_START = ("output", "listen", "reserve", "gpu_interval", "hold_xe", "netlink", "max_locked_memory")
@@ -63,6 +67,8 @@ def check_settings(settings: Settings, planner: Planner | None = None) -> None:
     """Raises HrrdError if they cannot work here. It touches neither the archive nor the port."""
     check_apart_from_hrr(settings.output, settings.hrr_bases)
     tls_context(settings.tls_certificate, settings.tls_key, settings.tls_client_ca)
+    if settings.push:
+        find_destination(settings.push)
     planner = planner or Planner()
     for rule in (None, *settings.include):
         planner.check(settings.options_for(rule))
@@ -103,6 +109,8 @@ class Daemon:
         self._health = HealthCollector(system)
         self._endpoint = Endpoint(*settings.listen, registry := CollectorRegistry(), self._health.check)
         self._store = Store(settings.output, WriterOptions(reserve=settings.reserve), settings.budget)
+        # Before the recorder, so that it is closed after it, and sends the last seconds.
+        self._pusher = cleanup.enter_context(contextlib.closing(PusherProcess()))
         self._gpu = gpu = cleanup.enter_context(GpuMonitor(interval_s=settings.gpu_interval, hold_xe=settings.hold_xe))
         # Before the recorder, so that it is closed after it, and tells of the last exits.
         self._netlink = cleanup.enter_context(contextlib.closing(Netlink(wanted=settings.netlink)))
@@ -120,6 +128,7 @@ class Daemon:
         for collector in (ProcessCollector(self._totals), self._health, GpuCollector(gpu, self._totals.comm_of)):
             registry.register(collector)
         registry.register(FindingCollector(self._incidents))
+        registry.register(PushCollector(lambda: self._pusher.progress))
 
         self._mappings_status = self._follow_host_mappings()
         self._status_log = StatusLog(failure_level=logging.WARNING)
@@ -196,6 +205,8 @@ class Daemon:
         self._recorder.configure(recorder_settings(settings, self._system))
         self._endpoint.limit_cpu(settings.max_cpu * _HTTP_SHARE_OF_MAX_CPU)
         self._incidents.configure(settings.max_cpu * _EXAMINING_SHARE_OF_MAX_CPU, is_on=settings.findings)
+        pushing_share = settings.max_cpu * _PUSHING_SHARE_OF_MAX_CPU
+        self._pusher.configure(PushTask(settings.output, settings.push, pushing_share) if settings.push else None)
         self._archive.set_hrr_bases(settings.hrr_bases)
         self._store.set_budget(settings.budget)
         self._totals.set_limits(settings.max_series, settings.series_grace)
@@ -220,7 +231,7 @@ class Daemon:
         own += [self._mappings_status, self._incidents.status, *netlink, *self._gpu_users.statuses()]
         # Netlink is opt-in, so its absence is not worth a line. The others log their own.
         self._status_log.update(status for status in own if status not in netlink or status.state != "absent")
-        return [*own, self._store.status, *self._gpu.statuses(), fault_status()]
+        return [*own, self._store.status, *self._gpu.statuses(), *self._pusher.statuses(), fault_status()]
 
     def _publish(self) -> None:
         settings, store, counts = self._settings, self._store, self._recorder.counts()

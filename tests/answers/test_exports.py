@@ -1,5 +1,6 @@
 """Each export, read by the tool that it is for."""
 
+import gzip
 import os
 import re
 import subprocess
@@ -12,6 +13,8 @@ from hrrd.records import Batch, Module, StackSample, Thread, Wait
 from tests.answers.jobs import HOSTILE
 from tests.archive import synthetic
 from tests.archive.helpers import command
+from tests.push.stores import archive_totals
+from tests.push.wire import Pprof
 from tests.running import record
 from tests.support import HRRD, ROOT, report, require_program
 
@@ -53,8 +56,23 @@ def test_pprof(archive, tmp_path):
     profile, (samples, cpu_ns) = export(archive, tmp_path / "a.pprof"), totals(archive)
     assert f"of {samples} total" in pprof("-top", "-sample_index=samples")
     assert f"of {cpu_ns}ns total" in pprof("-top", "-unit=ns")
+    assert f"of {cpu_ns}ns total" in pprof("-top", "-unit=ns", "-sample_index=task-clock")
+    assert all(f"Type: {name}" in pprof("-top", f"-sample_index={name}") for name in ("page-faults", "off-cpu"))
     raw = pprof("-raw")
     assert "page-faults/count" in raw and "pid:[" in raw and re.search(r" [0-9a-f]{40} ", raw)
+
+
+def test_pprof_keeps_the_rules_of_parca_and_with_a_stores_weight_those_of_pyroscope(archive, tmp_path):
+    def read(*flags):
+        (
+            profile := Pprof(gzip.decompress(export(archive, tmp_path / "a.pprof", *flags).read_bytes()))
+        ).check_for_parca()
+        return profile
+
+    assert read().types[-1] == ("task-clock", "nanoseconds") and read().period_types == [("cpu", "nanoseconds")]
+    for name, total_ns in zip(("cpu", "off_cpu"), archive_totals(archive), strict=True):
+        (profile := read("--weight", name)).check_for_pyroscope()
+        assert profile.types == [(name, "nanoseconds")] and profile.stacks().total() == total_ns
 
 
 def test_pprof_shows_cpu_time_first_although_the_first_process_only_waited(tmp_path):

@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 from hrrd.daemon.metrics.endpoint import MAX_REQUEST_BYTES, Endpoint
 from hrrd.host.procfs import process_cpu_ns
 from tests.prometheus import Prometheus, dashboard_queries
+from tests.push.stores import StandInStore
 from tests.support import ROOT, require_program, wait_for
 
 
@@ -52,6 +53,11 @@ ALERTS = {
     "HrrdProcessesWaiting": {"hrrd_waiting_processes": ("0x175 3x25", "3x200")},
     "HrrdThrottled": {"hrrd_throttled_processes": ("0x200", "2x200")},
     "HrrdNotWriting": {'hrrd_source_state{source="archive", state="failed"}': ("0x200", "0x177 1x3")},
+    "HrrdPushLagging": {"hrrd_push_lag_seconds": ("20x160 900x5 20x40", "20x160 20+60x40")},
+    "HrrdPushSkipping": {
+        'hrrd_push_skipped_seconds_total{reason="no_cpu_time"}': ("0+60x200",) * 2,
+        'hrrd_push_skipped_seconds_total{reason="refused"}': ("0x175 10x25", "0+10x200"),
+    },
     "HrrdReloadFailed": {"hrrd_config_ok": ("1x200", "0x200")},
     "HrrdLeftPaused": {"hrrd_paused": ("0x100 1x100", "1x200")},
     "JobHung": {
@@ -130,9 +136,12 @@ def test_each_alert_fires_when_it_should_and_not_before(tmp_path):
     subprocess.run([require_program("promtool"), "test", "rules", tmp_path / "cases.yaml"], check=True)
 
 
-def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named):
-    daemon = serve("--pid", (target := named("forever", 9000)).pid)
+def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named, request):
+    store = StandInStore()
+    request.addfinalizer(store.__exit__)
+    daemon = serve("--pid", (target := named("forever", 9000)).pid, "--push", store.url)
     daemon.wait_for_capture(target.pid)
+    wait_for(lambda: daemon.series("hrrd_push_lag_seconds"), "the pusher")
     for name in ("process_page_faults", "process_context_switches", "workload_page_faults", "process_samples"):
         assert daemon.value(f"hrrd_{name}_total") is not None, name
     served = set(re.findall(r"^# TYPE (\w+)", daemon.get(), re.MULTILINE))

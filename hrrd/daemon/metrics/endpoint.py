@@ -22,7 +22,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder, gzip_accepted
 
-from hrrd.errors import HrrdError, UsageError
+from hrrd.config.destination import unusable_pem
+from hrrd.errors import HrrdError
 from hrrd.host.allowance import Allowance
 from hrrd.host.threads import start_supervised
 
@@ -55,8 +56,7 @@ def tls_context(certificate: str | None, key: str | None, client_ca: str | None)
             what, context.verify_mode = f"the authorities in {client_ca}", ssl.CERT_REQUIRED
             context.load_verify_locations(client_ca)
     except OSError as error:
-        reason = "they must be PEM, match and have no passphrase" if isinstance(error, ssl.SSLError) else error.strerror
-        raise UsageError(f"cannot load {what}: {reason}") from None
+        raise unusable_pem(what, error) from None
     return context
 
 
