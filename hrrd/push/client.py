@@ -21,6 +21,7 @@ from urllib3.exceptions import TimeoutError as NoAnswerError
 from hrrd import __version__
 from hrrd.config.destination import TENANT_HEADER, Destination
 from hrrd.errors import UsageError
+from hrrd.printable import printable
 from hrrd.push.profiles import StoreProfile
 
 _MAX_ANSWER_BYTES = 64 << 10
@@ -77,14 +78,12 @@ class StoreClient:
             )
         except (HTTPError, OSError) as error:
             return self._without_answer(error)
-        reply = self._judge(response, _body_of(response))._replace(sent_bytes=len(body))
-        reason = " ".join(_without_secrets(reply.reason, given).split())
-        return reply._replace(reason=reason[:_MAX_REASON_LENGTH])
+        return self._judge(response, _body_of(response), given)._replace(sent_bytes=len(body))
 
     def close(self) -> None:
         self._pool.clear()
 
-    def _judge(self, response: urllib3.BaseHTTPResponse, body: bytes) -> StoreReply:
+    def _judge(self, response: urllib3.BaseHTTPResponse, body: bytes, sent: dict[str, str]) -> StoreReply:
         status, is_page = response.status, "html" in response.headers.get("content-type", "")
         answered = f"the store answered {status}"
         if 200 <= status < 300:
@@ -93,14 +92,15 @@ class StoreClient:
                     RequestOutcome.MISCONFIGURED, f"the answer is a web page, not a store's; {_CHECK_ADDRESS}"
                 )
             if rejection := self._protocol.rejection(body):
-                return StoreReply(RequestOutcome.REFUSED, f"the store rejected a profile: {rejection}")
+                return StoreReply(RequestOutcome.REFUSED, f"the store rejected a profile: {_quoted(rejection, sent)}")
             return StoreReply(RequestOutcome.ACCEPTED)
         if 300 <= status < 400:
             place = re.sub(r"(?<=//)[^/]*@|[?#].*", "", response.headers.get("location", "nowhere"))
             return StoreReply(
-                RequestOutcome.MISCONFIGURED, f"{answered}, and hrrd follows no redirect; it leads to {place}"
+                RequestOutcome.MISCONFIGURED,
+                f"{answered}, and hrrd follows no redirect; it leads to {_quoted(place, sent)}",
             )
-        detail = "" if is_page or not body else f": {self._protocol.explain(body)}"
+        detail = "" if is_page or not body else f": {_quoted(self._protocol.explain(body), sent)}"
         if status in _CURES:
             return StoreReply(RequestOutcome.MISCONFIGURED, f"{answered} ({_CURES[status]}){detail}")
         if status not in _TEMPORARY:
@@ -155,8 +155,8 @@ def _body_of(response: urllib3.BaseHTTPResponse) -> bytes:
     return body
 
 
-def _without_secrets(text: str, headers: dict[str, str]) -> str:
-    """A store may quote the request in its answer."""
+def _quoted(text: str, headers: dict[str, str]) -> str:
+    """A store's words, as one short line without the request's secrets, which it may repeat."""
     secrets = [value for name, value in headers.items() if name != TENANT_HEADER]
     scheme, _, token = headers.get("authorization", "").partition(" ")
     secrets.append(token)
@@ -165,4 +165,4 @@ def _without_secrets(text: str, headers: dict[str, str]) -> str:
             secrets.append(base64.b64decode(token).decode().partition(":")[2])
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "[hidden]")
-    return text
+    return printable(" ".join(text.split())[:_MAX_REASON_LENGTH])

@@ -88,8 +88,11 @@ class PushCursor:
                 self._close_file()
                 raise OSError(error.errno, error.strerror, self._folder and self._folder.path) from None
 
-    def keep_only(self, processes: Collection[ProcessId]) -> None:
-        self._positions = {process: at for process, at in self._positions.items() if process in processes}
+    def processes(self) -> set[ProcessId]:
+        return set(self._positions)
+
+    def forget(self, processes: Collection[ProcessId]) -> None:
+        self._positions = {process: at for process, at in self._positions.items() if process not in processes}
 
     def reset(self) -> None:
         self._positions.clear()
@@ -149,21 +152,24 @@ def _open_folder(archive: str, destination: Destination, named_folder: str | Non
     """Inside a base folder, as its owner, so that root and the service share one. Else among the user's own files."""
     store = (destination.url, destination.fixed_headers.get(TENANT_HEADER))
     if not named_folder and os.path.isdir(archive):
-        with contextlib.suppress(OSError), Folder.open(archive) as base:
-            name, found, names = f".push-{_digest(*store)}", os.fstat(base.fd), base.names()
-            if not names or name in names or any(map(layout.pid_of_folder, names)) or _is_empty_base(names):
-                base.owner = found.st_uid if os.geteuid() == 0 else base.owner
+        for as_owner in (True, False) if os.geteuid() == 0 else (False,):  # root may lack CAP_SETUID
+            with contextlib.suppress(OSError), Folder.open(archive) as base:
+                found = os.fstat(base.fd)
+                base.owner = found.st_uid if as_owner else base.owner
                 with acting_as(base.owner, found.st_gid):
-                    if os.access(archive, os.W_OK, effective_ids=True):
-                        return base.claim(name)
+                    if _is_a_base(base.names()) and os.access(archive, os.W_OK, effective_ids=True):
+                        return base.claim(f".push-{_digest(*store)}")
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     path = named_folder or os.path.join(state, "hrrd", f"push-{_digest(*store, os.path.realpath(archive))}")
     with Folder.open(path, create=True) as folder:
         return folder.child(".")
 
 
-def _is_empty_base(names: list[str]) -> bool:
-    return all(name == layout.MANIFEST or name.startswith(".push-") for name in names)
+def _is_a_base(names: list[str]) -> bool:
+    """One with processes, or with none yet. A process's own folder and a folder of packs are not."""
+    if any(layout.pid_of_folder(name) is not None or name.startswith(".push-") for name in names):
+        return True
+    return all(name in (layout.MANIFEST, "lost+found") for name in names)
 
 
 def _digest(*facts: str | None) -> str:

@@ -51,6 +51,7 @@ class _Unsent:
     entry: Entry
     summary: Summary
     after: Position
+    tail: ProcessTail | None = None
     records: Iterator[DataRecord] | None = None
     next: DataRecord | None = None
 
@@ -101,12 +102,14 @@ class Pusher:
         self._cursor.sync()
         return self._unfinished
 
-    def keep_only(self, entries: Sequence[Entry]) -> None:
-        """Forget those that have left the archive."""
-        processes = {key for key, _, _ in self._keyed(entries)}
-        self._cursor.keep_only(processes)
-        self._merged &= processes
-        self._tails = {process: tail for process, tail in self._tails.items() if process in processes}
+    def missing_from(self, entries: Sequence[Entry]) -> set[ProcessId]:
+        """Of the processes that the cursor knows."""
+        return self._cursor.processes() - {key for key, _, _ in self._keyed(entries)}
+
+    def forget(self, processes: set[ProcessId]) -> None:
+        self._cursor.forget(processes)
+        self._merged -= processes
+        self._tails = {process: tail for process, tail in self._tails.items() if process not in processes}
 
     def _keyed(self, entries: Sequence[Entry]) -> Iterator[tuple[ProcessId, Entry, Summary]]:
         """In a folder of packs the pack's name is part of the key, since several may hold parts of one process."""
@@ -173,8 +176,8 @@ class Pusher:
         taken = []
         try:
             if one.records is None:
-                tail = self._tails.setdefault(one.key, ProcessTail())
-                one.records = tail.records(one.entry, one.summary, one.after, self._reporter.skip)
+                one.tail = self._tails.setdefault(one.key, ProcessTail())
+                one.records = one.tail.records(one.entry, one.summary, one.after, self._reporter.skip)
                 one.next = next(one.records, None)
             while one.next and one.next.wall_ns < end_ns:
                 taken.append(one.next)
@@ -202,10 +205,10 @@ class Pusher:
         for one, records in taken:
             self._add(builder, records, window)
             one.after = records[-1].position if records else one.after
-            has_ended = one.summary.complete and not one.next and self._tails[one.key].is_at_end
+            has_ended = one.summary.complete and not one.next and one.tail and one.tail.is_at_end
             if has_ended:
-                one.after, one.records = max(one.after, Position(one.summary.last_ns, _ENDED)), None
-                del self._tails[one.key]
+                one.after, one.records, one.tail = max(one.after, Position(one.summary.last_ns, _ENDED)), None, None
+                self._tails.pop(one.key, None)
             if records or has_ended:
                 positions[one.key] = one.after
         accepted = [was_accepted for profile in builder.profiles() for was_accepted in self._send(profile)]
@@ -240,7 +243,7 @@ class Pusher:
         """A process whose tail is not kept has its current segment read anew each time, which costs CPU time."""
         kept_bytes = sum(tail.memory_bytes for tail in self._tails.values())
         for one in members:
-            one.records = one.next = None
+            one.tail = one.records = one.next = None
             is_needed = self._is_following and one.entry.is_being_written and kept_bytes <= _MAX_KEPT_BYTES
             if not is_needed and (tail := self._tails.pop(one.key, None)):
                 kept_bytes -= tail.memory_bytes

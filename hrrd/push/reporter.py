@@ -46,7 +46,7 @@ class PushReporter:
         self.publish()
 
     def skip(self, reason: str, skipped_ns: int, detail: str = "") -> None:
-        self.progress.skipped_ns[reason] += skipped_ns
+        self.progress.skipped_ns[reason] += max(1, skipped_ns)  # a lone sample spans no time, and is missing too
         before_ns, first_detail = self._untold.get(reason, (0, detail or _WHY_SKIPPED.get(reason, "")))
         self._untold[reason] = (before_ns + skipped_ns, first_detail)
 

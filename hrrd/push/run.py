@@ -56,8 +56,9 @@ class PushRun:
             with contextlib.closing(PushCursor() if has_range else self.open_cursor()) as cursor:
                 if again:
                     cursor.reset()
+                self._forget_pruned(pusher := self._pusher(cursor, is_following=False), selected)
                 try:
-                    return not self._pusher(cursor, is_following=False).push(selected.entries, selected.window)
+                    return not pusher.push(selected.entries, selected.window)
                 finally:
                     self._reporter.tell_of_skipped()
 
@@ -112,10 +113,19 @@ class PushRun:
             return set()
         with self._open(names) as (selected, is_everything):
             self._tell_of(selected)
-            if is_everything and not (selected.problems or len(selected.entries) < selected.total):
-                pusher.keep_only(selected.entries)
+            if names is None:
+                self._forget_pruned(pusher, selected)
             left = pusher.push(selected.entries, selected.window, until_ns)
             return {e.route[0] if is_everything and e.route else os.path.basename(e.root.path) for e in left}
+
+    def _forget_pruned(self, pusher: Pusher, selected: Selected) -> None:
+        """One listing can miss a folder that is being moved aside, so a process must be missing from two."""
+        missing = pusher.missing_from(selected.entries)
+        for _ in range(2 if self._selection.is_filtered else 1):
+            if missing:
+                with Selection([self._archive]).open() as everything:
+                    missing &= set() if everything.problems else pusher.missing_from(everything.entries)
+        pusher.forget(missing)
 
     @contextlib.contextmanager
     def _open(self, names: set[str] | None) -> Iterator[tuple[Selected, bool]]:

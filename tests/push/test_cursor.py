@@ -1,6 +1,7 @@
 """Nothing is lost or repeated, whatever happens to the archive and to the pusher."""
 
 import contextlib
+import json
 import os
 import shutil
 
@@ -174,6 +175,17 @@ def test_a_follower_outlives_the_deletion_of_the_archive(tmp_path, store, start_
             yield
 
     assert "not there" in follow(tmp_path / "out", store, start_wall_ns, story).problem
+
+
+def test_the_cursor_forgets_pruned_processes_but_not_those_that_a_filter_leaves_out(archive, store, monkeypatch):
+    monkeypatch.setattr("hrrd.push.cursor._SPARE_ROWS", -100)
+    for pid in (7, 8):
+        synthetic.write(archive, synthetic.busy(2, 19), synthetic.process(pid))
+    assert command("push", archive, "--to", store.url).code == 0
+    shutil.rmtree(archive / "pid-7")
+    assert command("push", archive, "--to", store.url, "--pid", 8).code == 0
+    [path] = archive.glob(".push-*/cursor.jsonl")
+    assert {row[1] for row in json.loads(path.read_text())} == {8, 4242}
 
 
 def test_two_pushers_do_not_share_a_cursor(archive, store):

@@ -1,5 +1,6 @@
 """What a store gets from `hrrd push`."""
 
+import logging
 import subprocess
 import sys
 import threading
@@ -12,9 +13,10 @@ from wsgiref.simple_server import make_server
 import pytest
 
 from hrrd.archive import open_archive
+from hrrd.push.client import RequestOutcome, StoreClient, StoreReply
 from hrrd.records import ROLLUP_TID, Batch, CaptureInfo, CounterInfo, StackSample, Thread
 from tests.answers.jobs import HOSTILE
-from tests.archive import synthetic
+from tests.archive import hostile, synthetic
 from tests.archive.helpers import command
 from tests.archive.synthetic import SECOND, START_NS, Stacks
 from tests.push import wire
@@ -211,3 +213,18 @@ def test_a_real_connect_server_accepts_it_and_its_errors_are_understood(archive)
         server.shutdown()
     assert first.code == 0 and "answered 429: slow down" in first.err and total_ns == sum(archive_totals(archive))
     assert second.code == 1 and "answered 400: too odd" in second.err
+
+
+@pytest.mark.slow
+def test_no_odd_value_in_an_archive_stops_a_pusher(tmp_path, monkeypatch):
+    """The daemon's pusher would die of it again at each start."""
+    posted = []
+    monkeypatch.setattr(StoreClient, "post", lambda _, body: posted.append(body) or StoreReply(RequestOutcome.ACCEPTED))
+    folder = synthetic.write(tmp_path / "out", synthetic.busy(1, 3, stacks=2, depth=3, everything=True))
+    (folder / "manifest.json").unlink()
+    flags = ("--to", "http://127.0.0.1:1", "--protocol", "otlp", "--since", "1971-01-01")
+    for variant in hostile.variants((folder / "events.bin").read_bytes()):
+        (folder / "events.bin").write_bytes(variant)
+        logging.getLogger("hrrd").handlers.clear()
+        assert command("push", tmp_path / "out", *flags).code in (0, 1)
+    assert len(posted) > 1000
