@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -125,6 +126,20 @@ class Bench(contextlib.ExitStack):
 
     def hrrd(self, *arguments):
         return self.run(*HRRD, *arguments)
+
+    def hrrd_with_children(self, *arguments):
+        """Its output, its wall time, and the most that it and its children held together, shared pages once."""
+        started, peak_mb = time.monotonic(), 0
+        with tempfile.TemporaryFile() as output:
+            process = self.spawn(*HRRD, *arguments, stdout=output)
+            while process.poll() is None:
+                with contextlib.suppress(OSError, TypeError):  # a child has ended
+                    sums = (Path(f"/proc/{one}/smaps_rollup").read_text() for one in family(process.pid))
+                    peak_mb = max(peak_mb, sum(int(re.search(r"Pss:\s+(\d+)", one)[1]) for one in sums) * 1024 / 1e6)
+                time.sleep(0.5)
+            assert process.returncode == 0, arguments
+            output.seek(0)
+            return output.read(), time.monotonic() - started, peak_mb
 
     def serve(self, *arguments, **options):
         shutil.rmtree(self.folder / "out", ignore_errors=True)

@@ -99,3 +99,9 @@ def number_ranges(numbers: Iterable[int]) -> list[str]:
     runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     spans = ([number for _, number in run] for _, run in runs)
     return [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    """With commas, and dots for those past the first few."""
+    first = list(itertools.islice(items, most + 1))
+    return ", ".join(first if len(first) <= most else [*first[:-1], "..."])

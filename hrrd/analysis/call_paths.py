@@ -93,6 +93,13 @@ class CallPaths:
         by_node[list(paths)] = list(paths.values())
         return by_node[leaves]
 
+    def add_all(self, other: CallPaths) -> Ints:
+        """Gives the number here of each of the other's paths."""
+        numbers = [0]
+        for path in range(1, len(other.places)):
+            numbers.append(self._number(numbers[other.callers[path]], other.places[path], other.own[path] == path))
+        return np.array(numbers, np.int32)
+
     def _number(self, caller: int, place: CodePlace, is_own: bool) -> int:
         if (caller, place) not in self._numbers:
             if len(self.places) >= MAX_PATHS:

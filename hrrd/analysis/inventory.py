@@ -14,6 +14,7 @@ class _ListedProcessRequiredKeys(TypedDict):
     """The keys that every ListedProcess has."""
 
     pid: int
+    archive: str
     folder: str
     state: ArchiveState
     complete: bool
@@ -38,7 +39,7 @@ class ListedProcess(_ListedProcessRequiredKeys, total=False):
 def state_of(entry: Entry) -> ArchiveState:
     if entry.route is None:
         return "HRR only"
-    if entry.is_being_written:
+    if entry.is_running:
         return "running"
     return "complete" if entry.summary and entry.summary.complete else "incomplete"
 
@@ -47,6 +48,7 @@ def list_process(entry: Entry) -> ListedProcess:
     state = state_of(entry)
     row: ListedProcess = {
         "pid": entry.pid,
+        "archive": entry.root.path,
         "folder": "/".join(entry.route or entry.hrr_route or "."),
         "state": state,
         "complete": state == "complete",

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from hrrd.analysis.jobs import Member, rank_leaders
+from hrrd.analysis.jobs import Member, by_host, rank_leaders
 from hrrd.analysis.results import ROLLUP_PID, ProcessReport
 from hrrd.analysis.telling_waits import IDLE_SHARE
 from hrrd.analysis.wording import describe_end
@@ -22,6 +22,8 @@ class ProcessGroup:
 
     name: str
     rank: str | None
+    host: str | None
+    """Of a rank."""
     pids: list[int] = field(default_factory=list)
     count: int = 0
     cpu_ns: int | None = None
@@ -69,7 +71,7 @@ class JobOverview:
     """A job's processes, merged. `whole` are the reports of a few that have died or have attachments."""
 
     members: list[Member]
-    groups: dict[tuple[str, str | None], ProcessGroup] = field(default_factory=dict)
+    groups: dict[tuple[str, str | None, str | None], ProcessGroup] = field(default_factory=dict)
     own_functions: dict[tuple[str, str, str], MergedFunction] = field(
         default_factory=lambda: defaultdict(MergedFunction)
     )
@@ -94,15 +96,20 @@ class JobOverview:
         return any(exit_reason(end) in ("crash", "oom") for member in self.members if (end := member.summary.end))
 
     @cached_property
-    def _rank_pids(self) -> set[int]:
-        return {member.process.id.pid for member in rank_leaders(self.members)}
+    def hosts(self) -> list[str]:
+        return [str(part[0].host) for part in by_host(self.members)]
+
+    @cached_property
+    def _leaders(self) -> set[tuple[str | None, int]]:
+        return {(member.process.host, member.process.id.pid) for member in rank_leaders(self.members)}
 
     def add(self, process: ProcessReport) -> None:
         name = with_script(process["comm"], process.get("script"))
-        rank = process["labels"].get("rank") if process["pid"] in self._rank_pids else None
+        is_rank = (process["host"], process["pid"]) in self._leaders
+        key = (name, process["labels"].get("rank"), process["host"]) if is_rank else (name, None, None)
         self.start_wall_ns = min(self.start_wall_ns, process["start_ns"] + process["wall_offset_ns"])
         self.end_wall_ns = max(self.end_wall_ns, process["end_ns"] + process["wall_offset_ns"])
-        self.groups.setdefault((name, rank), ProcessGroup(name, rank)).add(process)
+        self.groups.setdefault(key, ProcessGroup(*key)).add(process)
         self.has_gpu_readings |= bool(process["gpu"])
         self.unsampled_ns += process.get("unsampled_ns", 0)
         for row in process.get("own_functions", ()):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hrrd.analysis.names import Names, Resolver
-from hrrd.analysis.prefetch import SegmentPrefetcher
+from hrrd.analysis.prefetch import prefetched
 from hrrd.analysis.results import ROLLUP_PID
 from hrrd.analysis.selection import Selected
 from hrrd.archive.format.segment import Ints, Segment
@@ -124,10 +124,10 @@ class Query:
 
     def read(self) -> Iterator[tuple[ProcessReader, Iterator[Segment]]]:
         """Each process, with its segments. Of a large process, one segment is in memory at a time."""
-        with contextlib.closing(SegmentPrefetcher(self.entries, self.window, self.cpus)) as ahead:
+        with contextlib.closing(prefetched(self.entries, self.window, self.cpus)) as ahead:
             for position, entry in enumerate(self.entries):
-                reader = ProcessReader(entry)
-                yield reader, self._segments(reader, ahead.take(entry) or reader.segments(self.window), position)
+                reader, decoded = ProcessReader(entry), next(ahead)
+                yield reader, self._segments(reader, decoded or reader.segments(self.window), position)
 
     def segments(self) -> Iterator[Segment]:
         for _, segments in self.read():

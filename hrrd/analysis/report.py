@@ -129,7 +129,7 @@ def _entry(identity: Identity, profile: Profile, reader: ProcessReader) -> Proce
 
 def _add_end(process: ProcessReport, query: Query, reader: ProcessReader, steps: Steps) -> None:
     """How it ended, even if that lies beyond the window. If it ended badly within it, also its last minutes."""
-    if (summary := reader.entry.summary) is None or reader.entry.is_being_written:
+    if (summary := reader.entry.summary) is None or reader.entry.is_running:
         return
     reaches_the_end = process["end_ns"] == summary.last_ns
     process["end"] = summary.end or (process["end"] if reaches_the_end else None)
@@ -182,7 +182,7 @@ def _split_rollups(segment: Segment) -> tuple[Segment, Iterable[tuple[str, Segme
 
 
 def _identity(reader: ProcessReader, window: Window) -> Identity:
-    identity: Identity = {"pid": reader.entry.pid, "comm": "[unknown]", "running": reader.entry.is_being_written}
+    identity: Identity = {"pid": reader.entry.pid, "comm": "[unknown]", "running": reader.entry.is_running}
     if summary := reader.entry.summary:
         process = summary.process
         since_ns, until_ns = reader.bounds(window)

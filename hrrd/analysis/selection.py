@@ -9,14 +9,17 @@ from datetime import datetime, timedelta
 
 from hrrd.archive.files.folder import Tree
 from hrrd.archive.format.window import Window, to_datetime
-from hrrd.archive.read.listing import Entry, ProcessFilter, find_entries, oldest_first, open_root
+from hrrd.archive.read.listing import Entry, ProcessFilter
+from hrrd.archive.read.several import find_all_entries, open_roots
 from hrrd.errors import ArchiveError, UsageError
 from hrrd.records import RUN_LABEL
+
+_MOST_PATHS_NAMED = 4
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Says which data a question is about. `paths` are base folders, process folders or packed files.
+    """Says which data a question is about. `paths` are base folders, process folders, packs or folders of packs.
 
     All filters that are given must match. `last` counts back from the end of the chosen processes' lives.
     """
@@ -29,6 +32,7 @@ class Selection:
     since: datetime | None = None
     until: datetime | None = None
     last: timedelta | None = None
+    uids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         if self.since and self.until and self.since >= self.until:
@@ -38,13 +42,13 @@ class Selection:
 
     @property
     def is_filtered(self) -> bool:
-        return bool(self.pids or self.comm is not None or self.labels or self.since or self.until)
+        return bool(self.pids or self.comm is not None or self.labels or self.since or self.until or self.uids)
 
     def of_run(self, run: str) -> Selection:
         return replace(self, labels={**self.labels, RUN_LABEL: run})
 
     def describe(self) -> str:
-        parts = [*self.paths, *(f"pid {pid}" for pid in self.pids)]
+        parts = [*self.paths, *(f"pid {pid}" for pid in self.pids), *(f"uid {uid}" for uid in self.uids)]
         parts += [f"{key}={value}" for key, value in self.labels.items()]
         if self.comm is not None:
             parts.append(f"comm {self.comm}")
@@ -59,18 +63,21 @@ class Selection:
     def open(self) -> Iterator[Selected]:
         """Raises ArchiveError."""
         with contextlib.ExitStack() as stack:
-            roots = [stack.enter_context(contextlib.closing(open_root(path))) for path in self.paths]
             problems: list[str] = []
-            entries = [entry for root in roots for entry in find_entries(root, problems)]
-            if len(roots) > 1:
-                entries = oldest_first(entries)
-            window = Window(self.since, self.until)
-            chosen = ProcessFilter(self.pids, self.comm, self.labels, window, self.descendants).apply(entries)
-            if self.last and (ends := [e.summary.last_ns + e.summary.wall_offset_ns for e in chosen if e.summary]):
-                end = to_datetime(max(ends))
-                window = Window(min(end, self.until or end) - self.last, self.until)
-                chosen = ProcessFilter(window=window).apply(chosen)
-            yield Selected(roots, chosen, window, len(entries), problems)
+            roots = open_roots(self.paths, stack, problems)
+            entries = find_all_entries(roots, problems)
+            hosts = {entry.summary.process.host for entry in entries if entry.summary} - {None}
+            chosen, window = self.choose(entries)
+            yield Selected(roots, chosen, window, len(entries), problems, self.paths, len(hosts) > 1)
+
+    def choose(self, entries: list[Entry]) -> tuple[list[Entry], Window]:
+        window = Window(self.since, self.until)
+        chosen = ProcessFilter(self.pids, self.comm, self.labels, window, self.descendants, self.uids).apply(entries)
+        if self.last and (ends := [e.summary.wall_span[1] for e in chosen if e.summary]):
+            end = to_datetime(max(ends))
+            window = Window(min(end, self.until or end) - self.last, self.until)
+            chosen = ProcessFilter(window=window).apply(chosen)
+        return chosen, window
 
 
 @dataclass(frozen=True)
@@ -84,11 +91,14 @@ class Selected:
     """How many processes the archives hold."""
     problems: Sequence[str] = ()
     """The folders that could not be read."""
+    paths: Sequence[str] = ()
+    """The archives, as the user named them."""
+    has_several_hosts: bool = False
 
     @property
     def where(self) -> str:
         """For a message."""
-        return ", ".join(root.path for root in self.roots)
+        return ", ".join(self.paths) if len(self.paths) <= _MOST_PATHS_NAMED else f"{len(self.paths):,} archives"
 
     def require_some(self) -> None:
         if self.entries:

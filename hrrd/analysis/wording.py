@@ -25,3 +25,7 @@ def describe_end(end: End | None) -> str:
         return f"exited with {end['exit_code']}"
     texts = {"exited": "ended, status unknown", "detached": "still running when the capture ended"}
     return texts.get(end["reason"], "the recorder died before it did")
+
+
+def describe_rank_guess(label: str) -> str:
+    return f"The ranks' numbers are a guess, from {label}."

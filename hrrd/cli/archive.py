@@ -20,7 +20,14 @@ from hrrd.archive.retention.catalog import Catalog
 from hrrd.archive.retention.policy import prune
 from hrrd.archive.tools.repair import as_its_owner, repair
 from hrrd.cli.arguments import add_budget_arguments, budget_from
-from hrrd.cli.selection import add_archive_argument, add_selection_arguments, archive_path, selection_from
+from hrrd.cli.selection import (
+    add_archive_argument,
+    add_archives_argument,
+    add_filter_arguments,
+    archive_path,
+    selection_from,
+    selection_of_archives,
+)
 from hrrd.errors import ArchiveError, UsageError
 from hrrd.printable import printable
 from hrrd.quantities import plural, size
@@ -33,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def action(name: str, function: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
         command = actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         command.set_defaults(action=function)
-        (add_archive_argument if function is _prune else add_selection_arguments)(command)
+        (add_archives_argument if function in (_list, _verify, _pack) else add_archive_argument)(command)
+        if function is not _prune:
+            add_filter_arguments(command.add_argument_group("which processes, and when"))
         return command
 
     action("ls", _list, "list the processes, living and dead").add_argument("--json", action="store_true")
@@ -54,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _open(args: argparse.Namespace) -> contextlib.AbstractContextManager[Selected]:
-    return selection_from(args, args.archive).open()
+    return (selection_of_archives(args) if "archives" in args else selection_from(args, args.archive)).open()
 
 
 def _say(text: str, *, problem: bool = False) -> None:
@@ -74,7 +83,7 @@ def _list(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"schema_version": SCHEMA_VERSION, "problems": selected.problems, "processes": rows}))
         return 0
-    print("\n".join(render_inventory(rows)))
+    print("\n".join(render_inventory(rows, with_host=selected.has_several_hosts)))
     _skipped(selected)
     return 0
 
@@ -100,7 +109,9 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _folder_of(selected: Selected) -> Folder:
-    [root] = selected.roots
+    root, *others = selected.roots
+    if others:
+        raise ArchiveError(f"{selected.where} holds several archives; name one of them")
     if not isinstance(root, Folder):
         raise ArchiveError(f"{root.path} is a packed file, which cannot be changed")
     return root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ from hrrd.errors import ArchiveError, UsageError
 from hrrd.quantities import plural
 from hrrd.records import ProcessDump, Thread
 
-_ARCHIVE_OPTIONS = ("archives", "at", "pid", "comm", "label", "since", "until", "last")
+_ARCHIVE_OPTIONS = ("archives", "at", "pid", "comm", "uid", "label", "since", "until", "last")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +42,7 @@ def _dump_process(args: argparse.Namespace) -> int:
         raise UsageError("-p reads a running process, so it takes no archive, --at or filter; for those use --pid")
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(dump_family, args.live)
+        from hrrd.analysis.dump.results import JobDump
         from hrrd.cli.dump_output import print_dump  # it needs numpy, which takes as long to import
 
     job: list[ProcessDump] = []
@@ -49,7 +51,7 @@ def _dump_process(args: argparse.Namespace) -> int:
             job.append(dump._replace(threads=threads))
     if not job:
         raise UsageError(f"pid {args.live} has ended, or has no such thread")
-    print_dump([job], [], args)
+    print_dump([JobDump([(socket.gethostname(), dump) for dump in job], [])], [], args)
     return 0 if any(snapshot.stack.frames for dump in job for snapshot in dump.threads) else 1
 
 
@@ -76,5 +78,5 @@ def _dump_archive(args: argparse.Namespace) -> int:
         remarks.append(
             f"Left out: {plural(older, 'job')} that had ended {minutes} minutes earlier. Use a filter or --at."
         )
-    print_dump(dumps, remarks, args)
+    print_dump(dumps, remarks, args, with_host=query.selected.has_several_hosts)
     return 0

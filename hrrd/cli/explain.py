@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         remarks.insert(0, f"Nothing was found in {plural(healthy, 'more job')}; --all lists them.")
     for number, explanation in enumerate(explanations[:shown]):
         print_lines(["", ""] if number else [])
-        print_lines(render_explanation(explanation))
+        print_lines(render_explanation(explanation, with_host=query.selected.has_several_hosts))
     print_lines(["", *map(printable, remarks)] if remarks else [])
     return 0
 

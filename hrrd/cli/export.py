@@ -16,7 +16,7 @@ from typing import IO
 from hrrd.analysis.query import Query
 from hrrd.cli.failures import require_address_space
 from hrrd.cli.reading import open_query, warn
-from hrrd.cli.selection import add_selection_arguments, selection_from
+from hrrd.cli.selection import add_archives_argument, add_filter_arguments, selection_of_archives
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import HrrdError, UsageError
 from hrrd.export import FORMATS
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="(standard output); for parquet, a folder gets every table and FILE.parquet the samples alone",
     )
     parser.add_argument("--host", metavar="NAME", help="names a Parquet folder's partition (the boot id)")
-    add_selection_arguments(parser)
+    add_archives_argument(parser)
+    add_filter_arguments(parser.add_argument_group("which processes, and when"))
     add_stack_arguments(
         parser, "a counter, samples, off-cpu or python: folded's value, and what html and pprof show first"
     )
@@ -61,11 +62,13 @@ def run(args: argparse.Namespace) -> int:
     if name == "parquet":
         require_address_space(_PYARROW_BYTES, "Parquet")
     exporter = importlib.import_module(f"hrrd.export.{name}")
-    selection = selection_from(args, args.archive)
-    with open_query(selection, args, is_named=args.archive is not None) as opened, contextlib.ExitStack() as files:
+    selection = selection_of_archives(args)
+    with open_query(selection, args, is_named=bool(args.archives)) as opened, contextlib.ExitStack() as files:
         opened.query.selected.require_some()
-        for path in selection.paths:
-            _refuse_to_replace_the_archive(path, args.output)
+        for root in opened.query.selected.roots:
+            _refuse_to_replace_the_archive(root.path, args.output)
+        if args.host and opened.query.selected.has_several_hosts:
+            raise UsageError("--host would give several hosts one name; leave it out, or export one host at a time")
         if is_dataset:
             part = _part_name(opened.query, args)
 
@@ -94,7 +97,7 @@ def _refuse_to_replace_the_archive(path: str, output: str) -> None:
 
 def _part_name(query: Query, args: argparse.Namespace) -> str:
     """The same choice from the same archive replaces its earlier files, so that no row is there twice."""
-    choice = [getattr(args, name) for name in ("pid", "comm", "label", "descendants", "tid", "thread")]
+    choice = [getattr(args, name) for name in ("pid", "comm", "label", "descendants", "tid", "thread")] + args.uid
     facts = (*(os.path.realpath(root.path) for root in query.selected.roots), query.window.bounds(0), choice)
     return f"part-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}.parquet"
 

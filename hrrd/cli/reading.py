@@ -18,7 +18,7 @@ from hrrd.quantities import plural
 from hrrd.text.terminal import Progress
 
 _MAX_PROBLEMS = 10
-_MOST_CPUS = 3
+_MOST_CPUS = 8
 
 
 def warn(text: str) -> None:

@@ -10,15 +10,16 @@ from collections.abc import Iterable, Iterator
 
 from hrrd.analysis.calls import Calls, CallsResult
 from hrrd.analysis.explain.jobs import explain_job
-from hrrd.analysis.jobs import find_jobs
+from hrrd.analysis.hosts import map_hosts
+from hrrd.analysis.jobs import Member, by_host, find_jobs
 from hrrd.analysis.overview import JobOverview
 from hrrd.analysis.query import Query
 from hrrd.analysis.report import checked_report, report
-from hrrd.analysis.results import SCHEMA_VERSION
+from hrrd.analysis.results import SCHEMA_VERSION, ProcessReport
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.cli.arguments import positive
 from hrrd.cli.reading import OpenQuery, describe_pruned, open_query, warn
-from hrrd.cli.selection import add_selection_arguments, selection_from
+from hrrd.cli.selection import add_archives_argument, add_filter_arguments, selection_of_archives
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import UsageError
 from hrrd.printable import printable
@@ -42,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top", type=positive, metavar="N", help=f"rows in each table ({ROWS}; in details {_DETAIL_ROWS})"
     )
     parser.add_argument("--all", action="store_true", help="show everything in detail, not just the busiest")
-    add_selection_arguments(parser)
+    add_archives_argument(parser)
+    add_filter_arguments(parser.add_argument_group("which processes, and when"))
     add_stack_arguments(parser, "rank functions by this counter (the event that triggered the samples)")
 
 
@@ -52,8 +54,8 @@ def run(args: argparse.Namespace) -> int:
     if args.weight and args.gpu_idle:
         raise UsageError("--gpu-idle weighs stacks by time, so it takes no --weight")
     args.descendants |= args.gpu_idle
-    with open_query(selection_from(args, args.archive), args, is_named=args.archive is not None) as opened:
-        query = opened.query
+    with open_query(selection_of_archives(args), args, is_named=bool(args.archives)) as opened:
+        query, with_host = opened.query, opened.query.selected.has_several_hosts
         if not (args.json and query.selected.total):
             query.selected.require_some()
         if args.json:
@@ -67,12 +69,13 @@ def run(args: argparse.Namespace) -> int:
 
             if not (jobs := list(explain_idle_time(query, args.gpu))):
                 raise no_readings_error(query, args.gpu)
-            lines = list(render_idle(jobs, args.top or _DETAIL_ROWS, args.all))
+            lines = list(render_idle(jobs, args.top or _DETAIL_ROWS, args.all, with_host=with_host))
         elif args.tree or args.callers is not None:
             title = "function" if args.tree else "function, and its callers below it"
             lines = list(render_calls(_calls(query, args), title, everything=args.all))
         elif _wants_details(query, args):
-            lines = list(render(checked_report(query, args.weight), args.top or _DETAIL_ROWS, args.all, args.weight))
+            processes = checked_report(query, args.weight)
+            lines = list(render(processes, args.top or _DETAIL_ROWS, args.all, args.weight, with_host=with_host))
         else:
             lines = list(_first_screen(query, args.top or ROWS))
     shows_damage = not (args.gpu_idle or args.tree or args.callers)
@@ -96,25 +99,35 @@ def _first_screen(query: Query, top: int) -> Iterator[str]:
     """The job that has died or else is the busiest, below a list of the jobs if there are several."""
     rows: list[tuple[tuple[bool, int], list[str]]] = []
     shown: tuple[tuple[bool, int], JobOverview, Remarks] | None = None
+    with_host = query.selected.has_several_hosts
     for members in find_jobs(query.entries):
         job, remarks = JobOverview(members), Remarks()
-        for process in report(query.narrowed([member.entry for member in members])):
+        for process in _reports(query, members):
             job.add(process)
             remarks.add(process)
         if job.groups:
             rows.append((interest := (job.has_died, job.cpu_ns), job_row(job)))
             shown = (interest, job, remarks) if shown is None or interest > shown[0] else shown
     if len(rows) > 1:
-        yield from [*render_jobs([row for _, row in sorted(rows, reverse=True)], top), ""]
+        yield from [*render_jobs([row for _, row in sorted(rows, reverse=True)], top, with_host=with_host), ""]
     if shown:
         _, job, remarks = shown
         findings = [finding for each in explain_job(query, job.members) for finding in each["findings"]]
-        yield from render_job(job, findings, remarks, top)
+        yield from render_job(job, findings, remarks, top, with_host=with_host)
         others = " For another job: --pid N --descendants." if len(rows) > 1 else ""
         yield from [
             "",
             f"For more: --details, --tree, --callers FUNCTION{', --gpu-idle' * job.has_gpu_readings}.{others}",
         ]
+
+
+def _reports(query: Query, job: list[Member]) -> Iterator[ProcessReport]:
+    def of(query: Query, members: list[Member]) -> Iterator[ProcessReport]:
+        return report(query.narrowed([member.entry for member in members]))
+
+    if len(by_host(job)) == 1:
+        return of(query, job)
+    return itertools.chain.from_iterable(map_hosts(query, job, lambda *part: list(of(*part))))
 
 
 def _calls(query: Query, args: argparse.Namespace) -> CallsResult:

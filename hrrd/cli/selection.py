@@ -13,7 +13,10 @@ from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import RECORD_FOLDER, label, pattern, positive, service_folder, typed
 from hrrd.cli.times import parse_moment, parse_range_end
 from hrrd.errors import ArchiveError
+from hrrd.host.limits import raise_open_file_limit
+from hrrd.host.users import parse_user
 from hrrd.quantities import parse_duration
+from hrrd.records import JOB_LABEL
 
 
 def add_archive_argument(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +25,8 @@ def add_archive_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_archives_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("archives", nargs="*", metavar="DIR", help="base folders, pid folders or packed files")
+    text = f"base folders, pid folders, packs or folders of packs ({RECORD_FOLDER} if there is one, else the service's)"
+    parser.add_argument("archives", nargs="*", metavar="DIR", help=text)
 
 
 def add_selection_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,10 +43,11 @@ def add_filter_arguments(group: argparse._ArgumentGroup, prefix: str = "") -> No
     labels = {"action": "append", "default": [], "dest": f"{prefix.replace('-', '_')}label"}
     add("pid", "may be repeated", type=positive, action="append", default=[], metavar="N")
     add("comm", "by name", type=pattern, metavar="REGEX")
+    add("uid", "a user's number or name", type=typed(parse_user), action="append", default=[], metavar="USER")
     add("pod", "a Kubernetes pod", type=_label_named("pod"), metavar="NAME", **labels)
-    add("job", "a Slurm job", type=_label_named("slurm_job"), metavar="ID", **labels)
+    add("job", "a Slurm job's number, or the label job", type=_label_named(JOB_LABEL), metavar="ID", **labels)
     add("rank", "one rank of a job", type=_label_named("rank"), metavar="N", **labels)
-    add("label", "any label, such as unit=, container= or run=", type=label, metavar="NAME=VALUE", **labels)
+    add("label", "any label, such as host=, unit= or container=", type=label, metavar="NAME=VALUE", **labels)
     add("descendants", "add those of each chosen process", action="store_true")
     add("since", "-10m, 03:12, yesterday or an ISO date and time", type=typed(parse_moment), metavar="T")
     add("until", "written like --since", type=typed(parse_range_end), metavar="T")
@@ -77,6 +82,7 @@ def selection_from(args: argparse.Namespace, archive: str | None, prefix: str = 
     def given(name: str) -> Any:
         return getattr(args, prefix + name) or getattr(args, name)
 
+    raise_open_file_limit()  # each pack of a folder stays open
     return Selection(
         paths=[archive_path(archive)],
         pids=given("pid"),
@@ -86,6 +92,7 @@ def selection_from(args: argparse.Namespace, archive: str | None, prefix: str = 
         since=given("since"),
         until=given("until").after(given("since")) if given("until") else None,
         last=given("last"),
+        uids=given("uid"),
     )
 
 

@@ -22,6 +22,8 @@ from hrrd.analysis.gpu_idle.explain import explain_job
 from hrrd.analysis.gpu_idle.results import JobIdleResult, gpu_name
 from hrrd.analysis.gpu_idle.use import Use, find_uses
 from hrrd.analysis.gpu_idle.verdict import describe_straggler
+from hrrd.analysis.hosts import describe_joining
+from hrrd.analysis.jobs import find_jobs
 from hrrd.analysis.names import Role, abbreviate
 from hrrd.analysis.query import OFF_CPU, SAMPLES, Query, StackRows, is_time, stacks_of, unknown_weight
 from hrrd.analysis.tree import CallTree
@@ -84,7 +86,8 @@ class _Page:
     """Collects the data that the page's scripts get as JSON."""
 
     def __init__(self, query: Query, steps: Steps) -> None:
-        self._query, self._steps, self._names, self._lanes = query, steps, query.names(), Lanes(steps)
+        self._query, self._steps, self._names = query, steps, query.names()
+        self._lanes = Lanes(steps, with_host=query.selected.has_several_hosts)
         self._stacks: dict[str, PageStacks] = defaultdict(lambda: PageStacks(self._names))
         self._estimated: set[str] = set()
         self._notes: dict[str, None] = {}
@@ -193,6 +196,10 @@ class _Page:
             notes.append("The rarest stacks have [rare callers] in place of their middle.")
         if self._names.has_interpreter and not self._names.has_python:
             notes.append(PYTHON_MISSING)
+        if self._query.selected.has_several_hosts:
+            notes += dict.fromkeys(
+                line for job in find_jobs(self._query.entries) for line in describe_joining(job).remarks
+            )
         return notes + list(self._notes)[:_MAX_NOTES]
 
     def _profile(self, kind: str, stacks: PageStacks, arrays: _Arrays) -> dict[str, Any]:

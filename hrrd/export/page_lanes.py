@@ -17,7 +17,7 @@ from hrrd.archive.format.hip_calls import HipCall
 from hrrd.archive.format.segment import Ints, Segment
 from hrrd.archive.read.arrays import Readings, join_readings
 from hrrd.archive.read.python_samples import sample_times
-from hrrd.records import CPU_TIME, GPU_PROCESS_MEMORY, RESIDENT, Series, with_script
+from hrrd.records import CPU_TIME, GPU_PROCESS_MEMORY, RESIDENT, ProcessInfo, Series, with_script
 
 MAX_THREADS = 2048
 MAX_THREAD_LANES = 160
@@ -46,8 +46,8 @@ class Lane:
 class Lanes:
     """Sums segments into the curves of the timeline."""
 
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+    def __init__(self, steps: Steps, *, with_host: bool) -> None:
+        self._steps, self._with_host = steps, with_host
         self._numbers: dict[object, int] = {}
         self._threads: list[Lane] = [Lane("Threads", "Other threads", "cpus", np.zeros(steps.count), threads=[0])]
         self._sums: dict[tuple[str, str, str], Floats] = defaultdict(lambda: np.zeros(steps.count))
@@ -64,7 +64,7 @@ class Lanes:
 
     def _number(self, segment: Segment, number: int) -> int:
         pid, comm, thread = owner_of(segment, number)
-        key = (segment.head.process.id, thread.tid if thread.tid > 0 else thread.name)
+        key = (segment.head.process.host, segment.head.process.id, thread.tid if thread.tid > 0 else thread.name)
         if key not in self._numbers and len(self._threads) < MAX_THREADS:
             self._numbers[key] = len(self._threads)
             self._threads.append(Lane("", "", "cpus", np.zeros(self._steps.count), threads=[len(self._threads)]))
@@ -75,9 +75,12 @@ class Lanes:
                 f"{with_script(comm, segment.head.process.script)} {pid}" + (f", rank {rank}" if rank else "")
                 if pid
                 else "Short-lived children"
-            )
+            ) + self._on_host(segment.head.process)
             lane.name, lane.detail = thread.name, str(thread.tid) if thread.tid > 0 else ""
         return found
+
+    def _on_host(self, process: ProcessInfo) -> str:
+        return f" on {process.host}" if self._with_host and process.host else ""
 
     def add(self, segment: Segment) -> None:
         spread, offset_ns, counts = self._steps.spread, segment.head.wall_offset_ns, segment.counts
@@ -100,10 +103,11 @@ class Lanes:
             if series.name in _SUMMED:
                 self._own.add(series, series, readings, offset_ns)
             elif series.name in _CGROUP:
-                workload = segment.head.process.workload
+                workload = segment.head.process.workload + self._on_host(segment.head.process)
                 self._shared.add(("Memory", _CGROUP[series.name], "bytes", workload), series, readings, offset_ns)
             elif series.name == "gpu_engine_busy":
-                engine = (f"GPU {labels.get('pci_bdf')}", labels.get("engine", ""), "share", "whole device")
+                gpu = f"GPU {labels.get('pci_bdf')}{self._on_host(segment.head.process)}"
+                engine = (gpu, labels.get("engine", ""), "share", "whole device")
                 # A process that does not use the GPU has the same engine in long steps, which would blur the rest.
                 is_coarse = np.median(readings.span_ns) > SECOND_NS / 2
                 (self._coarse if is_coarse else self._shared).add(engine, series, readings, offset_ns)
@@ -128,7 +132,8 @@ class Lanes:
         levels.add(None, _BUSY, Readings(activity.edges[1:], activity.spans, busy_ns), offset_ns)
         name = "Busy" if use.rank is None else f"Busy, rank {use.rank}"
         detail = "the job's own" if use.is_own else "whole device"
-        self._uses.append(Lane(f"GPU {unit_name(*use.unit)}", name, "share", levels.curves()[None], detail))
+        gpu = f"GPU {unit_name(*use.unit)}{self._on_host(use.members[0].process)}"
+        self._uses.append(Lane(gpu, name, "share", levels.curves()[None], detail))
 
     def gpu_busy(self) -> Floats | None:
         """The mean over the GPUs in use."""

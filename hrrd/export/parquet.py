@@ -46,6 +46,7 @@ _WHOSE = [
     ("pid", pa.int64()),
     ("comm", _TEXT),
     ("labels", _LABELS),
+    ("host_name", _TEXT),
 ]
 _THREAD = [*_WHOSE, ("tid", pa.int64()), ("thread", _TEXT)]
 _STACK = [*_THREAD, ("function", _TEXT), ("module", _TEXT), ("stack", pa.list_(_TEXT))]
@@ -171,6 +172,7 @@ def _whose(process: ProcessInfo, wall_ns: Ints) -> dict[str, Any]:
         "pid": same + process.id.pid,
         "comm": _texts([process.comm], same),
         "labels": _labels([process.labels], same),
+        "host_name": _texts([process.host], same) if process.host else pa.nulls(len(same), _TEXT),
     }
 
 

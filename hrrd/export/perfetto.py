@@ -49,17 +49,30 @@ class _Trace:
         self._tracks: dict[Hashable, int] = {}
         self._threads: dict[Hashable, tuple[int, int, int]] = {}
         self._slice_ends: dict[int, int] = {}
-        self._pid = self._process = self._offset_ns = 0
+        self._pid = self._real_pid = self._process = self._offset_ns = 0
+        self._host: str | None = None
+        self._hosts_of_ids: dict[int, str | None] = {}
         start_ns = min((start for start, _ in query.spans()), default=0)
         clocks = (message(1, number(1, clock), number(2, start_ns)) for clock in (_BOOTTIME, _REALTIME))
         self._packet(message(_CLOCKS, *clocks))
 
     def start(self, source: ProcessReader) -> None:
         summary = source.entry.summary
-        self._tracks, self._threads, self._slice_ends, self._pid = {}, {}, {}, source.entry.pid
+        self._host = summary.process.host if summary and self._query.selected.has_several_hosts else None
+        self._tracks, self._threads, self._slice_ends, self._pid = {}, {}, {}, self._unique(source.entry.pid)
+        self._real_pid = source.entry.pid
         self._offset_ns = summary.wall_offset_ns if summary else wall_offset_ns()
         labels = [f"{key}={value}" for key, value in summary.process.labels.items()] if summary else []
-        self._process = self._add_process(self._pid, summary.process.comm if summary else "[unknown]", labels)
+        labels += [f"host={self._host}", f"pid={self._real_pid}"] if self._host else []
+        name = self._with_host(summary.process.comm if summary else "[unknown]")
+        self._process = self._add_process(self._pid, name, labels)
+
+    def _unique(self, real_id: int) -> int:
+        """Perfetto would take two hosts' tasks of one number for one, so the later host's gets a made-up number."""
+        return real_id if self._hosts_of_ids.setdefault(real_id, self._host) == self._host else next(self._made_up_ids)
+
+    def _with_host(self, name: str) -> str:
+        return f"{name} on {self._host}" if self._host else name
 
     def add(self, segment: Segment) -> None:
         self._offset_ns = segment.head.wall_offset_ns
@@ -106,7 +119,10 @@ class _Trace:
         """Its pid, tid and track. What has no id of its own gets one above any real one."""
         thread = segment.definitions.thread(thread_number)
         if (key := thread.tid if thread.tid > 0 else (thread.tid, thread.name)) not in self._threads:
-            tid = thread.tid if thread.tid > 0 else next(self._made_up_ids)
+            if thread.tid == self._real_pid:
+                tid = self._pid
+            else:
+                tid = self._unique(thread.tid) if thread.tid > 0 else next(self._made_up_ids)
             pid = self._pid if thread.tid != ROLLUP_TID else tid
             if not thread.tid:
                 self._add_process(pid, thread.name, [f"short-lived children of {self._pid}"])
@@ -206,7 +222,7 @@ class _Trace:
             values = values / np.maximum(readings.span_ns, 1) * (100 if unit == "ns" else 1e9)
             unit = "%" if unit == "ns" else f"{unit}/s"
         name = " ".join([series.name, *(value for label, value in series.labels if label != "capacity")])
-        track = self._track(key, 0 if is_device else self._process, name, unit)
+        track = self._track(key, 0 if is_device else self._process, self._with_host(name) if is_device else name, unit)
         starts = readings.time_ns - readings.span_ns
         if is_device:
             # Every process's archive has these. Processes come oldest first, so only what is later is new.

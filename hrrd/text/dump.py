@@ -2,51 +2,78 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 
-from hrrd.analysis.dump.groups import DumpedMember, ThreadGroup
+from hrrd.analysis.dump.groups import DumpedMember, ThreadGroup, address_of
 from hrrd.analysis.dump.results import DumpedProcess
-from hrrd.analysis.wording import signal_name
+from hrrd.analysis.wording import describe_rank_guess, signal_name
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
-from hrrd.quantities import duration, number_ranges, plural
-from hrrd.records import with_script
+from hrrd.quantities import duration, listed, number_ranges, plural
+from hrrd.records import RANK_GUESS_LABEL, with_script
+from hrrd.text.job_title import whereabouts
 from hrrd.text.stack import stack_lines
 
 _MAX_GROUPS = 20
-_MAX_LISTED = 8
+_MOST_HOSTS_NAMED = 2
 _NOTABLY_APART_NS = 2 * 10**9
 _STATES = {"uninterruptible": "in uninterruptible sleep (D)", "unknown": "state unknown"}
 
 
 def render_job(
-    job: list[DumpedProcess], groups: list[ThreadGroup], *, everything: bool, all_frames: bool
+    job: list[DumpedProcess],
+    groups: list[ThreadGroup],
+    remarks: list[str],
+    *,
+    everything: bool,
+    all_frames: bool,
+    with_host: bool,
 ) -> Iterator[str]:
     first, threads = job[0], sum(len(process["threads"]) for process in job)
-    latest = max(job, key=lambda process: process["time_ns"])
-    title = f"{with_script(first['comm'], first['script'])}  pid {first['pid']}"
+    latest, hosts = max(job, key=lambda process: process["time_ns"]), list(_by_host(job))
+    title = f"{with_script(first['comm'], first['script'])}  {whereabouts(first['pid'], hosts, with_host=with_host)}"
     when = to_datetime(latest["time_ns"] + latest["wall_offset_ns"])
     yield printable(f"{title}  {plural(len(job), 'process')}, {plural(threads, 'thread')}  at {when:%F %T}")
     shown = groups if everything else [group for group in groups if group.kind != "idle"]
     for group in shown[: None if everything else _MAX_GROUPS]:
         thread = group.members[0].thread
-        heading = f"{_who(group.members)}: {_state(group.members, latest['time_ns'])}"
+        heading = f"{_who(group.members, len(hosts) > 1)}: {_state(group.members, latest['time_ns'])}"
         yield from ["", printable(heading + ("  <- the odd one out" if group.kind == "odd" else ""))]
         in_kernel = thread["state"] == "uninterruptible"
         lines = stack_lines(thread["frames"], thread["stack_end"], all_frames=all_frames, kernel=in_kernel)
         yield from (f"    {line}" for line in lines)
-    if remarks := [*(() if everything else _left_out(groups, len(shown) - _MAX_GROUPS)), *_problems(job)]:
+    if remarks := [
+        *(() if everything else _left_out(groups, len(shown) - _MAX_GROUPS)),
+        *_problems(job, len(hosts) > 1),
+        *remarks,
+    ]:
         yield from ["", *map(printable, remarks)]
 
 
-def _who(members: list[DumpedMember]) -> str:
-    processes = {member.process["pid"]: member.process for member in members}
-    ranks = {process["labels"].get("rank", "") for process in processes.values()}
-    names = _listed(dict.fromkeys(with_script(each["comm"], each["script"]) for each in processes.values()))
-    who = f"{names}, pid{'s' * (len(processes) > 1)} {_listed(map(str, processes))}"
+def _by_host(processes: Iterable[DumpedProcess]) -> dict[str, list[int]]:
+    pids: dict[str, list[int]] = defaultdict(list)
+    for process in processes:
+        pids[process["host"]].append(process["pid"])
+    return pids
+
+
+def _pids(processes: Collection[DumpedProcess], with_hosts: bool) -> str:
+    by_host = _by_host(processes)
+    if len(by_host) > _MOST_HOSTS_NAMED:
+        return f"{plural(len(processes), 'process')} on {len(by_host)} hosts"
+    return " and ".join(
+        f"pid{'s' * (len(pids) > 1)} {listed(map(str, pids))}" + f" on {host}" * with_hosts
+        for host, pids in by_host.items()
+    )
+
+
+def _who(members: list[DumpedMember], with_hosts: bool) -> str:
+    processes = {address_of(member.process): member.process for member in members}.values()
+    ranks = {process["labels"].get("rank", "") for process in processes}
+    names = listed(dict.fromkeys(with_script(each["comm"], each["script"]) for each in processes))
+    who = f"{names}, {_pids(processes, with_hosts)}"
     if all(ranks):
         who = f"rank{'s' * (len(ranks) > 1)} {_ranges(ranks)}, {who}"
     if len(members) == 1:
@@ -86,22 +113,19 @@ def _left_out(groups: list[ThreadGroup], more_stacks: int) -> Iterator[str]:
         yield f"{plural(len(unknown), 'more thread')} without a stack ({_names(unknown)})"
 
 
-def _problems(job: list[DumpedProcess]) -> Iterator[str]:
+def _problems(job: list[DumpedProcess], with_hosts: bool) -> Iterator[str]:
     for problem in dict.fromkeys(problem for process in job for problem in process["problems"]):
-        yield f"pid {_listed(str(process['pid']) for process in job if problem in process['problems'])}: {problem}"
+        yield f"{_pids([process for process in job if problem in process['problems']], with_hosts)}: {problem}"
+    guesses = (process["labels"].get(RANK_GUESS_LABEL) for process in job)
+    yield from map(describe_rank_guess, dict.fromkeys(filter(None, guesses)))
 
 
 def _names(members: list[DumpedMember]) -> str:
     counts = Counter(re.sub(r"\b\d+|(?<=_)\d+", "N", member.thread["comm"]) for member in members)
-    return _listed(f"{count:,} {name}" if len(counts) > 1 else name for name, count in counts.most_common())
+    return listed(f"{count:,} {name}" if len(counts) > 1 else name for name, count in counts.most_common())
 
 
 def _ranges(ranks: set[str]) -> str:
     if not all(rank.isdecimal() for rank in ranks):
-        return _listed(sorted(ranks))
-    return _listed(number_ranges(map(int, ranks)))
-
-
-def _listed(items: Iterable[str]) -> str:
-    first = list(itertools.islice(items, _MAX_LISTED + 1))
-    return ", ".join(first if len(first) <= _MAX_LISTED else [*first[:-1], "..."])
+        return listed(sorted(ranks))
+    return listed(number_ranges(map(int, ranks)))

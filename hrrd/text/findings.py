@@ -10,14 +10,14 @@ from hrrd.analysis.explain.results import ExaminedJob, Explanation, FindingResul
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, plural
-from hrrd.records import RUN_LABEL
+from hrrd.text.job_title import shown_labels, whereabouts
 from hrrd.text.terminal import screen_size
 
 _WIDEST = 110
 
 
-def render_explanation(explanation: Explanation) -> Iterator[str]:
-    yield printable(_title(explanation["job"]))
+def render_explanation(explanation: Explanation, *, with_host: bool) -> Iterator[str]:
+    yield printable(_title(explanation["job"], with_host))
     for number, finding in enumerate(explanation["findings"], 1):
         yield ""
         yield from _finding(number, finding)
@@ -27,6 +27,8 @@ def render_explanation(explanation: Explanation) -> Iterator[str]:
         by_reason[each["reason"]].append(each["kind"])
     for reason, kinds in by_reason.items():
         yield from wrapped(f"Not checked: {', '.join(kinds)}, because {reason}.", "", "  ")
+    for remark in explanation["job"]["remarks"]:
+        yield from wrapped(remark, "", "  ")
 
 
 def headline(finding: FindingResult) -> str:
@@ -39,10 +41,11 @@ def wrapped(text: str, first: str, rest: str) -> list[str]:
     return textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False, **options)  # type: ignore[arg-type]
 
 
-def _title(job: ExaminedJob) -> str:
+def _title(job: ExaminedJob, with_host: bool) -> str:
     start = to_datetime(job["start_ns"] + job["wall_offset_ns"])
-    parts = [job["name"], f"pid {job['pid']}", *([plural(len(job["ranks"]), "rank")] if job["ranks"] else [])]
-    parts += [f"{key}={value[:40]}" for key, value in job["labels"].items() if key not in (RUN_LABEL, "pod_uid")]
+    parts = [job["name"], whereabouts(job["pid"], job["hosts"], with_host=with_host)]
+    parts += [plural(len(job["ranks"]), "rank")] if job["ranks"] else []
+    parts += shown_labels(job["labels"], job["hosts"])
     parts.append(f"{start:%F %T} for {duration(job['end_ns'] - job['start_ns'])}")
     return "  ".join([*parts, *filter(None, ["running" if job["running"] else job["end"]])])
 

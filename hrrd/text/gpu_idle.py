@@ -11,8 +11,8 @@ from hrrd.analysis.wording import PYTHON_MISSING
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, plural
-from hrrd.records import RUN_LABEL
 from hrrd.text.functions import CALL_WIDTH, MODULE_WIDTH, function_table
+from hrrd.text.job_title import shown_labels, whereabouts
 from hrrd.text.terminal import percent, table
 
 _LARGE_SHARE = 0.1
@@ -24,12 +24,13 @@ _FIGURES = {
 }
 
 
-def render_idle(jobs: list[JobIdleResult], top: int, everything: bool) -> Iterator[str]:
+def render_idle(jobs: list[JobIdleResult], top: int, everything: bool, *, with_host: bool) -> Iterator[str]:
     for position, job in enumerate(jobs):
         if position:
             yield ""
-        labels = [f"{key}={value}" for key, value in job["labels"].items() if key != RUN_LABEL]
-        yield printable("  ".join([job["comm"], f"pid {job['pid']}", plural(job["processes"], "process"), *labels]))
+        hosts = [job["host"] or "an unknown host"]
+        title = [job["comm"], whereabouts(job["pid"], hosts, with_host=with_host), plural(job["processes"], "process")]
+        yield printable("  ".join([*title, *shown_labels(job["labels"], hosts)]))
         gpus = job["gpus"]
         if len(gpus) > 1:
             yield from ["", *_ranks(job)]

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable
 
 from hrrd.analysis.inventory import ListedProcess
 from hrrd.analysis.wording import describe_end
+from hrrd.host.users import user_name
 from hrrd.quantities import duration
 from hrrd.records import with_script
 from hrrd.text.terminal import table
 
 
-def render_inventory(processes: Iterable[ListedProcess]) -> list[str]:
+def render_inventory(processes: Iterable[ListedProcess], *, with_host: bool) -> list[str]:
     rows = [
         [
+            *[process.get("host") or "-"] * with_host,
             str(process["pid"]),
+            _user(process),
             with_script(process["comm"], process.get("script")),
             _local_time(process["start_ns"] + process["wall_offset_ns"]) if "start_ns" in process else "-",
             duration(process["end_ns"] - process["start_ns"]) if "start_ns" in process else "-",
@@ -25,7 +29,15 @@ def render_inventory(processes: Iterable[ListedProcess]) -> list[str]:
         ]
         for process in processes
     ]
-    return table(["pid", "name", "from", "for", "archive", "process", "labels"], rows, "><<><<<")
+    header = [*["host"] * with_host, "pid", "user", "name", "from", "for", "archive", "process", "labels"]
+    return table(header, rows, "<" * with_host + "><<<><<<")
+
+
+def _user(process: ListedProcess) -> str:
+    """Another host's uid may be another user here."""
+    if (uid := process.get("uid")) is None:
+        return "-"
+    return user_name(uid) if process.get("host") == os.uname().nodename else str(uid)
 
 
 def _local_time(wall_ns: int) -> str:

@@ -9,21 +9,22 @@ from hrrd.analysis.explain.results import FindingResult
 from hrrd.analysis.names import module_name, shorten
 from hrrd.analysis.overview import JobOverview, ProcessGroup
 from hrrd.analysis.results import ROLLUP_PID, ProcessReport
-from hrrd.analysis.wording import PYTHON_MISSING
+from hrrd.analysis.wording import PYTHON_MISSING, describe_rank_guess
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, plural, size
-from hrrd.records import PYTHON_FRAMES, RUN_LABEL
+from hrrd.records import PYTHON_FRAMES, RANK_GUESS_LABEL
 from hrrd.text.attachments import hip_calls, iket_verdicts
 from hrrd.text.findings import headline, wrapped
 from hrrd.text.functions import MODULE_WIDTH, function_table
+from hrrd.text.job_title import shown_labels, whereabouts
 from hrrd.text.life import crash_stack
 from hrrd.text.remarks import remarks_on
 from hrrd.text.terminal import more, percent, table
 
 ROWS = 8
 
-_FEW_ROWS = 4
+_FEW_ROWS, _MOST_RANKS = 4, 32
 _NOTABLE_SHARE, _WRAPPER_SHARE = 0.01, 0.9
 _NOTABLE_MISSING = 0.1
 _LINES_SHOWN = 2
@@ -46,6 +47,8 @@ class Remarks:
         if process["python_frames_missing"] and process["samples"] > ROWS:
             has_reason = any(source["source"] == PYTHON_FRAMES for source in process["sources"])
             self._lines |= {} if has_reason else {PYTHON_MISSING: None}
+        if guess := process["labels"].get(RANK_GUESS_LABEL):
+            self._lines = {describe_rank_guess(guess): None} | self._lines
         self._stack_ends.update(process["stack_ends"])
         self._lost += process["lost"]
         self._incomplete += not (process["complete"] or process["running"] or process["pid"] == ROLLUP_PID)
@@ -62,14 +65,16 @@ class Remarks:
         return [*damage, *lines, *rest]
 
 
-def render_job(job: JobOverview, findings: Sequence[FindingResult], remarks: Remarks, top: int) -> Iterator[str]:
+def render_job(
+    job: JobOverview, findings: Sequence[FindingResult], remarks: Remarks, top: int, *, with_host: bool
+) -> Iterator[str]:
     own = list(_own_functions(job, top))
     lines = remarks.lines()
     if job.unsampled_ns > _NOTABLE_MISSING * job.cpu_ns:
         lines.insert(0, f"{percent(job.unsampled_ns, job.cpu_ns)} of the CPU time was counted but not sampled.")
     sections: list[Iterable[str]] = [
         _top_finding(findings),
-        _groups(job, top),
+        _groups(job, top, findings[0]["ranks"] if findings else ()),
         own,
         _hottest(job, top * _FEW_ROWS // ROWS if own else top),
         *(crash_stack(process) for process in job.whole[:1] if "crash" in process),
@@ -77,32 +82,35 @@ def render_job(job: JobOverview, findings: Sequence[FindingResult], remarks: Rem
         *(iket_verdicts(process["iket"], top) for process in job.whole if "iket" in process),
         [*(f"  {printable(line)}" for line in lines[:_REMARKS_SHOWN]), *more(len(lines) - _REMARKS_SHOWN, "remark")],
     ]
-    yield printable(_title(job))
+    yield printable(_title(job, with_host))
     for section in filter(None, map(list, sections)):
         yield from ["", *section]
 
 
-def render_jobs(jobs: Sequence[list[str]], top: int) -> Iterator[str]:
+def render_jobs(jobs: Sequence[list[str]], top: int, *, with_host: bool) -> Iterator[str]:
     """The rows are `job_row`'s."""
-    yield from table(["pid", "started", "for", "processes", "CPU time", "job"], jobs[:top], "><>>><")
+    header = ["host", "pid", "started", "for", "processes", "CPU time", "job"]
+    first = 0 if with_host else 1
+    yield from table(header[first:], [row[first:] for row in jobs[:top]], "<><>>><"[first:])
     yield from more(len(jobs) - top, "job")
 
 
 def job_row(job: JobOverview) -> list[str]:
     start, length = f"{to_datetime(job.start_wall_ns):%F %T}", duration(max(0, job.end_wall_ns - job.start_wall_ns))
     count = sum(group.count for group in job.groups.values())
-    return [str(job.members[0].process.id.pid), start, length, f"{count:,}", duration(job.cpu_ns), _name(job)]
+    host = job.hosts[0] + f" and {len(job.hosts) - 1:,} more" * (len(job.hosts) > 1)
+    return [host, str(job.members[0].process.id.pid), start, length, f"{count:,}", duration(job.cpu_ns), _name(job)]
 
 
 def _name(job: JobOverview) -> str:
     return max(job.groups.values(), key=lambda group: (group.rank is not None, bool(group.pids))).name
 
 
-def _title(job: JobOverview) -> str:
-    pid, start, length, _, cpu_time, name = job_row(job)
-    labels = job.members[0].process.labels.items()
-    named = [f"{key}={value[:40]}" for key, value in labels if key != RUN_LABEL and not key.endswith("rank")]
-    return "  ".join([name, f"pid {pid}", *named, f"{start} for {length}", f"{cpu_time} of CPU time"])
+def _title(job: JobOverview, with_host: bool) -> str:
+    _, _, start, length, _, cpu_time, name = job_row(job)
+    first = job.members[0].process
+    named = [whereabouts(first.id.pid, job.hosts, with_host=with_host), *shown_labels(first.labels, job.hosts)]
+    return "  ".join([name, *named, f"{start} for {length}", f"{cpu_time} of CPU time"])
 
 
 def _top_finding(findings: Sequence[FindingResult]) -> list[str]:
@@ -112,25 +120,35 @@ def _top_finding(findings: Sequence[FindingResult]) -> list[str]:
     return wrapped(f"{headline(findings[0])} hrrd explain has the evidence{rest}.", "  ", "  ")
 
 
-def _groups(job: JobOverview, top: int) -> Iterator[str]:
-    """Every rank is shown, and a column only if some row has it."""
+def _groups(job: JobOverview, top: int, culprits: Sequence[int]) -> Iterator[str]:
+    """A column is shown only if some row has it."""
     ranks = sorted((g for g in job.groups.values() if g.rank), key=lambda g: (len(g.rank or ""), g.rank or ""))
+    shown = ranks if len(ranks) <= max(top, _MOST_RANKS) else _notable(ranks, top, culprits)
     others = sorted((g for g in job.groups.values() if not g.rank), key=lambda group: -(group.cpu_ns or 0))
-    header = ["rank", "pid", "CPU time", "asleep", "GPU", "memory", "process", "most time in", "state"]
-    rows = [_group_row(group) for group in (*ranks, *others[:top])]
+    header = ["rank", "host", "pid", "CPU time", "asleep", "GPU", "memory", "process", "most time in", "state"]
+    rows = [_group_row(group, with_host=len(job.hosts) > 1) for group in (*shown, *others[:top])]
     used = [at for at, column in enumerate(zip(*rows, strict=True)) if set(column) != {"-"} or header[at] == "CPU time"]
-    align = "".join(">>>>>><<<"[at] for at in used)
+    align = "".join("><>>>>><<<"[at] for at in used)
     yield from table([header[at] for at in used], ([row[at] for at in used] for row in rows), align, "  ")
+    if len(shown) < len(ranks):
+        yield f"  Of {len(ranks):,} ranks, these stand out, or used the most or least CPU time. --top N shows more."
     yield from more(len(others) - top, "name")
     if job.idle_threads:
         names = ", ".join(name for name, _ in job.idle_threads.most_common(_FEW_ROWS))
         yield printable(f"  Left out: {plural(job.idle_threads.total(), 'idle helper thread')}, such as {names}.")
 
 
-def _group_row(group: ProcessGroup) -> list[str]:
+def _notable(ranks: list[ProcessGroup], top: int, culprits: Sequence[int]) -> list[ProcessGroup]:
+    by_time, each_end = sorted(ranks, key=lambda group: group.cpu_ns or 0), -(-top // 2)
+    chosen = {group.rank for group in (*by_time[:each_end], *by_time[-each_end:])} | set(map(str, culprits[:top]))
+    return [group for group in ranks if group.rank in chosen]
+
+
+def _group_row(group: ProcessGroup, *, with_host: bool) -> list[str]:
     ends = [end if len(group.ends) == 1 else f"{count} {end}" for end, count in group.ends.most_common(_FEW_ROWS)]
     return [
         group.rank or "-",
+        group.host if with_host and group.host else "-",
         str(group.pids[0]) if group.count == len(group.pids) == 1 else "-",
         "-" if group.cpu_ns is None else duration(group.cpu_ns),
         "-" if group.asleep_ns is None else f"{min(1, group.asleep_ns / max(1, group.life_ns)):.0%}",

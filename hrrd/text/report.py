@@ -43,7 +43,14 @@ class _Detail(NamedTuple):
     lines: list[str]
 
 
-def render(processes: Iterable[ProcessReport], top: int, everything: bool, weight: str | None = None) -> Iterator[str]:
+def render(
+    processes: Iterable[ProcessReport],
+    top: int,
+    everything: bool,
+    weight: str | None = None,
+    *,
+    with_host: bool = False,
+) -> Iterator[str]:
     """An overview, and the processes that matter most in detail. Only those are kept in memory."""
     by_name: dict[str, Counter[str]] = defaultdict(Counter)
     details: list[_Detail] = []
@@ -53,12 +60,11 @@ def render(processes: Iterable[ProcessReport], top: int, everything: bool, weigh
         by_name[_name(process)].update(_overview_figures(process))
         end = process.get("end") or {}
         if end.get("oom_kill") or end.get("signal") not in (None, signal.SIGPIPE):
-            deaths.append(
-                [when(process, process.get("last_seen_ns", 0)), str(process["pid"]), _name(process), describe_end(end)]
-            )
+            name = _name(process) + _on_host(process) * with_host
+            deaths.append([when(process, process.get("last_seen_ns", 0)), str(process["pid"]), name, describe_end(end)])
         interest = (bool(end.get("oom_kill")) or "crash" in process, _weigh(process, weight))
         if everything or len(details) < _DETAILED or interest > details[0][:2]:
-            heapq.heappush(details, _Detail(*interest, -count, list(_process(process, top, weight))))
+            heapq.heappush(details, _Detail(*interest, -count, list(_process(process, top, weight, with_host))))
         if not everything and len(details) > _DETAILED:
             heapq.heappop(details)
     if count > 1:
@@ -77,6 +83,10 @@ def render(processes: Iterable[ProcessReport], top: int, everything: bool, weigh
 
 def _name(process: ProcessReport) -> str:
     return with_script(process["comm"], process.get("script"))
+
+
+def _on_host(process: ProcessReport) -> str:
+    return f" on {process.get('host') or 'an unknown host'}"
 
 
 def _overview_figures(process: ProcessReport) -> dict[str, int]:
@@ -118,8 +128,8 @@ def _overview(by_name: dict[str, Counter[str]], top: int) -> Iterator[str]:
     yield from table(["processes", "CPU time", "not sampled", "samples", "name"], rows, ">>>><", "  ")
 
 
-def _process(process: ProcessReport, top: int, weight: str | None) -> Iterator[str]:
-    yield printable(_title(process))
+def _process(process: ProcessReport, top: int, weight: str | None, with_host: bool) -> Iterator[str]:
+    yield printable(_title(process) + f" {_on_host(process)}" * with_host)
     yield from (f"  {printable(line)}" for line in _facts(process))
     profiles: dict[str | None, Iterable[str]] = {
         None: on_cpu(process, top, weight) if process["functions"] else (),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pwd
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
 from hrrd.analysis.names import shorten
+from hrrd.host.users import user_name
 from hrrd.printable import printable
 from hrrd.quantities import plural, size
 from hrrd.records import with_script
@@ -76,10 +76,7 @@ def render(
 
 def _user(uid: str, *, is_local: bool) -> str:
     """Another host's uid may be another user here."""
-    try:
-        return pwd.getpwuid(int(uid)).pw_name if is_local else uid
-    except (KeyError, ValueError):
-        return uid
+    return user_name(int(uid)) if is_local and uid.isdecimal() else uid
 
 
 def _state(figures: Figures) -> str:

@@ -105,7 +105,7 @@ def test_a_pack_holds_the_chosen_job_and_range_and_opens_anywhere(host, tmp_path
     assert [p["samples"] for p in json.loads(command("report", packed, "--json").out)["processes"]] == [20, 20]
     with zipfile.ZipFile(packed) as members:
         members.extractall(tmp_path / "unpacked")
-    assert listed(tmp_path / "unpacked") == listed(packed)
+    assert {pid: row | {"archive": str(packed)} for pid, row in listed(tmp_path / "unpacked").items()} == listed(packed)
 
 
 def test_a_pack_holds_no_name_from_outside_its_range(base, tmp_path):

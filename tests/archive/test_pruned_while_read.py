@@ -43,7 +43,7 @@ def reuse_the_pid(folder):
 def test_a_folder_that_goes_after_the_listing(base, tmp_path, monkeypatch, words, change):
     capture(base, command_line=b"app\0")
     synthetic.write(base, busy(3, 10), synthetic.process(7, "other"))
-    after_first_call(monkeypatch, selection, "find_entries", lambda: change(base / "pid-4242"))
+    after_first_call(monkeypatch, selection, "find_all_entries", lambda: change(base / "pid-4242"))
     output = ["-o", tmp_path / "result"] if words in ("export --format html", "archive pack") else []
     done = command(*words.split(), base, *output)
     assert done.code == 0 and "Damage" not in done.out + done.err and "left out:" not in done.err

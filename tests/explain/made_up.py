@@ -87,15 +87,27 @@ def step(seconds=0.2):
     return forward(0.35 * seconds), backward(0.55 * seconds), all_reduce(0.1 * seconds)
 
 
+class MadeUpHost(NamedTuple):
+    """It was booted `older_s` before the usual one, and its wall clock is `ahead_s` wrong."""
+
+    name: str | None
+    labels: dict
+    older_s: int = 0
+    ahead_s: int = 0
+    boot_id: str | None = None
+
+
 class MadeUpProcess:
     """One thread, whose time passes as it is told what to do."""
 
-    def __init__(self, rank=None, *, pid=None, parent_pid=1, comm="python", start_s=0, has_waits=True):
-        self.pid = pid or 100 + (rank or 0)
-        labels = {} if rank is None else {"rank": str(rank)}
+    def __init__(self, rank=None, *, pid=None, parent_pid=1, comm="python", start_s=0, has_waits=True, host=None):
+        self.pid, self._host = pid or 100 + (rank or 0), host or MadeUpHost(None, {})
+        labels = {**({} if rank is None else {"rank": str(rank)}), **self._host.labels}
         info = synthetic.process(self.pid, comm, parent_pid=parent_pid, start_ticks=self.pid, labels=labels)
+        if host:
+            info = replace(info, host=host.name, id=info.id._replace(boot_id=host.boot_id or host.name))
         self._info, self._thread, self._has_waits = replace(info, script="train.py"), Thread(self.pid, comm), has_waits
-        self._start_ns = self.now_ns = START_NS + start_s * SECOND
+        self._start_ns = self.now_ns = START_NS + (start_s + self._host.older_s) * SECOND
         self._random, self._credit_ns = random.Random(self.pid), 0
         self._batches, self._cpu_ns = defaultdict(Batch), defaultdict(int)
 
@@ -135,15 +147,18 @@ class MadeUpProcess:
         return self
 
     def write(self, base, end=KILLED):
+        """Without an `end`, its archive just stops."""
         for second, cpu_ns in self._cpu_ns.items():
             time_ns = min(self.now_ns, (second + 1) * SECOND)
             counts = Counts(time_ns, time_ns - second * SECOND, self._thread, 0, 0, (cpu_ns, 0, 0))
             self._batch(time_ns).counts.append(counts)
-        with synthetic.wall_clock(WALL_NS), synthetic.writing(base, self._info, start_ns=self._start_ns) as writer:
+        wall_ns = WALL_NS + (self._host.ahead_s - self._host.older_s) * SECOND
+        with synthetic.wall_clock(wall_ns), synthetic.writing(base, self._info, start_ns=self._start_ns) as writer:
             for _, batch in sorted(self._batches.items()):
                 writer.add(batch)
                 writer.flush()
-            writer.finish(Note(self.now_ns, "end", {"reason": "exited", **end}))
+            if end is not None:
+                writer.finish(Note(self.now_ns, "end", {"reason": "exited", **end}))
         return base
 
     def _batch(self, time_ns=None):

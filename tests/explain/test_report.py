@@ -6,7 +6,7 @@ import re
 import pytest
 from pytest import approx
 
-from hrrd.analysis.prefetch import SegmentPrefetcher
+from hrrd.analysis.prefetch import prefetched
 from tests.answers.jobs import write_rank
 from tests.archive.helpers import command
 from tests.explain.made_up import asleep, running
@@ -82,8 +82,8 @@ def test_reading_ahead_on_other_cpus_changes_no_answer_and_hides_no_damage(tmp_p
         file.seek(5000)
         file.write(b"damage")
     alone = [report(path) for path in (base, tmp_path / "packed")]
-    taken, take = [], SegmentPrefetcher.take
-    monkeypatch.setattr(SegmentPrefetcher, "take", lambda *args: taken.append(take(*args)) or taken[-1])
+    taken = []
+    monkeypatch.setattr("hrrd.analysis.query.prefetched", lambda *a: (taken.append(s) or s for s in prefetched(*a)))
     monkeypatch.setattr("hrrd.analysis.prefetch._FEWEST_BYTES", 1)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1})
     assert [report(path) for path in (base, tmp_path / "packed")] == alone and alone[0]["processes"][1]["problems"]

@@ -1,4 +1,4 @@
-"""hang.py STEPS, for torchrun: after so many steps the last rank blocks on a lock, and the others wait for it.
+"""hang.py STEPS [SECONDS], for torchrun: after that long the last rank blocks on a lock, and the others wait for it.
 
 Each rank then prints its rank, its pid and the time.
 """
@@ -22,6 +22,14 @@ def synchronize(tensor):
     dist.all_reduce(tensor)  # the waiting line
 
 
+def warm_up(seconds):
+    weights, end_s = torch.ones(512, 512), time.monotonic() + seconds
+    goes_on = torch.ones(1)
+    while goes_on.item():
+        goes_on[0] = (weights @ weights).any() and time.monotonic() < end_s
+        dist.all_reduce(goes_on, dist.ReduceOp.MIN)
+
+
 def train(steps):
     weights = torch.ones(128, 128)
     for step in range(steps + 1):
@@ -35,4 +43,6 @@ def train(steps):
 
 LOCK.acquire()
 dist.init_process_group("gloo")
+if sys.argv[2:]:
+    warm_up(float(sys.argv[2]))
 train(int(sys.argv[1]))

@@ -96,7 +96,7 @@ def _elapsed_ns(spans: list[tuple[int, int]]) -> int:
 def _has_finished(query: Query) -> bool:
     """Whether it is a whole run: no time was cut off, and its first process has ended, as have all but strays."""
     ends = [entry.summary and entry.summary.end for entry in query.entries]
-    is_running = any(entry.is_being_written for entry in query.entries)
+    is_running = any(entry.is_running for entry in query.entries)
     return query.window == ALL_TIME and not is_running and bool(ends[0] and exit_reason(ends[0]))
 
 

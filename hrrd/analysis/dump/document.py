@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from hrrd.analysis.dump.groups import group_threads
-from hrrd.analysis.dump.results import GroupResult, process_result
+from hrrd.analysis.dump.results import GroupResult, JobDump, process_result
 from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.analysis.stack_frames import StackFrames
-from hrrd.records import ProcessDump
 
 
-def dump_document(dumps: list[list[ProcessDump]], frames: StackFrames, problems: list[str]) -> dict[str, object]:
-    """`dumps` has the processes of each job."""
-    jobs = [[process_result(dump, frames) for dump in job] for job in dumps]
+def dump_document(dumps: list[JobDump], frames: StackFrames, problems: list[str]) -> dict[str, object]:
+    jobs = [[process_result(host, dump, frames) for host, dump in job.processes] for job in dumps]
     groups = [
-        GroupResult(job=job[0]["pid"], kind=group.kind, tids=[member.thread["tid"] for member in group.members])
+        GroupResult(
+            job=job[0]["pid"],
+            kind=group.kind,
+            tids=[member.thread["tid"] for member in group.members],
+            hosts=[member.process["host"] for member in group.members],
+        )
         for job in jobs
         for group in group_threads(job)
     ]
-    processes = [process for job in jobs for process in job]
-    return {"schema_version": SCHEMA_VERSION, "processes": processes, "groups": groups, "problems": problems}
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "processes": [process for job in jobs for process in job],
+        "groups": groups,
+        "problems": problems,
+        "remarks": [remark for job in dumps for remark in job.remarks],
+    }

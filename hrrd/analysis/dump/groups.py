@@ -59,34 +59,43 @@ def group_threads(job: list[DumpedProcess]) -> list[ThreadGroup]:
             key = thread["state"], thread["signal"], member.is_main, places
             alike[_is_idle_helper(member, program), key].append(member)
     groups = [ThreadGroup(members, "idle" if is_idle else "ordinary") for (is_idle, _), members in alike.items()]
-    leading = _leading_pids(job)
+    leading = _leading(job)
 
     def order(group: ThreadGroup) -> tuple[int, ...]:
         first = group.members[0]
-        leads = any(member.process["pid"] in leading for member in group.members)
+        leads = any(address_of(member.process) in leading for member in group.members)
         is_minority = first.is_main and 2 * len(group.members) <= len(leading) + 1
         facts = (first.thread["state"] != "crashed", group.kind == "idle", not leads, not first.thread["frames"])
         return (*facts, group.waits_for_others, not is_minority, len(group.members), not first.is_main)
 
     groups.sort(key=order)
-    _mark_odd([group for group in groups if any(member.thread["tid"] in leading for member in group.members)])
+    _mark_odd([group for group in groups if any(m.is_main and address_of(m.process) in leading for m in group.members)])
     return groups
 
 
-def _leading_pids(job: list[DumpedProcess]) -> set[int]:
+def address_of(process: DumpedProcess) -> tuple[str, int]:
+    return process["host"], process["pid"]
+
+
+def _parent_of(process: DumpedProcess) -> tuple[str, int]:
+    return process["host"], process["parent_pid"]
+
+
+def _leading(job: list[DumpedProcess]) -> set[tuple[str, int]]:
     """The ranks, without their launcher and their workers. In a job without ranks, all."""
-    ranks = {process["pid"]: process["labels"].get("rank") for process in job}
-    leading = {each["pid"] for each in job if ranks[each["pid"]] not in (None, ranks.get(each["parent_pid"]))}
+    ranks = {address_of(process): process["labels"].get("rank") for process in job}
+    leading = {address_of(each) for each in job if ranks[address_of(each)] not in (None, ranks.get(_parent_of(each)))}
     return leading or set(ranks)
 
 
 def _mark_odd(main_threads: list[ThreadGroup]) -> None:
-    """Only siblings are peers. Ranks that run are all in different places, so the others must agree."""
+    """Only ranks, or siblings, are peers. Ranks that run are all in different places, so the others must agree."""
     if not main_threads or not main_threads[0].members[0].thread["frames"]:
         return
     first, *rest = main_threads
-    parent = first.members[0].process["parent_pid"]
-    others = [group for group in rest if group.members[0].process["parent_pid"] == parent]
+    process = first.members[0].process
+    has_ranks = "rank" in process["labels"]
+    others = [group for group in rest if has_ranks or _parent_of(group.members[0].process) == _parent_of(process)]
     is_outvoted = len(others) == 1 and len(others[0].members) > len(first.members)
     is_waited_for = bool(others) and not first.waits_for_others and all(group.waits_for_others for group in others)
     if is_outvoted or is_waited_for:

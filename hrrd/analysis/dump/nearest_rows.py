@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -29,7 +28,6 @@ from hrrd.records import (
 
 _REACH_NS = SNAPSHOT_EVERY_NS + 5 * SECOND_NS
 _STILL_REACH_NS = STILL_SNAPSHOT_EVERY_NS + 5 * SECOND_NS
-_WRITTEN_WITHIN_NS = 2 * SECOND_NS
 _CAPTURE_START_NS = 200_000_000
 _STACK_SOURCES = (SLEEPING_THREADS, PYTHON_FRAMES, CRASH_STACKS, "waits")
 
@@ -76,10 +74,9 @@ def dump_process(query: Query, entry: Entry, moment_ns: int | None) -> ProcessDu
                 problems[note.details["source"]] = note.details["reason"]
             elif note.kind == "gap" and moment_ns and note.details["start_ns"] <= moment_ns <= note.time_ns:
                 problems["gap"] = note.details["reason"]
-    written_ns = time.time_ns() - summary.wall_offset_ns - _WRITTEN_WITHIN_NS
-    if entry.is_being_written and written_ns < window.bounds(0)[1]:
+    if entry.running_at_ns and entry.running_at_ns < window.bounds(0)[1]:
         for each in threads.values():
-            each.prolong_sleep(written_ns)
+            each.prolong_sleep(entry.running_at_ns)
     rows = (row for each in threads.values() for row in (*each.snapshots, *each.waits, *each.samples))
     time_ns = moment_ns or max((row.time_ns for row in rows), default=summary.last_ns)
     known_from_ns = max(known_from_ns, summary.first_ns + _CAPTURE_START_NS)

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from hrrd.analysis.results import FrameResult
 from hrrd.analysis.stack_frames import StackFrames
 from hrrd.records import ProcessDump, ThreadSnapshot
+
+
+class JobDump(NamedTuple):
+    """A job's processes, each with the name of its host, and what to know about how they were put together."""
+
+    processes: list[tuple[str, ProcessDump]]
+    remarks: list[str]
 
 
 class DumpedThread(TypedDict):
@@ -26,6 +33,7 @@ class DumpedThread(TypedDict):
 class DumpedProcess(TypedDict):
     """A process's threads at `time_ns`."""
 
+    host: str
     pid: int
     parent_pid: int
     comm: str
@@ -38,15 +46,17 @@ class DumpedProcess(TypedDict):
 
 
 class GroupResult(TypedDict):
-    """Threads of one job that have the same state and stack."""
+    """Threads of one job that have the same state and stack. `hosts` has the host of each of `tids`."""
 
     job: int
     kind: Literal["odd", "ordinary", "idle"]
     tids: list[int]
+    hosts: list[str]
 
 
-def process_result(dump: ProcessDump, frames: StackFrames) -> DumpedProcess:
+def process_result(host: str, dump: ProcessDump, frames: StackFrames) -> DumpedProcess:
     return DumpedProcess(
+        host=host,
         pid=dump.pid,
         parent_pid=dump.parent_pid,
         comm=dump.comm,

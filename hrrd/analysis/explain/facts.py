@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from hrrd.analysis.call_paths import CallPaths
 from hrrd.analysis.curves import Floats, Steps
-from hrrd.analysis.explain.process_facts import OWN_CPU, SHORT_CHILDREN_CPU, ProcessFacts, read_process
+from hrrd.analysis.explain.process_facts import OWN_CPU, SHORT_CHILDREN_CPU, ProcessFacts, read_process, whole_number
 from hrrd.analysis.explain.progress import LoopProgress, Pause, find_progress
 from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside
 from hrrd.analysis.gpu_idle.evidence import Evidence
 from hrrd.analysis.gpu_idle.use import Use, assign_gpus
-from hrrd.analysis.jobs import Member, with_descendants
+from hrrd.analysis.jobs import Host, Member, with_descendants
 from hrrd.analysis.marks import TRAINING, Mark
 from hrrd.analysis.query import SECOND_NS, Query
 from hrrd.archive.format.window import to_datetime
-from hrrd.records import Series, is_python_interpreter
+from hrrd.records import WORLD_SIZE_LABEL, Series, is_python_interpreter
 
 RECURRING = 3
 """What has happened so often is part of how the job runs."""
 
 _MAX_BINS = 1200
+_RANKS_OF_A_HOST, _LARGEST_WORLD = 16, 1 << 20
 _SHORTEST_STRETCH_NS, _ENOUGH_STRETCH_NS, _ENOUGH_STRETCH_SHARE = 4 * SECOND_NS, 60 * SECOND_NS, 0.4
 _MAIN_THREAD_CPU_SHARE = 0.05
 _IN_A_JOB = TRAINING | Mark.COLLECTIVE
@@ -57,38 +58,53 @@ class Helper(NamedTuple):
         return f"thread {self.process.thread_names[self.tid]} ({self.tid})"
 
 
-class _LoopThread(NamedTuple):
+@dataclass
+class _LoopThread:
     """The thread that runs a process's loop, if it has one."""
 
     tid: int
     time: ThreadTime
-    progress: LoopProgress | None
+    end_ns: int
+
+    @cached_property
+    def progress(self) -> LoopProgress | None:
+        """That of a rank's worker is never asked for."""
+        return find_progress(self.time, self.end_ns) if len(self.time) else None
 
 
 @dataclass(eq=False)
-class Rank:
-    """A process that runs the job's loop, whether or not it has a rank's number. `time` is that of the loop's thread.
-
-    `steady` is when it ran the loop, without the job's rare pauses. Amounts over time are arrays over `bins`.
-    """
+class Leader:
+    """A process that runs the job's loop, whether or not it has a rank's number. `tid` is the loop's thread."""
 
     process: ProcessFacts
     descendants: list[ProcessFacts]
     tid: int
-    time: ThreadTime
     progress: LoopProgress | None
+    gpu: Use | None
+
+    @property
+    def time(self) -> ThreadTime:
+        return self.process.threads.get(self.tid) or ThreadTime.joined(self.process.paths, [])
+
+
+@dataclass(eq=False)
+class Rank(Leader):
+    """A leader, seen beside the others of its job.
+
+    `steady` is when it ran the loop, without the job's rare pauses. Amounts over time are arrays over `bins`.
+    """
+
     steady: list[Span]
     bins: Steps
-    gpu: Use | None
 
     @property
     def helpers(self) -> list[Helper]:
         processes = (self.process, *self.descendants)
         return [Helper(p, tid, time) for p in processes for tid, time in p.threads.items() if tid != self.tid]
 
-    @cached_property
+    @property
     def steady_time(self) -> ThreadTime:
-        return self.time.within(*self.steady)
+        return _steady_time(self)
 
     @cached_property
     def bin_edges_ns(self) -> Floats:
@@ -127,6 +143,12 @@ class Rank:
         return self.steady_time.within(stretch.span)
 
 
+@lru_cache(_RANKS_OF_A_HOST)
+def _steady_time(rank: Rank) -> ThreadTime:
+    """It is as large as the rank's own rows, so it is not kept for every rank of a large job."""
+    return rank.time.within(*rank.steady)
+
+
 @dataclass(eq=False)
 class JobFacts:
     """One job or, where it was restarted, one generation of its ranks."""
@@ -141,6 +163,24 @@ class JobFacts:
         return self.processes[0].member.summary.wall_offset_ns
 
     @property
+    def hosts(self) -> list[Host]:
+        return list(dict.fromkeys(rank.process.member.host for rank in self.ranks))
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its end is the present, which that of a pack is not."""
+        return self.is_running and any(rank.process.member.entry.is_being_written for rank in self.ranks)
+
+    @property
+    def missing_ranks(self) -> set[int] | None:
+        """Those of the job that were not read. None if its size is not known."""
+        labels = [rank.process.member.process.labels for rank in self.ranks]
+        sizes = {whole_number(each.get(WORLD_SIZE_LABEL, "")) for each in labels}
+        if len(sizes) > 1 or not (size := sizes.pop()) or size > _LARGEST_WORLD:
+            return None
+        return set(range(size)) - {rank.process.rank for rank in self.ranks}
+
+    @property
     def start_ns(self) -> int:
         return min(rank.process.start_ns for rank in self.ranks)
 
@@ -150,7 +190,7 @@ class JobFacts:
 
     @property
     def is_running(self) -> bool:
-        return any(rank.process.end is None and rank.process.member.entry.is_being_written for rank in self.ranks)
+        return any(rank.process.end is None and rank.process.member.entry.is_running for rank in self.ranks)
 
     def cpus_used(self, span: Span) -> float:
         used_ns = sum(
@@ -164,31 +204,39 @@ class JobFacts:
 
 
 def read_job(query: Query, members: list[Member]) -> Iterator[JobFacts]:
-    """Each generation of a job's ranks."""
+    """Each generation of a job's ranks on one host."""
     paths, gpus = CallPaths(), Evidence()
     readers = query.narrowed([member.entry for member in members]).read()
     processes = {
-        member: read_process(member, segments, query.window, paths, gpus)
+        member: read_process(member, segments, query, paths, gpus)
         for member, (_, segments) in zip(members, readers, strict=True)
     }
     uses = assign_gpus(members, gpus).uses if gpus.holdings or gpus.refusal else []
     why_no_gpu = "nothing shows which GPU the job used" if gpus.units else "the recording has no GPU readings"
     threads = {process: _loop_thread(process) for process in processes.values()}
-    generations = _generations(_leaders(processes, threads))
+    leaders = []
+    for leader in _leaders(processes, threads):
+        descendants = [processes[member] for member in with_descendants(leader.member.children)]
+        own = (use for use in uses if leader.member in use.members and use.assignment != "unknown")
+        gpu = max(own, key=lambda use: use.activity.busy_ns, default=None)
+        leaders.append(Leader(leader, descendants, threads[leader].tid, threads[leader].progress, gpu))
+    return by_generation(list(processes.values()), leaders, why_no_gpu)
+
+
+def by_generation(processes: list[ProcessFacts], all_leaders: list[Leader], why_no_gpu: str) -> Iterator[JobFacts]:
+    generations = _generations(all_leaders)
     for number, leaders in enumerate(generations):
-        start_ns = leaders[0].start_ns if number else 0
-        next_ns = generations[number + 1][0].start_ns if number + 1 < len(generations) else None
-        born = [p for p in processes.values() if start_ns <= p.start_ns and (next_ns is None or p.start_ns < next_ns)]
-        pauses = _rare([pause for leader in leaders if (p := threads[leader].progress) for pause in p.pauses], leaders)
-        bins = Steps(leaders[0].start_ns, max(leader.end_ns for leader in leaders), SECOND_NS, _MAX_BINS)
-        ranks = []
-        for leader in sorted(leaders, key=lambda leader: (leader.rank or 0, leader.pid)):
-            descendants = [processes[member] for member in with_descendants(leader.member.children)]
-            own = (use for use in uses if leader.member in use.members and use.assignment != "unknown")
-            gpu = max(own, key=lambda use: use.activity.busy_ns, default=None)
-            steady = _steady_spans(leader, threads[leader], pauses)
-            ranks.append(Rank(leader, descendants, *threads[leader], steady, bins, gpu))
-        yield JobFacts(born, ranks, paths, why_no_gpu)
+        first = leaders[0].process
+        start_ns = first.start_ns if number else 0
+        next_ns = generations[number + 1][0].process.start_ns if number + 1 < len(generations) else None
+        born = [p for p in processes if start_ns <= p.start_ns and (next_ns is None or p.start_ns < next_ns)]
+        pauses = _rare([pause for leader in leaders if leader.progress for pause in leader.progress.pauses], leaders)
+        bins = Steps(first.start_ns, max(leader.process.end_ns for leader in leaders), SECOND_NS, _MAX_BINS)
+        ranks = [
+            Rank(one.process, one.descendants, one.tid, one.progress, one.gpu, _steady_spans(one, pauses), bins)
+            for one in sorted(leaders, key=lambda leader: (leader.process.rank or 0, leader.process.pid))
+        ]
+        yield JobFacts(born, ranks, first.paths, why_no_gpu)
 
 
 def _loop_thread(process: ProcessFacts) -> _LoopThread:
@@ -199,7 +247,7 @@ def _loop_thread(process: ProcessFacts) -> _LoopThread:
         if (tid == process.pid or time.path.any()) and not time.has(Mark.LOADER_WORKER).any()
     }
     if not threads:
-        return _LoopThread(process.pid, ThreadTime.joined(process.paths, []), None)
+        return _LoopThread(process.pid, ThreadTime.joined(process.paths, []), process.end_ns)
     cpu_ns = {tid: time.without(Mark.IMPORT).on_cpu().total_ns for tid, time in threads.items()}
 
     def merit(tid: int) -> tuple[int, bool, int]:
@@ -209,7 +257,7 @@ def _loop_thread(process: ProcessFacts) -> _LoopThread:
         return threads[tid].marked(_IN_A_JOB).in_own_code().total_ns, is_main_and_works, cpu_ns[tid]
 
     tid = max(threads, key=merit)
-    return _LoopThread(tid, threads[tid], find_progress(threads[tid], process.end_ns))
+    return _LoopThread(tid, threads[tid], process.end_ns)
 
 
 def _leaders(processes: dict[Member, ProcessFacts], threads: dict[ProcessFacts, _LoopThread]) -> list[ProcessFacts]:
@@ -238,29 +286,30 @@ def _leaders(processes: dict[Member, ProcessFacts], threads: dict[ProcessFacts, 
     return [max(processes.values(), key=lambda process: process.rise(OWN_CPU, (process.start_ns, process.end_ns)))]
 
 
-def _generations(leaders: list[ProcessFacts]) -> list[list[ProcessFacts]]:
-    generations: list[list[ProcessFacts]] = []
+def _generations(leaders: list[Leader]) -> list[list[Leader]]:
+    generations: list[list[Leader]] = []
     end_ns = -1
-    for leader in sorted(leaders, key=lambda leader: leader.start_ns):
-        if leader.start_ns > end_ns:
+    for leader in sorted(leaders, key=lambda leader: leader.process.start_ns):
+        if leader.process.start_ns > end_ns:
             generations.append([])
         generations[-1].append(leader)
-        end_ns = max(end_ns, leader.end_ns)
+        end_ns = max(end_ns, leader.process.end_ns)
     return generations
 
 
-def _rare(pauses: list[Pause], leaders: list[ProcessFacts]) -> list[Span]:
+def _rare(pauses: list[Pause], leaders: list[Leader]) -> list[Span]:
     """Those that are far longer than any which recur."""
     lengths = sorted((pause.length_ns for pause in pauses), reverse=True)
     usual_ns = next(iter(lengths[RECURRING * len(leaders) - 1 :]), 0)
     return [pause.span for pause in pauses if pause.length_ns > RECURRING * usual_ns]
 
 
-def _steady_spans(process: ProcessFacts, thread: _LoopThread, pauses: list[Span]) -> list[Span]:
-    if thread.progress:
-        start_ns, end_ns = thread.progress[:2]
+def _steady_spans(leader: Leader, pauses: list[Span]) -> list[Span]:
+    process = leader.process
+    if leader.progress:
+        start_ns, end_ns = leader.progress[:2]
     else:
-        imports = thread.time.marked(Mark.IMPORT).episodes(SECOND_NS)
+        imports = leader.time.marked(Mark.IMPORT).episodes(SECOND_NS)
         start_ns, end_ns = imports[0][1] if imports else process.start_ns, process.end_ns
     spans = []
     for first_ns, last_ns in (*sorted([*pauses, *process.gaps]), (end_ns, end_ns)):

@@ -10,10 +10,12 @@ from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.facts import JobFacts, Rank, Stretch
 from hrrd.analysis.explain.process_facts import ProcessFacts
 from hrrd.analysis.gpu_idle.use import Use
-from hrrd.quantities import number_ranges
+from hrrd.quantities import listed, number_ranges
 from hrrd.records import PYTHON_FRAMES
 
-_MOST_NAMED = 4
+OTHER_HOSTS = "Pack the job's other hosts, and give hrrd explain all the packs."
+
+_MOST_NAMED, _MOST_HOSTS_NAMED, _MOST_RANGES = 4, 2, 16
 _NEARLY_ALL = 0.9
 
 
@@ -66,13 +68,14 @@ class Finding:
 
 
 def names_of(processes: Sequence[ProcessFacts]) -> str:
-    """Such as `ranks 0-2, 5`, or `python train.py (pid 42)`."""
+    """Such as `ranks 0-2, 5`, `rank 3 on node2`, or `python train.py (pid 42)`."""
+    hosts = sorted({process.shown_host for process in processes if process.shown_host})
+    where = f" on {len(hosts)} hosts" if len(hosts) > _MOST_HOSTS_NAMED else f" on {' and '.join(hosts)}" * bool(hosts)
     if any(process.rank is None for process in processes):
-        pids = [str(process.pid) for process in processes]
-        listed = ", ".join(pids if len(pids) <= _MOST_NAMED else [*pids[:_MOST_NAMED], "..."])
-        return f"{processes[0].name} (pid{'s' * (len(pids) > 1)} {listed})"
+        pids = listed((str(process.pid) for process in processes), _MOST_NAMED)
+        return f"{processes[0].name} (pid{'s' * (len(processes) > 1)} {pids}){where}"
     ranks = {process.rank or 0 for process in processes}
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(number_ranges(ranks))}"
+    return f"rank{'s' * (len(ranks) > 1)} {listed(number_ranges(ranks), _MOST_RANGES)}{where}"
 
 
 def at(place: CodePlace | None) -> str:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,10 +14,9 @@ from hrrd.analysis.gpu_idle.activity import joined
 from hrrd.analysis.gpu_idle.evidence import Evidence
 from hrrd.analysis.jobs import Member
 from hrrd.analysis.marks import OFF_CPU, Mark
-from hrrd.analysis.query import SECOND_NS, grouped
+from hrrd.analysis.query import SECOND_NS, Query, grouped
 from hrrd.analysis.results import End
 from hrrd.archive.format.segment import Ints, SampleRows, Segment, SnapshotRows, WaitRows
-from hrrd.archive.format.window import Window
 from hrrd.archive.read.arrays import Readings, join_readings
 from hrrd.archive.read.python_samples import sample_times
 from hrrd.gpu_series import (
@@ -42,7 +40,6 @@ _GPU_SERIES = {
     for quantity in (ERRORS, FREQUENCY, FREQUENCY_LIMIT, MEMORY_TOTAL, PROCESS_MEMORY, THROTTLE_TIME, XID_ERRORS)
 }
 _COARSE_NS = 2 * SECOND_NS
-_WRITTEN_WITHIN_NS = 2 * SECOND_NS
 _SHORT_WAIT_NS = SECOND_NS // 4  # a longer one can have its stack from a direct read
 _SLEEPS = (RunState.SLEEPING, RunState.UNINTERRUPTIBLE, RunState.STOPPED)
 _MAX_THREADS = 2000
@@ -62,6 +59,8 @@ class ProcessFacts:
     start_ns: int
     end_ns: int
     end: End | None
+    shown_host: str | None
+    """Its host's name, if the archives are of several."""
     threads: dict[int, ThreadTime] = field(default_factory=dict)
     thread_names: dict[int, str] = field(default_factory=dict)
     readings: dict[Series, Readings] = field(default_factory=dict)
@@ -82,9 +81,12 @@ class ProcessFacts:
         return with_script(self.member.process.comm, self.member.process.script)
 
     @property
+    def address(self) -> str:
+        return f"pid {self.pid}" + (f" on {self.shown_host}" if self.shown_host else "")
+
+    @property
     def rank(self) -> int | None:
-        label = self.member.process.labels.get("rank", "")
-        return int(label) if label.isascii() and label.isdecimal() and len(label) < 10 else None
+        return whole_number(self.member.process.labels.get("rank", ""))
 
     @property
     def has_exited(self) -> bool:
@@ -93,6 +95,18 @@ class ProcessFacts:
     @property
     def ended_well(self) -> bool:
         return self.end is not None and self.end.get("exit_code") == 0
+
+    def shrink(self, loop_tids: Collection[int]) -> None:
+        """Drops the detail that only the findings about one host need."""
+        self.threads = {tid: t if tid in loop_tids else t.coarsened(_COARSE_NS) for tid, t in self.threads.items()}
+        if not (self.end or {}).get("oom_kill"):
+            self.readings = {key: each for key, each in self.readings.items() if key in (OWN_CPU, SHORT_CHILDREN_CPU)}
+
+    def move_to(self, paths: CallPaths, numbers: Ints) -> None:
+        """`numbers` has the new number of each of its present paths."""
+        self.paths = paths
+        for tid, time in self.threads.items():
+            self.threads[tid] = replace(time, paths=paths, path=numbers[time.path], marks=time.marks.astype(np.int32))
 
     def of_gpu(self, quantity: Quantity, pci_bdf: str) -> dict[Series, Readings]:
         wanted = (s for s in self.readings if s.name == quantity.name and ("pci_bdf", pci_bdf) in s.labels)
@@ -109,17 +123,20 @@ class ProcessFacts:
         return int(found.value[max(0, int(np.searchsorted(found.time_ns, time_ns, "right")) - 1)]) if found else None
 
 
+def whole_number(label: str) -> int | None:
+    return int(label) if label.isascii() and label.isdecimal() and len(label) < 10 else None
+
+
 def read_process(
-    member: Member, segments: Iterable[Segment], window: Window, paths: CallPaths, gpus: Evidence
+    member: Member, segments: Iterable[Segment], query: Query, paths: CallPaths, gpus: Evidence
 ) -> ProcessFacts:
     """Its GPU readings also go to `gpus`."""
     summary = member.summary
-    since_ns, until_ns = window.bounds(summary.wall_offset_ns)
-    last_ns = summary.last_ns
-    if member.entry.is_being_written:  # an idle process writes seldom
-        last_ns = max(last_ns, time.time_ns() - summary.wall_offset_ns - _WRITTEN_WITHIN_NS)
+    since_ns, until_ns = query.window.bounds(summary.wall_offset_ns)
+    start_ns, end_ns = max(summary.first_ns, since_ns), min(member.entry.known_until_ns, until_ns)
     end = summary.end if summary.last_ns < until_ns else None
-    builder = _ProcessBuilder(ProcessFacts(member, paths, max(summary.first_ns, since_ns), min(last_ns, until_ns), end))
+    host = str(member.host) if query.selected.has_several_hosts else None
+    builder = _ProcessBuilder(ProcessFacts(member, paths, start_ns, end_ns, end, host))
     for segment in segments:
         readings = join_readings([segment])
         gpus.add(member, segment, readings)

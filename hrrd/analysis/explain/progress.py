@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hrrd.analysis.call_paths import CodePlace
-from hrrd.analysis.explain.thread_time import Span, ThreadTime
+from hrrd.analysis.explain.thread_time import Span, ThreadTime, overlap
 from hrrd.analysis.marks import TRAINING, Mark
 from hrrd.analysis.query import SECOND_NS, grouped
 from hrrd.archive.format.segment import Ints
@@ -156,7 +156,7 @@ def _step_ns(rows: ThreadTime, period_ns: int, span: Span) -> int:
 def _add(pauses: list[Pause], new: Pause) -> None:
     """Several frames can show one pause. An outer one knows the loop, and an inner one when it last moved."""
     for at, known in enumerate(pauses):
-        if new.start_ns < known.end_ns and known.start_ns < new.end_ns:
+        if overlap(new.span, known.span):
             if known.start_ns < new.start_ns < known.end_ns - known.length_ns // 2:
                 pauses[at] = known._replace(start_ns=new.start_ns)
             return

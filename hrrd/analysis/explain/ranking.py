@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from hrrd.analysis.explain.finding import Finding
+from hrrd.analysis.explain.thread_time import overlap
 from hrrd.analysis.query import SECOND_NS
 
 MAX_OF_A_KIND = 3
@@ -62,7 +63,7 @@ def _merged(findings: list[Finding]) -> list[Finding]:
     for group in alike.values():
         worst = min(group, key=_order)
         culprits = list(dict.fromkeys(culprit for finding in group for culprit in finding.culprits))
-        remark = [f"The figures are those of pid {worst.culprits[0].pid}, which lost most."] if len(group) > 1 else []
+        remark = [f"The figures are those of {worst.culprits[0].address}, which lost most."] if len(group) > 1 else []
         merged.append(replace(worst, culprits=culprits, evidence=[*worst.evidence, *remark]))
     return merged
 
@@ -71,7 +72,7 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     if effect.kind == "crash":  # a timeout ends a hang, and a rank fails when its worker or its peer is killed
         is_after_hang = cause.kind == "hang" and 0 <= effect.end_ns - cause.start_ns < cause.lost_ns + _AFTER_A_HANG_NS
         return is_after_hang or (cause.kind == "oom" and abs(effect.end_ns - cause.end_ns) < _AFTER_A_HANG_NS)
-    overlaps = cause.start_ns < effect.end_ns and effect.start_ns < cause.end_ns
+    overlaps = overlap((cause.start_ns, cause.end_ns), (effect.start_ns, effect.end_ns))
     if cause.kind not in _CAUSES.get(effect.kind, ()) or not (overlaps or cause.kind == "oom"):
         return False
     if effect.kind == "straggler" and effect.culprits and cause.culprits != effect.culprits:

@@ -6,7 +6,9 @@ from typing import TypedDict
 
 
 class FindingResult(TypedDict):
-    """One thing that went wrong in the job whose first process is `job`. `pids` and `ranks` are the culprits."""
+    """One thing that went wrong in the job whose first process is `job`. `pids`, `ranks` and `hosts` are the
+    culprits.
+    """
 
     kind: str
     job: int
@@ -17,6 +19,7 @@ class FindingResult(TypedDict):
     lost_ns: int
     pids: list[int]
     ranks: list[int]
+    hosts: list[str]
     function: str | None
     file: str | None
     line: int | None
@@ -49,6 +52,9 @@ class ExaminedJob(TypedDict):
     running: bool
     end: str | None
     step_ns: int | None
+    hosts: list[str]
+    clock_uncertainty_ns: int | None
+    remarks: list[str]
 
 
 class Explanation(TypedDict):

@@ -20,6 +20,7 @@ _MOSTLY, _NEARLY_ALL = 0.5, 0.9
 _FAINT, _TRACE, _BUSY = 0.005, 0.03, 0.2
 _MOST_LINES_OF_A_SPIN, _FEWEST_SIGNS = 4, 3
 _LONGEST_EXCUSED_WAIT_NS, _LONGEST_TEARDOWN_NS = 300 * SECOND_NS, 30 * SECOND_NS
+_ENOUGH_NS = 5 * SECOND_NS
 _LONG_BY_NATURE = Mark.CHECKPOINT | Mark.COMPILE | Mark.EVALUATION | Mark.IMPORT
 _SIGNS_OF_WORK = Mark.FILE_WRITE | Mark.PAGE_FAULT | Mark.GC | _LONG_BY_NATURE
 _WAITS_FOR_HELPERS = Mark.JOIN | Mark.LOADER | Mark.INPUT | Mark.COMPILE | Mark.BACKWARD
@@ -34,6 +35,7 @@ class Doing(Enum):
     WAITING_FOR_PEERS = auto()
     WAITING_FOR_GPU = auto()
     GONE = auto()
+    UNRECORDED = auto()
     STOPPED = auto()
     BLOCKED = auto()
     SPINNING = auto()
@@ -52,6 +54,8 @@ def examine(rank: Rank, pause: Pause, *, has_peers: bool) -> Standstill:
     process, time = rank.process, _without_teardown(rank, pause)
     if process.has_exited and process.end_ns < pause.start_ns + _MOSTLY * pause.length_ns:
         return Standstill(rank, Doing.GONE, time)
+    if not process.has_exited and process.end_ns < pause.start_ns + min(_ENOUGH_NS, _MOSTLY * pause.length_ns):
+        return Standstill(rank, Doing.UNRECORDED, time)
     span = (pause.start_ns, min(pause.end_ns, process.end_ns))
     missing_ns = sum(max(0, min(end_ns, span[1]) - max(start_ns, span[0])) for start_ns, end_ns in process.gaps)
     on_cpu_share = _share_of(span, time.on_cpu().total_ns)

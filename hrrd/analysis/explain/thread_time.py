@@ -21,6 +21,10 @@ _JOINED_ACROSS_NS = 200_000_000
 _FEWEST_ROWS = 3
 
 
+def overlap(one: Span, other: Span) -> bool:
+    return one[0] < other[1] and other[0] < one[1]
+
+
 def share_inside(spans: Sequence[Span], end_ns: Ints, span_ns: Ints) -> Floats:
     """For each row, how much of it lies in the spans. Those are in order, and do not overlap."""
     if not spans:

@@ -12,7 +12,7 @@ from hrrd.analysis.gpu_idle.activity import Activity
 from hrrd.analysis.gpu_idle.results import GpuIdleResult, IdleFunction, JobIdleResult, TableName
 from hrrd.analysis.gpu_idle.use import Job, Use, find_uses
 from hrrd.analysis.gpu_idle.verdict import MOST_SHARE, TOO_SHORT, find_cause, find_straggler, verdict_of
-from hrrd.analysis.jobs import Member
+from hrrd.analysis.jobs import Member, labels_of_job
 from hrrd.analysis.names import Callee, Names
 from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, Query, StackRows, stacks_of
 from hrrd.analysis.tree import sum_by
@@ -69,7 +69,8 @@ def explain_job(query: Query, job: Job) -> JobIdleResult:
     return {
         "pid": first.process.id.pid,
         "comm": first.process.comm,
-        "labels": {key: value for key, value in first.process.labels.items() if not key.endswith("rank")},
+        "labels": labels_of_job(first.process.labels),
+        "host": first.host.name,
         "processes": len(job.members),
         "wall_offset_ns": first.entry.summary.wall_offset_ns if first.entry.summary else 0,
         "gpus": gpus,

@@ -104,6 +104,7 @@ class JobIdleResult(TypedDict):
     pid: int
     comm: str
     labels: dict[str, str]
+    host: str | None
     processes: int
     wall_offset_ns: int
     gpus: list[GpuIdleResult]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hrrd.analysis.gpu_idle.activity import Activity
 from hrrd.analysis.gpu_idle.evidence import IN_USE, Evidence, Holding, Resolution, Unit
 from hrrd.analysis.gpu_idle.results import Assignment, GpuFigures
-from hrrd.analysis.jobs import Member, find_jobs, with_descendants
+from hrrd.analysis.jobs import Member, jobs_on_each_host, with_descendants
 from hrrd.analysis.query import Query
 from hrrd.archive.read.arrays import join_readings
 from hrrd.gpu_series import SM_ACTIVE, TENSOR_ACTIVE
@@ -71,7 +71,7 @@ def find_uses(query: Query, gpus: Collection[str] = ()) -> Iterator[Job]:
     """The jobs whose archives have GPU readings. Those that may not have used a GPU come only if none did."""
     doubtful: list[list[Member]] = []
     has_certain = False
-    for members in find_jobs(query.entries):
+    for members in jobs_on_each_host(query.entries):
         evidence = _read_evidence(query, members, gpus)
         if evidence.holdings or evidence.refusal:
             has_certain |= bool(evidence.holdings)

@@ -38,6 +38,11 @@ def start_of(note: Note) -> int:
     return int(note.details["start_ns"]) if note.kind == "gap" else note.time_ns
 
 
+def shifted_note(note: Note, by_ns: int) -> Note:
+    details = note.details | {"start_ns": start_of(note) + by_ns} if note.kind == "gap" else note.details
+    return Note(note.time_ns + by_ns, note.kind, details)
+
+
 def end_from_json(end: Any) -> dict[str, Any] | None:
     """The details of an `end` note."""
     if end is None:

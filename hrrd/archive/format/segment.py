@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ from hrrd.archive.format.definitions import (
 )
 from hrrd.archive.format.framing import Kind, Packet, Scan
 from hrrd.archive.format.head import Head
-from hrrd.archive.format.notes import notes_from_json, start_of
+from hrrd.archive.format.notes import notes_from_json, shifted_note, start_of
 from hrrd.archive.format.window import ALL_TIME, Window
 from hrrd.records import Note, RunState, StackEnd, ThreadSnapshot
 
@@ -59,6 +59,7 @@ _DATA_COLUMNS: dict[int, int] = {
     Table.SNAPSHOTS: 8,
 }
 _COUNTER_TABLES: dict[int, int] = {Table.SAMPLES: Table.SAMPLE_COUNTERS, Table.COUNTS: Table.COUNT_COUNTERS}
+_TABLES = ("samples", "counts", "readings", "waits", "python_samples", "snapshots")
 _MAX_PROBLEMS = 20
 
 
@@ -144,6 +145,15 @@ class Segment:
             ThreadSnapshot(time_ns, span_ns, known.thread(thread), known.stack(node, end), RunState(state), *rest)
             for time_ns, span_ns, thread, node, state, *rest, end in zip(*columns, strict=True)
         ]
+
+    def shifted(self, by_ns: int) -> Segment:
+        """The same, on a monotonic clock that is so much further on."""
+        tables = {name: getattr(self, name) for name in _TABLES}
+        tables = {name: rows._replace(time_ns=rows.time_ns + by_ns) for name, rows in tables.items()}
+        since_ns = self.snapshots.since_ns
+        tables["snapshots"] = tables["snapshots"]._replace(since_ns=since_ns + by_ns * (since_ns != 0))
+        head = replace(self.head, wall_offset_ns=self.head.wall_offset_ns - by_ns)
+        return replace(self, head=head, notes=[shifted_note(note, by_ns) for note in self.notes], **tables)
 
     def crash(self) -> ThreadSnapshot | None:
         return next(iter(self.thread_snapshots(np.flatnonzero(self.snapshots.state == RunState.CRASHED))), None)

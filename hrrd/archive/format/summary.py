@@ -15,11 +15,16 @@ from hrrd.records import ProcessInfo
 
 MAX_MANIFEST_BYTES = 256 << 10
 _OWN = Fields(pids=list, first_ns=int, last_ns=int, wall_offset_ns=int, events_size=int, events_first_ns=int)
+_OF_A_PACK = ("running_at_ns", "clock_error_ns")
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What can be said of a process without reading its data. It can always be worked out again from that."""
+    """What can be said of a process without reading its data. It can always be worked out again from that.
+
+    Only a pack has the last two: a time up to which a running process was known to go on, and how far the wall clock
+    could be off.
+    """
 
     process: ProcessInfo
     first_ns: int
@@ -31,6 +36,13 @@ class Summary:
     events_size: int = 0
     end: dict[str, Any] | None = None
     events_first_ns: int = 0
+    running_at_ns: int | None = None
+    clock_error_ns: int | None = None
+
+    @property
+    def wall_span(self) -> tuple[int, int]:
+        """Its start and end, in nanoseconds since the epoch."""
+        return self.first_ns + self.wall_offset_ns, self.last_ns + self.wall_offset_ns
 
     def manifest(self) -> bytes:
         return self._render(
@@ -61,6 +73,7 @@ class Summary:
             "events_size": self.events_size,
             "events_first_ns": self.events_first_ns,
             "end": self.end,
+            **{key: getattr(self, key) for key in _OF_A_PACK if getattr(self, key) is not None},
         }
         lines = [f'  "{key}": {json.dumps(value)}' for key, value in {**upstream, "hrrd": own}.items()]
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -77,4 +90,5 @@ class Summary:
         process, complete = process_from_json(pids[0], pids[1], own), document.get("complete") is True
         events, blobs = checked(document.get("event_count"), int), checked(document.get("blob_count"), int)
         end = end_from_json(own.get("end"))
-        return cls(process, first_ns, last_ns, wall_offset_ns, complete, events, blobs, size, end, events_first_ns)
+        times, of_a_pack = (first_ns, last_ns, wall_offset_ns), (checked(own.get(k), int, None) for k in _OF_A_PACK)
+        return cls(process, *times, complete, events, blobs, size, end, events_first_ns, *of_a_pack)

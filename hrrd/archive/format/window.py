@@ -43,6 +43,11 @@ class Window:
 
         return convert(self.since, 0), convert(self.until, FOREVER)
 
+    def shifted(self, by_ns: int) -> Window:
+        """For a monotonic clock that is so much further on. A wall-clock time stays as it is."""
+        moments = (self.since, self.until)
+        return Window(*(each if each is None or isinstance(each, datetime) else each + by_ns for each in moments))
+
     def overlaps(self, first_ns: int, last_ns: int, wall_offset_ns: int) -> bool:
         if self.since is None and self.until is None:
             return True

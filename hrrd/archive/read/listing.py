@@ -7,9 +7,10 @@ import contextlib
 import gc
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 
 from hrrd.archive.files.folder import Folder, Tree, describe
@@ -18,7 +19,11 @@ from hrrd.archive.format import layout
 from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import ALL_TIME, Window
 from hrrd.errors import ArchiveError, NewerFormatError
+from hrrd.records import JOB_LABEL, SLURM_JOB_LABEL, ProcessInfo
 
+HOST_LABEL = "host"
+
+_WRITTEN_WITHIN_NS = 2 * 10**9
 _PARENT_SLACK_NS = 10 * 10**9  # a child's capture may begin a while after its birth
 
 
@@ -27,6 +32,8 @@ class Entry:
     """One process. The routes are the folder names that lead from the archive's `root` to hrrd's data, and HRR's.
 
     `summary` is None where HRR alone captured the process, or where the writer died before its first record.
+    `running_at_ns` is there if its capture went on when it was listed or packed: all it did up to then is written.
+    `shift_ns` is what reading adds to every stored time.
     """
 
     root: Tree
@@ -36,23 +43,48 @@ class Entry:
     hrr_route: tuple[str, ...] | None = None
     is_being_written: bool = False
     is_pinned: bool = False
+    running_at_ns: int | None = None
+    shift_ns: int = 0
+
+    @property
+    def is_running(self) -> bool:
+        """Now or, in a pack, when that was made."""
+        return self.is_being_written or self.running_at_ns is not None
+
+    @property
+    def known_until_ns(self) -> int:
+        """An idle process writes seldom, so this can lie well after its last row."""
+        return max(self.summary.last_ns if self.summary else 0, self.running_at_ns or 0)
+
+    def on_clock(self, wall_offset_ns: int, own_offset_ns: int) -> Entry:
+        """The same process, to be read on another host's monotonic clock. Each clock is given by its wall offset."""
+        assert self.summary
+        shift_ns = own_offset_ns - wall_offset_ns
+        first_ns, last_ns = self.summary.first_ns + shift_ns, self.summary.last_ns + shift_ns
+        summary = replace(self.summary, first_ns=first_ns, last_ns=last_ns, wall_offset_ns=wall_offset_ns)
+        running_at_ns = self.running_at_ns and self.running_at_ns + shift_ns
+        return replace(self, summary=summary, running_at_ns=running_at_ns, shift_ns=self.shift_ns + shift_ns)
 
 
 @dataclass(frozen=True)
 class ProcessFilter:
-    """Chooses processes. All that is given must match; `descendants` adds those of each match."""
+    """Chooses processes. All that is given must match; `descendants` adds those of each match, if `uids` has them."""
 
     pids: Sequence[int] = ()
     comm: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     window: Window = ALL_TIME
     descendants: bool = False
+    uids: Sequence[int] = ()
 
     def apply(self, entries: list[Entry]) -> list[Entry]:
-        chosen = [entry for entry in entries if self._matches(entry)]
+        chosen = [entry for entry in entries if self._matches(entry) and self._is_of_a_chosen_user(entry)]
         if self.descendants:
-            chosen = _with_descendants(chosen, entries)
+            chosen = list(filter(self._is_of_a_chosen_user, _with_descendants(chosen, entries)))
         return [entry for entry in chosen if self._is_in_window(entry.summary)]
+
+    def _is_of_a_chosen_user(self, entry: Entry) -> bool:
+        return not self.uids or (entry.summary is not None and entry.summary.process.uid in self.uids)
 
     def _matches(self, entry: Entry) -> bool:
         if self.pids and entry.pid not in self.pids:
@@ -61,28 +93,40 @@ class ProcessFilter:
             return self.comm is None and not self.labels
         process = entry.summary.process
         named = self.comm is None or re.search(self.comm, process.comm) is not None
-        return named and self.labels.items() <= process.labels.items()
+        return named and all(_has_label(process, key, value) for key, value in self.labels.items())
 
     def _is_in_window(self, summary: Summary | None) -> bool:
         return summary is None or self.window.overlaps(summary.first_ns, summary.last_ns, summary.wall_offset_ns)
+
+
+def _has_label(process: ProcessInfo, key: str, value: str) -> bool:
+    """A host may be given without its domain, and a job by Slurm's number."""
+    if key == HOST_LABEL and process.host and value in (process.host, process.host.partition(".")[0]):
+        return True
+    return process.labels.get(key) == value or (key == JOB_LABEL and process.labels.get(SLURM_JOB_LABEL) == value)
 
 
 def children_of(entries: Sequence[Entry]) -> dict[int, list[int]]:
     """For each position in `entries`, the positions of that process's children.
 
     Pids are reused, so the parent is the last owner of the parent's pid to start before the child did. If that one
-    had ended long before, the real parent was never captured.
+    had ended long before, the real parent was never captured. Containers share a boot, but not their pids or their
+    host's name. The first archives have no such name.
     """
     summaries = {at: entry.summary for at, entry in enumerate(entries) if entry.summary}
-    owners: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+    names = {each.process.id.boot_id: each.process.host for each in summaries.values() if each.process.host}
+
+    def key(process: ProcessInfo, pid: int) -> tuple[str, str | None, int]:
+        return process.id.boot_id, process.host or names.get(process.id.boot_id), pid
+
+    owners: dict[tuple[str, str | None, int], list[tuple[int, int]]] = defaultdict(list)
     for at, summary in summaries.items():
-        boot_id, pid, start_ticks = summary.process.id
-        owners[boot_id, pid].append((start_ticks, at))
+        owners[key(summary.process, summary.process.id.pid)].append((summary.process.id.start_ticks, at))
     for starts in owners.values():
         starts.sort()
     children: dict[int, list[int]] = defaultdict(list)
     for at, child in summaries.items():
-        starts = owners.get((child.process.id.boot_id, child.process.parent_pid), [])
+        starts = owners.get(key(child.process, child.process.parent_pid), [])
         if earlier := bisect.bisect_right(starts, child.process.id.start_ticks, key=itemgetter(0)):
             parent_at = starts[earlier - 1][1]
             parent = summaries[parent_at]
@@ -198,6 +242,9 @@ def _own_entry(
 ) -> Entry:
     summary = summary or derive_summary(folder)
     is_being_written = not (summary and summary.complete) and folder.is_locked()
+    running_at_ns = summary.running_at_ns if summary else None
+    if summary and is_being_written:
+        running_at_ns = time.time_ns() - summary.wall_offset_ns - _WRITTEN_WITHIN_NS
     return Entry(
         root,
         summary.process.id.pid if summary else pid,
@@ -206,4 +253,5 @@ def _own_entry(
         hrr_route,
         is_being_written,
         folder.has(layout.PINS) or folder.has(layout.AUTOMATIC_PINS),
+        running_at_ns,
     )

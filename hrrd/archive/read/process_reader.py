@@ -61,6 +61,8 @@ class ProcessReader:
 
     def segments(self, window: Window = ALL_TIME, *, notes_only: bool = False) -> Iterator[Segment]:
         holes: list[Note] = []
+        shift_ns = self.entry.shift_ns
+        window = window.shifted(-shift_ns)
         for path, scan in self._scans(window, holes):
             segment = read_segment(scan, window, notes_only=notes_only)
             if segment and self.entry.summary and segment.head.process.id != self.entry.summary.process.id:
@@ -74,10 +76,11 @@ class ProcessReader:
             scan.packets = []
             if segment:
                 segment.notes[:0], holes[:] = holes, []
-                yield segment
+                yield segment.shifted(shift_ns) if shift_ns else segment
 
     def stored_bytes(self, window: Window) -> int:
         """The size of the files that a window needs, or 0 if they cannot be listed."""
+        window = window.shifted(-self.entry.shift_ns)
         try:
             with walk(self._root, self.entry.route or ()) as folder, sealed_segments(folder) as sealed:
                 sizes = (segments.size(str(name)) for segments, name in sealed if window.overlaps(*name[1:]))

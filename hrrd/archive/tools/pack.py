@@ -25,6 +25,7 @@ from hrrd.archive.format.layout import SegmentName
 from hrrd.archive.format.segment import SampleRows, Segment
 from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import FOREVER, Window
+from hrrd.archive.read.clock_error import clock_error_ns
 from hrrd.archive.read.process_reader import ProcessReader
 from hrrd.errors import ArchiveError
 from hrrd.host.new_file import new_file
@@ -112,7 +113,9 @@ def _pack_process(
         packed.writestr(_member(f"{folder}/{blob_path(process.command_line)}"), command_line)
     times = (first_ns, encoder.last_ns, encoder.head.wall_offset_ns)
     sizes = (len(packets), int(bool(command_line)), len(events))
-    manifest = Summary(process, *times, source.complete, *sizes, summary.end, encoder.first_ns).manifest()
+    running_at_ns = source.entry.running_at_ns and min(source.entry.running_at_ns, source.bounds(window)[1])
+    of_a_pack = (running_at_ns, clock_error_ns(summary))
+    manifest = Summary(process, *times, source.complete, *sizes, summary.end, encoder.first_ns, *of_a_pack).manifest()
     packed.writestr(_member(f"{folder}/{layout.MANIFEST}"), manifest)
     for path, file in source.attachments():
         with packed.open(_member(f"{folder}/{path}"), "w", force_zip64=True) as copy:

@@ -35,3 +35,5 @@ KINDS: dict[str, Callable[[JobFacts], Iterable[Finding]]] = {
         *(oom, crash),
     )
 }
+OF_THE_WHOLE_JOB = (hang.KIND, straggler.KIND, oom.KIND, crash.KIND)
+"""These compare all ranks. The others are looked for on each host alone."""

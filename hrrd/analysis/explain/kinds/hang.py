@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from hrrd.analysis.call_paths import CodePlace
 from hrrd.analysis.explain.facts import RECURRING, JobFacts, Rank
-from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of, with_stacks
+from hrrd.analysis.explain.finding import OTHER_HOSTS, CannotCheckError, Finding, at, names_of, with_stacks
 from hrrd.analysis.explain.process_facts import ProcessFacts
 from hrrd.analysis.explain.progress import PAUSE_STEPS, Pause
 from hrrd.analysis.explain.standstill import Doing, Standstill, examine, last_stay
-from hrrd.analysis.explain.thread_time import Span
+from hrrd.analysis.explain.thread_time import Span, overlap
 from hrrd.analysis.marks import Mark
 from hrrd.analysis.query import SECOND_NS
 from hrrd.analysis.wording import describe_end
@@ -21,6 +21,7 @@ from hrrd.records import PYTHON_FRAMES, SLEEPING_THREADS
 KIND = "hang"
 SHORTEST_NS = 10 * SECOND_NS
 
+_MOST_TRIES = 8
 _AT_FAULT = {Doing.STOPPED: "stopped by a signal", Doing.BLOCKED: "blocked", Doing.SPINNING: "spinning"}
 _WAITS = {
     Mark.STORAGE: ("storage", "Check the filesystem or its server, and the kernel's log."),
@@ -35,12 +36,35 @@ def find(job: JobFacts) -> Iterator[Finding]:
     if not (looping := [(rank, rank.progress) for rank in job.ranks if rank.progress]):
         with_stacks(job)
         raise CannotCheckError("the recording shows no steady loop; hrrd dump shows where each thread is")
+    pauses = [_to_the_end(job, rank, pause) for rank, progress in looping for pause in _unusual(rank, progress.pauses)]
     told: list[Span] = []
-    for pause in sorted(pause for rank, progress in looping for pause in _unusual(rank, progress.pauses)):
-        is_told = any(start_ns < pause.end_ns and pause.start_ns < end_ns for start_ns, end_ns in told)
-        if not is_told and (finding := _explain(job, pause) or _explain_its_end(job, pause)):
+    tried: list[Span] = []
+    for pause in sorted(pauses):
+        is_told = any(overlap(span, pause.span) for span in told)
+        if is_told or sum(_is_like(span, pause) for span in tried) >= _MOST_TRIES:
+            continue
+        tried.append(pause.span)
+        if finding := _explain(job, pause) or _explain_its_end(job, pause) or _explain_common_part(job, pause, pauses):
             told.append(pause.span)
             yield finding
+
+
+def _is_like(span: Span, pause: Pause) -> bool:
+    """Every rank has its own copy of a pause, and to try each on all ranks would take too long in a large job."""
+    return 2 * (min(span[1], pause.end_ns) - max(span[0], pause.start_ns)) > pause.length_ns
+
+
+def _to_the_end(job: JobFacts, rank: Rank, pause: Pause) -> Pause:
+    """Hosts are packed one after the other, and a pause does not end where one host's pack does."""
+    is_cut_off = not rank.process.has_exited and pause.end_ns >= rank.process.end_ns - SECOND_NS
+    return pause._replace(end_ns=job.end_ns) if is_cut_off and len(job.hosts) > 1 else pause
+
+
+def _explain_common_part(job: JobFacts, pause: Pause, pauses: list[Pause]) -> Finding | None:
+    """Where hosts' clocks differ, the edges of one's pause hold the steps of another."""
+    alike = [other for other in pauses if _is_like(other.span, pause)]
+    common = pause._replace(start_ns=max(each.start_ns for each in alike), end_ns=min(each.end_ns for each in alike))
+    return _explain(job, common) if len(job.hosts) > 1 and common.length_ns >= SHORTEST_NS else None
 
 
 def _unusual(rank: Rank, pauses: list[Pause]) -> Iterator[Pause]:
@@ -74,6 +98,8 @@ def _explain(job: JobFacts, pause: Pause) -> Finding | None:
         text = f"ended at {job.clock(gone[0].end_ns)} ({describe_end(gone[0].end)}){_others(waiting)}."
         advice = "Look at its log. If it only ran out of data first, give every rank the same number of steps."
         return _finding(pause, gone, text, None, evidence, advice)
+    if waiting and (unrecorded := [one.rank.process for one in seen if one.doing is Doing.UNRECORDED]):
+        return _unrecorded(job, pause, unrecorded, waiting, evidence)
     if waiting:
         return _all_wait(job, pause, waiting, evidence)
     if not (on_gpu := [one for one in seen if one.doing is Doing.WAITING_FOR_GPU]):
@@ -93,7 +119,7 @@ def _explain_its_end(job: JobFacts, pause: Pause) -> Finding | None:
 
 def _has_paused(rank: Rank, pause: Pause) -> bool:
     own = rank.progress.pauses if rank.progress else ()
-    return any(other.start_ns < pause.end_ns and pause.start_ns < other.end_ns for other in own)
+    return any(overlap(other.span, pause.span) for other in own)
 
 
 def _stuck(job: JobFacts, pause: Pause, at_fault: list[Standstill], waiting: list[Standstill]) -> Finding:
@@ -127,6 +153,20 @@ def _stuck(job: JobFacts, pause: Pause, at_fault: list[Standstill], waiting: lis
     return finding
 
 
+def _unrecorded(
+    job: JobFacts, pause: Pause, unrecorded: list[ProcessFacts], waiting: list[Standstill], evidence: list[str]
+) -> Finding:
+    """A host that dies leaves an archive that just stops. So does a pack that was made too early, but that says so."""
+    if not (cut_off := [process for process in unrecorded if not process.member.entry.is_running]):
+        text = f"From {job.clock(pause.start_ns)}, {_names(waiting)} waited; the other packs were made before that."
+        return _finding(pause, [], text, None, evidence, f"Pack {names_of(unrecorded)} again.")
+    text = f"was last recorded at {job.clock(cut_off[0].end_ns)}, with no exit{_others(waiting)}."
+    advice = "See whether that host went down or lost its network then, or whether only its recorder stopped."
+    finding = _finding(pause, cut_off, text.replace("was", "were", len(cut_off) > 1), None, evidence, advice)
+    finding.is_guess = True
+    return finding
+
+
 def _all_wait(job: JobFacts, pause: Pause, waiting: list[Standstill], evidence: list[str]) -> Finding:
     when = job.clock(pause.start_ns)
     place, fewest = min((groups := _by_place(waiting)).items(), key=lambda group: len(group[1]))
@@ -136,9 +176,13 @@ def _all_wait(job: JobFacts, pause: Pause, waiting: list[Standstill], evidence: 
         finding = _finding(pause, [one.rank.process for one in fewest], text, place, evidence, advice)
         finding.is_guess = True
         return finding
+    if job.missing_ranks == set():
+        text = f"All {len(job.ranks):,} ranks wait, from {when}" + ", in different collectives" * (len(groups) > 1)
+        advice = "No rank is stuck in its own code. Suspect the network, a GPU, or collective calls that do not match."
+        return _finding(pause, [], f"{text}.", None, evidence, advice)
     cause = "they are in different collectives, or the cause is on another host"
     text = f"All ranks here wait, from {when}; {cause if len(groups) > 1 else 'the cause is on another host'}."
-    advice = "Run hrrd explain on the job's other hosts. If all wait there too, or there are none, suspect the network"
+    advice = f"{OTHER_HOSTS} If all wait there too, or there are none, suspect the network"
     return _finding(pause, [], text, None, evidence, f"{advice}, a GPU, or collective calls that do not match.")
 
 
@@ -173,5 +217,5 @@ def _steps(job: JobFacts, pause: Pause) -> str:
     if pause.end_ns < job.end_ns - SECOND_NS:
         then = f"for {duration(pause.length_ns)}, up to {job.clock(pause.end_ns)}"
     else:
-        then = f"in the {duration(pause.length_ns)} up to " + ("now" if job.is_running else "the end")
+        then = f"in the {duration(pause.length_ns)} up to " + ("now" if job.is_live else "the end")
     return f"Before, a step took about {duration(pause.step_ns)} or less. Then none came {then}."

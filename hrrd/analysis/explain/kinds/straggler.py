@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hrrd.analysis.curves import Floats
 from hrrd.analysis.explain.facts import RECURRING, JobFacts, Rank, Stretch
-from hrrd.analysis.explain.finding import CannotCheckError, Finding, at, names_of
+from hrrd.analysis.explain.finding import OTHER_HOSTS, CannotCheckError, Finding, at, names_of
 from hrrd.analysis.explain.thread_time import ThreadTime
 from hrrd.analysis.gpu_idle.verdict import describe_straggler, find_straggler
 from hrrd.analysis.marks import Mark
@@ -23,13 +23,14 @@ _PERSISTENT = 0.7
 _NOTABLE = 0.1
 _RISE_OF_WAITING = 0.3
 _FUNCTIONS_TOLD = 3
+_MOST_PEERS_COMPARED = 15
 
 
 def find(job: JobFacts) -> Iterator[Finding]:
     ranks = job.ranks
     if not any(_waiting(rank) for rank in ranks) or (len(ranks) == 1 and ranks[0].process.rank is None):
         raise CannotCheckError("the job has one rank here" if len(ranks) == 1 else "no rank was seen in a collective")
-    yield from list(_on_the_cpu(ranks)) or list(_on_the_gpu(ranks)) or _elsewhere(ranks)
+    yield from list(_on_the_cpu(ranks)) or list(_on_the_gpu(ranks)) or _elsewhere(job)
 
 
 def _waiting(rank: Rank) -> ThreadTime:
@@ -47,16 +48,23 @@ def _own_work(rank: Rank) -> ThreadTime:
 
 
 def _on_the_cpu(ranks: list[Rank]) -> Iterator[Finding]:
-    work = np.array([rank.per_bin(_own_work(rank)) for rank in ranks])
-    waiting = np.array([_waiting_per_bin(rank) for rank in ranks])
+    work, waiting = np.array([(rank.per_bin(_own_work(rank)), _waiting_per_bin(rank)) for rank in ranks]).swapaxes(0, 1)
     is_known = np.min([rank.steady_ns for rank in ranks], axis=0) > 0.9 * ranks[0].bins.step_ns
-    for number, rank in enumerate(ranks if len(ranks) > 1 else ()):
-        peers = [peer for peer in ranks if peer is not rank]
-        more_work = (work[number] - np.median(np.delete(work, number, 0), axis=0)) * is_known
-        less_waiting = (np.median(np.delete(waiting, number, 0), axis=0) - waiting[number]) * is_known
-        stretch = rank.worst_stretch(more_work, _LEAST_SHARE)
-        if stretch and _persists(rank, stretch, np.minimum(more_work, less_waiting), is_known):
-            yield _slower(rank, peers, stretch)
+    if len(ranks) < 2:
+        return
+    more_work = (work - _median_of_others(work)) * is_known
+    less_waiting = (_median_of_others(waiting) - waiting) * is_known
+    for number, rank in enumerate(ranks):
+        stretch = rank.worst_stretch(more_work[number], _LEAST_SHARE)
+        if stretch and _persists(rank, stretch, np.minimum(more_work[number], less_waiting[number]), is_known):
+            yield _slower(rank, [peer for peer in ranks if peer is not rank], stretch)
+
+
+def _median_of_others(values: Floats) -> Floats:
+    """For each row, the median of all the other rows. One sort serves all."""
+    ordered, places = np.sort(values, axis=0), values.argsort(axis=0).argsort(axis=0)
+    middles = ((len(values) - 2) // 2, (len(values) - 1) // 2)
+    return np.asarray(np.mean([np.where(places > at, ordered[at], ordered[at + 1]) for at in middles], axis=0))
 
 
 def _waiting_per_bin(rank: Rank) -> Floats:
@@ -77,7 +85,8 @@ def _persists(rank: Rank, stretch: Stretch, behind_ns: Floats, is_known: NDArray
 
 def _slower(rank: Rank, peers: list[Rank], stretch: Stretch) -> Finding:
     own = _own_work(rank).within(stretch.span)
-    theirs = [_own_work(peer).within(stretch.span).by_function() for peer in peers]
+    compared = peers[:: -(-len(peers) // _MOST_PEERS_COMPARED)]
+    theirs = [_own_work(peer).within(stretch.span).by_function() for peer in compared]
     usual = {name: int(np.median([peer[name] for peer in theirs])) for name in own.by_function()}
     excess = own.by_function()
     excess.subtract(usual)
@@ -89,12 +98,12 @@ def _slower(rank: Rank, peers: list[Rank], stretch: Stretch) -> Finding:
             f"{own.main_place(name)}: {duration(time.on_cpu().total_ns)} on the CPU and "
             f"{duration(time.time_ns(Mark.ASLEEP))} asleep, against {duration(usual[name])} in all for the others."
         )
-    waited = ThreadTime.joined(own.paths, [_waiting(peer).within(stretch.span) for peer in peers])
+    waited = ThreadTime.joined(own.paths, [_waiting(peer).within(stretch.span) for peer in compared])
     if not rank.process.has_waits:
         evidence.append("Waits were not recorded, so only time on the CPU was compared.")
     else:
         evidence.append(
-            f"The others waited {duration(waited.total_ns / len(peers))} each{at(waited.main_place())}, "
+            f"The others waited {duration(waited.total_ns / len(compared))} each{at(waited.main_place())}, "
             f"and it {duration(_waiting(rank).within(stretch.span).total_ns)}."
         )
     place = own.main_place(differing[0]) if differing else None
@@ -110,7 +119,8 @@ def _on_the_gpu(ranks: list[Rank]) -> Iterator[Finding]:
     """All wait on the CPU, but the others' GPUs only spin in a collective."""
     loads = [(rank, rank.gpu.figures()) for rank in ranks if rank.gpu and rank.steady]
     if (found := find_straggler([load for _, load in loads])) and (sm_share := found["sm_share"]):
-        rank = next(r for r, load in loads if (load["pci_bdf"], load["tile"]) == (found["pci_bdf"], found["tile"]))
+        keys = ("rank", "pci_bdf", "tile", "sm_share")  # every host has the same addresses
+        rank = next(rank for rank, load in loads if all(load.get(key) == found.get(key) for key in keys))
         share = 1 - (found["others_sm_share"] or 0) / sm_share
         stretch = Stretch(rank.steady[0][0], rank.steady[-1][1], int(share * rank.steady_ns.sum()), share)
         text = "held the others up, by taking longer on its GPU."
@@ -120,9 +130,9 @@ def _on_the_gpu(ranks: list[Rank]) -> Iterator[Finding]:
         yield finding
 
 
-def _elsewhere(ranks: list[Rank]) -> Iterator[Finding]:
+def _elsewhere(job: JobFacts) -> Iterator[Finding]:
     """A job may well spend most of its time in collectives. Only a lasting rise on all ranks tells of a cause."""
-    first = ranks[0]
+    ranks, first = job.ranks, job.ranks[0]
     is_known = first.steady_ns > 0.9 * first.bins.step_ns
     waiting = np.min([r.per_bin(r.steady_time.marked(Mark.COLLECTIVE).without(Mark.PREEMPTED)) for r in ranks], axis=0)
     shares = waiting[is_known] / first.bins.step_ns
@@ -134,5 +144,8 @@ def _elsewhere(ranks: list[Rank]) -> Iterator[Finding]:
             return
         text = "All ranks here waited longer in collectives than before; the cause is on another host, or the network."
         evidence = [f"They waited {usual + stretch.share:.0%} of the time, against {usual:.0%} at first."]
-        advice = "Run hrrd explain on the job's other hosts."
+        advice = OTHER_HOSTS
+        if job.missing_ranks == set():
+            text = "All ranks waited longer in collectives than before, and none of them was slower than the others."
+            advice = "Check the network: its errors, its other traffic, and the speed of each link."
         yield Finding(KIND, [], text, *stretch[:3], None, evidence, advice, is_guess=True)
