@@ -36,7 +36,7 @@ _HYDRA_PROXY = re.compile(rb"[^\0]*\0(?:.*\0)?--control-port\0([^\0]{1,255})\0",
 _MAX_WRAPPERS = 4
 
 
-class Launch(NamedTuple):
+class LaunchFacts(NamedTuple):
     """What tells a process's rank and job.
 
     `is_overwritten` says that the environment of its exec is gone, in whole or in part. `is_spawned` says that
@@ -53,6 +53,12 @@ class Launch(NamedTuple):
     network: str = ""
     mpi_server: str | None = None
 
+    @property
+    def may_have_other_variables(self) -> bool:
+        """Whether its memory is worth a look. Python programs often set their own ranks."""
+        is_settled = self.is_launcher or self.variables.keys() >= {"RANK", "LOCAL_RANK"}
+        return self.is_overwritten or (self.is_python and not is_settled)
+
 
 def listed_variables(entries: Iterable[bytes]) -> dict[str, str]:
     """Those of VARIABLES among entries of the form `NAME=value`. Of two with one name, getenv gives the first."""
@@ -63,7 +69,7 @@ def listed_variables(entries: Iterable[bytes]) -> dict[str, str]:
     return found
 
 
-def read_launch(procfs: Procfs, pid: int, boot_id: str) -> Launch:
+def read_launch(procfs: Procfs, pid: int, boot_id: str) -> LaunchFacts:
     """Raises OSError if its environment cannot be read: BlockedError if it is worth trying again."""
     command_line = procfs.command_line(pid) or b""
     entries = procfs.read_memory_file(pid, "environ").removesuffix(b"\0").split(b"\0")
@@ -74,7 +80,7 @@ def read_launch(procfs: Procfs, pid: int, boot_id: str) -> Launch:
         pid, "exec lock", lambda: (procfs.link(pid, "exe"), procfs.link(pid, "ns/net"))
     )
     name = script_of(command_line) or os.path.basename(to_text(command_line.partition(b"\0")[0]))
-    return Launch(
+    return LaunchFacts(
         variables,
         is_overwritten=not all(b"=" in entry for entry in entries),
         is_python=is_python_interpreter(program),

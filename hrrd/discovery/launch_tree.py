@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
-from hrrd.discovery.launch import Launch
+from hrrd.discovery.launch import LaunchFacts
 from hrrd.discovery.placement import Placement, number_in, placement_of
 from hrrd.records import SLURM_JOB_LABEL
 
@@ -31,7 +31,7 @@ class _LaunchNode(Generic[K]):
     key: K
     parent: _LaunchNode[K] | None
     children: set[_LaunchNode[K]] = field(default_factory=set)
-    launch: Launch = field(default_factory=Launch)
+    launch: LaunchFacts = field(default_factory=LaunchFacts)
     at_exec: Placement = field(default_factory=Placement)
     own: Placement = field(default_factory=Placement)
     shown: Placement = field(default_factory=Placement)
@@ -72,7 +72,9 @@ class LaunchTree(Generic[K]):
         changed, self._changed = self._changed, set()
         return changed
 
-    def put(self, key: K, parent: K | None, launch: Launch, later: Mapping[str, str], pod: Mapping[str, str]) -> None:
+    def put(
+        self, key: K, parent: K | None, launch: LaunchFacts, later: Mapping[str, str], pod: Mapping[str, str]
+    ) -> None:
         """Add a process after its parent, or bring it up to date. `later` are the variables found since its exec."""
         if (node := self._nodes.get(key)) is None:
             node = self._nodes[key] = _LaunchNode(key, None if parent is None else self._nodes.get(parent))
@@ -99,6 +101,16 @@ class LaunchTree(Generic[K]):
                 node.spawn_place = _SpawnPlace(order, len(keys), is_told_apart)
                 self._settle(node)
                 self._find_launchers(node)
+
+    def forget_spawn_order(self, key: K) -> None:
+        """A process that was taken for a rank has turned out to be a helper."""
+        node = self._nodes[key]
+        if node.spawn_place:
+            node.spawn_place = None
+            if node.parent and not any(child.spawn_place for child in node.parent.children):
+                node.parent.starts_ranks, node.parent.job_of_ranks = False, None
+            self._settle(node.parent or node)
+            self._settle(node)
 
     def has_inherited_rank(self, key: K) -> bool:
         node = self._nodes[key]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hrrd.discovery.launch import Launch
+from hrrd.discovery.launch import LaunchFacts
 from hrrd.records import JOB_LABEL, LOCAL_RANK_LABEL, RANK_GUESS_LABEL, RANK_LABEL, WORLD_SIZE_LABEL
 
 MAX_JOB_CHARACTERS = 100
@@ -46,7 +46,7 @@ def number_in(variables: Mapping[str, str], *names: str) -> int | None:
     return next((int(variables[name]) for name in names if _NUMBER.fullmatch(variables.get(name, ""))), None)
 
 
-def placement_of(launch: Launch, pod: Mapping[str, str]) -> Placement:
+def placement_of(launch: LaunchFacts, pod: Mapping[str, str]) -> Placement:
     """Launchers nest, and a process inherits the variables of all: the innermost counts. `pod` has its pod's labels."""
     variables = launch.variables
     slurm = _of_slurm(variables)
@@ -63,7 +63,7 @@ def placement_of(launch: Launch, pod: Mapping[str, str]) -> Placement:
     return found if local_rank is None else found._replace(local_rank=local_rank)
 
 
-def _of_rank_variable(launch: Launch, pod: Mapping[str, str]) -> Placement | None:
+def _of_rank_variable(launch: LaunchFacts, pod: Mapping[str, str]) -> Placement | None:
     """PyTorch's variables, which torchrun, DeepSpeed, Ray Train and Kubeflow set."""
     variables = launch.variables
     if (rank := number_in(variables, "RANK")) is None:
@@ -86,7 +86,7 @@ def _of_rank_variable(launch: Launch, pod: Mapping[str, str]) -> Placement | Non
     return Placement(rank, None, size, job, is_from_torchrun=run_id is not None)
 
 
-def _of_mpi(launch: Launch, slurm: Placement | None) -> Placement | None:
+def _of_mpi(launch: LaunchFacts, slurm: Placement | None) -> Placement | None:
     variables, namespace = launch.variables, launch.variables.get("PMIX_NAMESPACE", "")
     job = f"mpi-{namespace}" if namespace else None
     if (rank := number_in(variables, "OMPI_COMM_WORLD_RANK")) is not None:

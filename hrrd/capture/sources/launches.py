@@ -11,7 +11,7 @@ from hrrd.capture.sources.environment_reader import EnvironmentRead, Environment
 from hrrd.capture.sources.spawned_ranks import SpawnedRanks
 from hrrd.capture.tasks.process import CapturedProcess, State
 from hrrd.capture.tasks.table import ProcessTable
-from hrrd.discovery.launch import Launch, read_launch
+from hrrd.discovery.launch import LaunchFacts, read_launch
 from hrrd.discovery.launch_tree import LaunchTree
 from hrrd.host.blocking_reads import BlockedError
 from hrrd.host.costs import CostLedger
@@ -32,7 +32,7 @@ class _LaunchedProgram:
     """
 
     name: tuple[int, str] | None = None
-    launch: Launch = field(default_factory=Launch)
+    launch: LaunchFacts = field(default_factory=LaunchFacts)
     pod: Mapping[str, str] = field(default_factory=dict)
     is_blocked: bool = False
     later: dict[str, str] = field(default_factory=dict)
@@ -134,10 +134,9 @@ class LaunchSource(Source):
         program.name, program.named_ns, program.is_blocked = _name_of(process), self._now_ns, False
         if launch.is_spawned:
             self._spawned.add(process)
-        is_settled = program.launch.is_launcher or program.launch.variables.keys() >= {"RANK", "LOCAL_RANK"}
         self._followed.pop(process, None)
         program.environment, program.version, program.tries_left = None, None, _TRIES
-        if launch.is_overwritten or (launch.is_python and not is_settled):
+        if launch.may_have_other_variables:
             program.environment, self._followed[process] = LiveEnvironment(self._procfs, process.pid), program
             self._ask(process, program)
 

@@ -13,6 +13,7 @@ from hrrd.discovery.spawn_role import SpawnTarget, is_in_process_group, spawn_ta
 
 _PATIENCE_NS = 20 * 10**9  # for a sibling to show what it is for
 _STACKS_TRIED = 4
+_BUSY_ROUNDS = 3  # on end, after which a parent is taken to be the trainer itself
 _MAX_SIBLINGS = 1024
 
 
@@ -25,6 +26,7 @@ class _SpawnedChild:
     target: SpawnTarget | None = None
     is_in_group: bool = False
     is_rank: bool = False
+    parents_busy_rounds: int = 0
 
 
 class SpawnedRanks:
@@ -57,11 +59,12 @@ class SpawnedRanks:
                     child.target = target
                     self._with_news.add(parent_pid)
                     break
-        if not child.is_rank:
-            child.is_in_group = child.is_in_group or _is_in_process_group(process)
-            if self._seems_a_rank(process, child):
-                child.is_rank = True
-                self._with_news.add(parent_pid)
+        child.is_in_group = child.is_in_group or _is_in_process_group(process)
+        if child.parents_busy_rounds < _BUSY_ROUNDS:
+            child.parents_busy_rounds = child.parents_busy_rounds + 1 if _is_busy(process.parent) else 0
+        if (is_rank := self._seems_a_rank(process, child)) != child.is_rank:
+            child.is_rank = is_rank
+            self._with_news.add(parent_pid)
 
     def remove(self, process: CapturedProcess) -> None:
         """A rank keeps its place while others of its launch live, so that their numbers stay."""
@@ -81,11 +84,13 @@ class SpawnedRanks:
             if any(process and now_ns - process.start_ns < _PATIENCE_NS for process in unknown):
                 continue
             self._with_news.remove(parent_pid)
-            rank_targets = {child.target for child in siblings if child.is_rank}
+            rank_targets = {child.target for child in siblings if child.is_rank and child.process}
             teams: dict[SpawnTarget | None, list[CapturedProcess | None]] = defaultdict(list)
             for child in siblings:
-                if child.is_rank or (child.target and child.target in rank_targets):
+                if (child.is_rank and rank_targets) or (child.target and child.target in rank_targets):
                     teams[None if None in rank_targets else child.target].append(child.process)
+                elif child.process:
+                    self._tree.forget_spawn_order(child.process)
             for team in teams.values():
                 if len(team) > 1:
                     self._tree.number_spawned(team)
@@ -96,9 +101,15 @@ class SpawnedRanks:
             return False
         if kind == "torch spawn" or child.is_in_group:
             return True
-        # A trainer may have helpers that load its data. It then works itself, or has a rank.
-        works = parent and (parent.uses_gpu or any(thread.recent_ns >= BUSY_NS for thread in parent.threads.values()))
-        return kind == "own code" and not works and not self._tree.has_inherited_rank(process)
+        # A trainer may have helpers that load its data. It has a rank or works itself, though maybe only later.
+        if kind != "own code" or (parent and parent.uses_gpu) or child.parents_busy_rounds == _BUSY_ROUNDS:
+            return False
+        return child.is_rank or not (child.parents_busy_rounds or self._tree.has_inherited_rank(process))
+
+
+def _is_busy(process: CapturedProcess | None) -> bool:
+    threads = process.threads.values() if process and process.clock.has_run else ()
+    return any(thread.recent_ns >= BUSY_NS for thread in threads)
 
 
 def _is_in_process_group(process: CapturedProcess) -> bool:
