@@ -199,4 +199,7 @@ def _why(slowdown: Slowdown, rates: Rates, budget: float) -> str:
     }
     estimate = f"an estimated {100 * sum(slowdown):.2g}%" if sum(slowdown) < 0.995 else "100% or more"
     cause = max(causes, key=causes.__getitem__)
-    return f"{cause}, so events would slow it by {estimate}, and max_slowdown is {100 * budget:g}%"
+    limit = f"and max_slowdown is {100 * budget:g}%"
+    if sum(slowdown) <= budget:  # a step back from a larger cut
+        limit += f", of which it must need under {_CALM_SHARE:.0%} to get everything back"
+    return f"{cause}, so events would slow it by {estimate}, {limit}"

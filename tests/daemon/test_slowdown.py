@@ -77,6 +77,17 @@ def test_the_mildest_change_that_is_enough_is_made(fake_serve, procfs, config, s
         daemon.run(3)
 
 
+def test_a_cut_that_stays_although_the_estimate_is_within_the_budget_says_why(fake_serve, procfs):
+    target = procfs.spawn("job", load=1)
+    target.main.switch_rate = 20_000
+    daemon = fake_serve(JOBS + "off_cpu = true")
+    daemon.run(10)
+    assert daemon.kept(target).reason("sampling").endswith("and max_slowdown is 1%")
+    target.main.switch_rate = 2000
+    daemon.run(10)
+    assert re.search(r"no waits.* 0\.\d+%, and max_slowdown is 1%.* under 60%", daemon.kept(target).reason("sampling"))
+
+
 def test_busy_relatives_do_not_hide_a_process_that_switches(fake_serve, procfs):
     launcher = procfs.spawn("job")
     ranks = [procfs.spawn("job", launcher, load=1) for _ in range(40)]
