@@ -86,7 +86,7 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 10
           resources:
-            requests: {cpu: 100m, memory: 512Mi}
+            requests: {cpu: 200m, memory: 512Mi} # its max_cpu: on a full node it gets no more than it asks for
             limits: {memory: 2Gi}
           securityContext:
             runAsNonRoot: true

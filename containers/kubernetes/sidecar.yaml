@@ -56,7 +56,7 @@ spec:
             - {name: hrrd-metrics, containerPort: 9713}
           # For the Guaranteed class, and so for pinned CPUs, add a CPU limit and make the requests equal the limits.
           resources:
-            requests: {cpu: 50m, memory: 256Mi}
+            requests: {cpu: 200m, memory: 256Mi} # its max_cpu: on a full node it gets no more than it asks for
             limits: {memory: 2Gi}
           securityContext:
             allowPrivilegeEscalation: false

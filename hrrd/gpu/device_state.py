@@ -21,7 +21,10 @@ from hrrd.records import Reading, Series, SourceStatus
 BLOCKED_AFTER_NS = 3 * SECOND_NS
 _FIRST_READ_FACTOR = 5  # the first read also probes the device and loads its library
 REMOVED = DriverState("failed", "the device was removed, or its driver was unbound")
-_BLOCKED = DriverState("failed", "a read of the device has blocked, so its figures are unknown; see the kernel's log")
+_BLOCKED = DriverState(
+    "failed",
+    "a read of the device has blocked, so its figures are unknown; see the kernel's log, and whether hrrd gets any CPU",
+)
 _STARTING = DriverState("absent", "the first reading has not finished")
 
 

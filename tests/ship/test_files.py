@@ -9,6 +9,8 @@ import sys
 import pytest
 import yaml
 
+from hrrd.config.budgets import cpu_share
+from hrrd.config.settings import Settings
 from tests.ship.supplies import run
 from tests.support import ROOT, hrrd, require_program
 
@@ -87,6 +89,12 @@ def test_the_sidecar_asks_only_for_perfmon_and_nothing_waits_for_it():
     assert sidecar["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["PERFMON"]}
     assert sidecar in pod["initContainers"] and sidecar["restartPolicy"] == "Always"
     assert not [key for key in sidecar if key.endswith("Probe") or key == "lifecycle"]
+
+
+@pytest.mark.parametrize("manifest", [("sidecar.yaml", "Job"), ("daemonset.yaml", "DaemonSet")])
+def test_hrrd_requests_the_cpu_that_its_budget_counts_on(manifest):
+    """On a full node it gets no more. With less, it falls behind while it is within its budget, so nothing is cut."""
+    assert cpu_share(hrrd_container(*manifest)[1]["resources"]["requests"]["cpu"]) >= Settings.max_cpu
 
 
 def test_prometheus_accepts_the_scrape_configuration_and_its_port_is_in_both_manifests(tmp_path):
