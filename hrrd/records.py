@@ -76,6 +76,18 @@ class CaptureInfo:
     absent_counters: dict[str, str] = field(default_factory=dict)
 
 
+class Ownership(NamedTuple):
+    """Says which of a process's rows its user may be given: those from `since_ns` on.
+
+    `uid` is None unless the real, effective and saved uids agree. `has_foreign_children` says that its roll-ups may
+    hold another user's processes.
+    """
+
+    uid: int | None
+    since_ns: int
+    has_foreign_children: bool = False
+
+
 @dataclass(frozen=True)
 class ProcessInfo:
     """Whose archive this is.
@@ -97,6 +109,7 @@ class ProcessInfo:
     sources: tuple[SourceStatus, ...] = ()
     host: str | None = None
     script: str | None = None
+    ownership: Ownership | None = None
 
 
 RUN_LABEL = "run"

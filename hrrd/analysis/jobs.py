@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from hrrd.records import (
 )
 
 _SAME_ON_EVERY_HOST = (JOB_LABEL, SLURM_JOB_LABEL, SLURM_SLUID_LABEL)
+_OF_ONE_HOST = re.compile(r"@[0-9a-f]{8}$")  # how a job is named whose master's address is a loopback one
 
 
 class Host(NamedTuple):
@@ -131,29 +133,36 @@ class _RankSet:
     end_ns: int
     ranks: set[str]
     hosts: set[Host]
+    is_named: bool
+    """Whether it has a job's label that other hosts could have too."""
 
-    def add(self, host: Host, ranks: set[str], end_ns: int) -> None:
-        self.hosts.add(host)
-        self.ranks |= ranks
-        self.end_ns = max(self.end_ns, end_ns)
+    def fits(self, other: _RankSet) -> bool:
+        is_apart = self.ranks.isdisjoint(other.ranks) and self.hosts.isdisjoint(other.hosts)
+        return is_apart and not (self.is_named and other.is_named)
+
+    def add(self, other: _RankSet) -> None:
+        self.ranks |= other.ranks
+        self.hosts |= other.hosts
+        self.end_ns, self.is_named = max(self.end_ns, other.end_ns), self.is_named or other.is_named
 
 
 def _with_ranks_that_fit(jobs: list[list[Member]]) -> Iterator[tuple[int, int]]:
-    """Without a job's label: parts on different hosts that ran one script at one time, and have no rank in common."""
+    """Where labels do not tell: parts on different hosts that ran one script at one time, with no rank in common."""
     alike: dict[Hashable, list[_RankSet]] = defaultdict(list)
     for at, job in enumerate(jobs):
-        leaders = [member for member in rank_leaders(job) if RANK_GUESS_LABEL not in member.process.labels]
-        if not leaders or _job_labels(job):
+        if not (leaders := [member for member in rank_leaders(job) if RANK_GUESS_LABEL not in member.process.labels]):
             continue
-        process, host, (start_ns, end_ns) = leaders[0].process, job[0].host, _wall_span(job)
-        ranks = {member.process.labels["rank"] for member in leaders}
+        process, (start_ns, end_ns) = leaders[0].process, _wall_span(job)
+        is_named = any(not _OF_ONE_HOST.search(value) for _, value in _job_labels(job))
+        ranks, hosts = {member.process.labels["rank"] for member in leaders}, {member.host for member in job}
+        part = _RankSet(at, end_ns, ranks, hosts, is_named)
         sets = alike[process.script or process.comm, process.uid, process.labels.get(WORLD_SIZE_LABEL)]
         sets[:] = [each for each in sets if each.end_ns >= start_ns]
-        if found := next((each for each in sets if host not in each.hosts and ranks.isdisjoint(each.ranks)), None):
-            found.add(host, ranks, end_ns)
+        if found := next(filter(part.fits, sets), None):
+            found.add(part)
             yield found.first, at
         else:
-            sets.append(_RankSet(at, end_ns, ranks, {host}))
+            sets.append(part)
 
 
 def _merged(parts: list[list[Member]], links: Iterable[tuple[int, int]]) -> list[list[Member]]:

@@ -9,9 +9,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from hrrd.analysis.functions import FunctionTable
-from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, stacks_of
+from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, stacks_of
 from hrrd.analysis.selection import Selected
 from hrrd.archive.format import layout
+from hrrd.archive.format.segment import of_threads
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.listing import find_entries, open_root
 from hrrd.errors import ArchiveError

@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from hrrd.analysis.names import Names, Resolver
 from hrrd.analysis.prefetch import prefetched
 from hrrd.analysis.results import ROLLUP_PID
 from hrrd.analysis.selection import Selected
-from hrrd.archive.format.segment import Ints, Segment
+from hrrd.archive.format.segment import Ints, Segment, of_threads
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.listing import Entry
 from hrrd.archive.read.process_reader import ProcessReader
@@ -26,7 +26,6 @@ SECOND_NS = 10**9
 CLOCKS = (CPU_TIME, "cpu-clock")
 # What stacks can be weighed by, besides the counters.
 SAMPLES, OFF_CPU, PYTHON = "samples", "off-cpu", "python"
-_Table = TypeVar("_Table", bound=tuple[Any, ...])
 
 
 class StackRows(NamedTuple):
@@ -156,24 +155,6 @@ class Query:
             and (not self.thread_name or self.thread_name.search(thread.name))
         ]
         return of_threads(segment, chosen)
-
-
-def of_threads(segment: Segment, numbers: Collection[int], *, invert: bool = False) -> Segment:
-    """Only the rows of these threads, or of the others. Readings and notes belong to the whole process, and stay."""
-
-    def keep(rows: _Table, threads: Ints) -> _Table:
-        wanted = np.isin(threads, list(numbers), invert=invert)
-        columns = ([part[wanted] for part in column] if isinstance(column, list) else column[wanted] for column in rows)
-        return type(rows)(*columns)
-
-    return replace(
-        segment,
-        samples=keep(segment.samples, segment.samples.thread),
-        counts=keep(segment.counts, segment.counts.thread),
-        waits=keep(segment.waits, segment.waits.thread),
-        python_samples=keep(segment.python_samples, segment.python_samples.thread),
-        snapshots=keep(segment.snapshots, segment.snapshots.thread),
-    )
 
 
 def owner_names(segment: Segment, threads: Ints) -> Iterator[tuple[str, Ints]]:

@@ -10,7 +10,7 @@ from hrrd.analysis.curves import Steps
 from hrrd.analysis.hip import summarise_calls
 from hrrd.analysis.history import History, last_minutes
 from hrrd.analysis.profile import Profile
-from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, of_threads, unknown_weight
+from hrrd.analysis.query import OFF_CPU, PYTHON, SAMPLES, SECOND_NS, Query, unknown_weight
 from hrrd.analysis.readings import ReadingTable
 from hrrd.analysis.results import (
     ROLLUP_PID,
@@ -23,7 +23,7 @@ from hrrd.analysis.results import (
     SourceResult,
 )
 from hrrd.analysis.stack_frames import StackFrames
-from hrrd.archive.format.segment import Segment
+from hrrd.archive.format.segment import Segment, of_threads
 from hrrd.archive.format.window import Window
 from hrrd.archive.read.arrays import join_readings
 from hrrd.archive.read.process_reader import ProcessReader

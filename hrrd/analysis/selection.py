@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from hrrd.archive.files.folder import Tree
-from hrrd.archive.format.window import Window, to_datetime
+from hrrd.archive.format.owner_messages import OwnerRequest
+from hrrd.archive.format.window import Window, to_datetime, to_wall_ns
 from hrrd.archive.read.listing import Entry, ProcessFilter
+from hrrd.archive.read.owner_client import fetch_own, is_socket
 from hrrd.archive.read.several import find_all_entries, open_roots
 from hrrd.errors import ArchiveError, UsageError
 from hrrd.records import RUN_LABEL
@@ -19,7 +21,7 @@ _MOST_PATHS_NAMED = 4
 
 @dataclass(frozen=True)
 class Selection:
-    """Says which data a question is about. `paths` are base folders, process folders, packs or folders of packs.
+    """Says which data a question is about. `paths` are archives, folders of packs, or the owners' socket.
 
     All filters that are given must match. `last` counts back from the end of the chosen processes' lives.
     """
@@ -60,15 +62,26 @@ class Selection:
         return " ".join(parts)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Selected]:
-        """Raises ArchiveError."""
+    def open(self, *, with_rows: bool = True) -> Iterator[Selected]:
+        """Raises ArchiveError. A listing needs no rows, which spares a daemon the sending of them."""
         with contextlib.ExitStack() as stack:
             problems: list[str] = []
-            roots = open_roots(self.paths, stack, problems)
+            remarks: list[str] = []
+            roots = open_roots([path for path in self.paths if not is_socket(path)], stack, problems)
+            for path in filter(is_socket, self.paths):
+                root, its_remarks = fetch_own(path, self._request(with_rows))
+                roots.append(stack.enter_context(contextlib.closing(root)))
+                remarks += its_remarks
             entries = find_all_entries(roots, problems)
             hosts = {entry.summary.process.host for entry in entries if entry.summary} - {None}
             chosen, window = self.choose(entries)
-            yield Selected(roots, chosen, window, len(entries), problems, self.paths, len(hosts) > 1)
+            yield Selected(roots, chosen, window, len(entries), problems, self.paths, len(hosts) > 1, remarks)
+
+    def _request(self, with_rows: bool) -> OwnerRequest:
+        since_ns, until_ns = (to_wall_ns(moment) if moment else None for moment in (self.since, self.until))
+        last_ns = int(self.last.total_seconds() * 1e9) if self.last else None
+        filters = (list(self.pids), self.comm, dict(self.labels), self.descendants)
+        return OwnerRequest(*filters, since_ns, until_ns, last_ns, with_rows)
 
     def choose(self, entries: list[Entry]) -> tuple[list[Entry], Window]:
         window = Window(self.since, self.until)
@@ -94,6 +107,8 @@ class Selected:
     paths: Sequence[str] = ()
     """The archives, as the user named them."""
     has_several_hosts: bool = False
+    remarks: Sequence[str] = ()
+    """What a daemon has said with its answer."""
 
     @property
     def where(self) -> str:
@@ -103,6 +118,8 @@ class Selected:
     def require_some(self) -> None:
         if self.entries:
             return
+        if self.remarks and not self.total:
+            raise ArchiveError(self.remarks[0])
         if self.total:
             raise ArchiveError(f"none of the {self.total} processes in {self.where} matches; see: hrrd archive ls")
         raise ArchiveError(self.problems[0] if self.problems else f"{self.where} holds no captured process")

@@ -17,6 +17,7 @@ from hrrd.capture.events.host_mappings import HostMappingCache
 from hrrd.capture.events.registry import EventRegistry
 from hrrd.capture.interfaces import CapturedProcess, Plan, Policy, RecorderSettings, Sink, Strategy
 from hrrd.capture.output.metadata import Describer
+from hrrd.capture.output.ownership import OwnershipLedger
 from hrrd.capture.output.router import BatchRouter
 from hrrd.capture.rings.ring_set import RingSet
 from hrrd.capture.rounds import Rounds
@@ -99,8 +100,9 @@ class Recorder:
         self._drainer = Drainer(context, strategies, sources, self._tracker)
         self._attacher = Attacher(context, strategies, self._drainer)
         self._describer = Describer(self._table, system, sources.launches)
+        owners, fds = OwnershipLedger(self._table, system.procfs), self._registry.fds
         self._router = BatchRouter(
-            self._table, strategies, self._describer, self._registry.fds, self._costs, sinks, rolls_up=policy.rolls_up
+            self._table, strategies, self._describer, owners, fds, self._costs, sinks, rolls_up=policy.rolls_up
         )
         self._rounds = Rounds(context, strategies, sources, self._attacher, self._router, policy)
         self._hardware = HardwareFallback()

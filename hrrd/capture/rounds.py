@@ -249,6 +249,7 @@ class Rounds:
             # (fs/exec.c, its call of perf_event_exit_task).
             reason = "the kernel removed the events, as it does when a set-uid program starts"
             process.batch.notes.append(gap(exit_ns, now_ns, reason))
+            self._table.note_privileged_exec(process, exit_ns)
             return None if may_wait and self._attach_again(process) else _detached(now_ns)
         if not self._exit_status.look_for_status(process, now_ns) and may_wait:
             return None

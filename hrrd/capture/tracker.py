@@ -260,6 +260,8 @@ class Tracker:
         if record.is_exec and time_ns - process.exec_ns > _SAME_EXEC_NS:
             if process.plan.options.until_exec and process.state not in (State.STARTING, State.PAST_EXEC):
                 process = self._end_at_exec(process, tid, time_ns)
+            if process.all_threads_exited:  # the kernel reports an exit first (fs/exec.c, begin_new_exec)
+                self._table.note_privileged_exec(process, time_ns)
             self._table.note_exec(process, name, time_ns)
             self._hand_over_pid(process, time_ns)
         if thread := process.threads.get(tid):

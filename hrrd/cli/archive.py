@@ -7,7 +7,8 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
 
 from hrrd.analysis.inventory import list_process, state_of
 from hrrd.analysis.results import SCHEMA_VERSION
@@ -29,8 +30,10 @@ from hrrd.cli.selection import (
     selection_of_archives,
 )
 from hrrd.errors import ArchiveError, UsageError
+from hrrd.host.new_file import new_file
+from hrrd.host.users import describe_user
 from hrrd.printable import printable
-from hrrd.quantities import plural, size
+from hrrd.quantities import listed, plural, size
 from hrrd.text.inventory import render_inventory
 
 
@@ -62,8 +65,9 @@ def run(args: argparse.Namespace) -> int:
     return exit_code
 
 
-def _open(args: argparse.Namespace) -> contextlib.AbstractContextManager[Selected]:
-    return (selection_of_archives(args) if "archives" in args else selection_from(args, args.archive)).open()
+def _open(args: argparse.Namespace, *, with_rows: bool = True) -> contextlib.AbstractContextManager[Selected]:
+    selection = selection_of_archives(args) if "archives" in args else selection_from(args, args.archive)
+    return selection.open(with_rows=with_rows)
 
 
 def _say(text: str, *, problem: bool = False) -> None:
@@ -71,6 +75,8 @@ def _say(text: str, *, problem: bool = False) -> None:
 
 
 def _skipped(selected: Selected) -> int:
+    for remark in selected.remarks:
+        _say(remark, problem=True)
     for problem in selected.problems:
         _say(f"skipped {problem}", problem=True)
     return len(selected.problems)
@@ -78,7 +84,7 @@ def _skipped(selected: Selected) -> int:
 
 @without_collector()
 def _list(args: argparse.Namespace) -> int:
-    with _open(args) as selected:
+    with _open(args, with_rows=False) as selected:
         rows = list(map(list_process, selected.entries))
     if args.json:
         print(json.dumps({"schema_version": SCHEMA_VERSION, "problems": selected.problems, "processes": rows}))
@@ -194,26 +200,52 @@ def _unpin(args: argparse.Namespace) -> int:
 
 
 def _pack(args: argparse.Namespace) -> int:
+    from hrrd.archive.read.owner_reader import OwnerReader, ownership_of
     from hrrd.archive.read.process_reader import ProcessReader
-    from hrrd.archive.tools.pack import write_pack, write_pack_file
+    from hrrd.archive.tools.pack import write_pack
     from hrrd.cli.reading import describe_pruned
 
     if args.output == "-" and os.isatty(1):
         raise UsageError("a packed file is binary; name one with -o FILE, or redirect the output")
-    with _open(args) as selected:
+    with _open(args) as selected, _pack_output(args.output) as output:
         selected.require_some()
-        readers = [ProcessReader(entry) for entry in selected.entries]
-        if args.output == "-":
-            count = write_pack(readers, selected.window, sys.stdout.buffer)
-        else:
-            count = write_pack_file(readers, selected.window, args.output)
+        readers: Sequence[ProcessReader] = [ProcessReader(entry) for entry in selected.entries]
+        if args.uid:
+            owned = (e for e in selected.entries if e.summary and ownership_of(e.summary.process).uid in args.uid)
+            readers = list(map(OwnerReader, owned))
+        if not (written := write_pack(readers, selected.window, output)):
+            raise ArchiveError("the chosen processes hold no data in that time; see: hrrd archive ls")
     for problem in (problem for reader in readers for problem in reader.problems):
         _say(f"left out: {problem}", problem=True)
     for line in describe_pruned({reader.entry.pid for reader in readers if reader.was_pruned}):
         _say(line, problem=True)
+    if shared := len(selected.entries) - len(readers):
+        _say(f"left out {plural(shared, 'process')} that also had another user's rights, as sudo has", problem=True)
     _skipped(selected)
-    _say(
-        f"Packed {plural(count, 'process')}" + ("" if args.output == "-" else f" into {args.output}"),
-        problem=True,
-    )
+    where = "" if args.output == "-" else f" into {args.output}"
+    _say(f"Packed {plural(len(written), 'process')}{where}", problem=True)
+    if warning := _other_users([reader.entry for reader in written], is_by_user=bool(args.uid)):
+        _say(f"warning: {warning}. To pack what one user may see, add --uid USER.", problem=True)
     return 0
+
+
+@contextlib.contextmanager
+def _pack_output(path: str) -> Iterator[IO[bytes]]:
+    """A new private file, which appears whole or not at all."""
+    try:
+        with contextlib.nullcontext(sys.stdout.buffer) if path == "-" else new_file(path, replace=False) as output:
+            yield output
+    except FileExistsError:
+        raise ArchiveError(f"{path} already exists; remove it, or choose another name") from None
+
+
+def _other_users(entries: list[Entry], *, is_by_user: bool) -> str | None:
+    """Root's own processes can always start another user's, so that alone is not worth a warning."""
+    processes = [entry.summary.process for entry in entries if entry.summary]
+    users = {each.uid: describe_user(each.uid, each.host) for each in processes if each.uid is not None}
+    if len(users) > 1:
+        return f"this pack holds the data of {len(users)} users ({listed(users[uid] for uid in sorted(users))})"
+    owners = (each.ownership for each in processes if each.ownership and each.uid)
+    if not is_by_user and any(each.since_ns or each.has_foreign_children for each in owners):
+        return "this pack may hold another user's data, since a process or its children could change their user"
+    return None

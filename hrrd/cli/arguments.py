@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from hrrd.archive.retention.policy import Budget
 from hrrd.config import options
@@ -17,12 +17,20 @@ T = TypeVar("T")
 RECORD_FOLDER = "hrrd.data"
 
 
-def service_folder() -> str:
-    """Where the service keeps its archive, as far as we may read its settings."""
+class ServicePaths(NamedTuple):
+    """Where the service keeps its archive, and where it lets owners read that."""
+
+    folder: str
+    owner_socket: str | None = None
+
+
+def service_paths() -> ServicePaths:
+    """As far as we may read its settings."""
     try:
-        return load_settings().output
+        settings = load_settings()
     except UsageError:
-        return default_folder()
+        return ServicePaths(default_folder())
+    return ServicePaths(settings.output, settings.owner_socket)
 
 
 def typed(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -11,7 +11,7 @@ from hrrd.analysis.results import SCHEMA_VERSION
 from hrrd.analysis.selection import Selection
 from hrrd.cli.arguments import positive, typed
 from hrrd.cli.reading import open_query, warn
-from hrrd.cli.selection import add_filter_arguments, selection_from
+from hrrd.cli.selection import add_filter_arguments, readable_path, selection_from
 from hrrd.cli.stack_options import add_stack_arguments
 from hrrd.errors import UsageError
 from hrrd.text.diff import render_diff
@@ -50,10 +50,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _selections(args: argparse.Namespace) -> tuple[Selection, Selection]:
-    a, b = selection_from(args, args.a, "a_"), selection_from(args, args.b or args.a, "b_")
+    a, b = (
+        selection_from(args, readable_path(args.a), "a_"),
+        selection_from(args, readable_path(args.b or args.a), "b_"),
+    )
     if args.b is not None or a != b:
         return a, b
-    with a.open() as selected:
+    with a.open(with_rows=False) as selected:
         selected.require_some()
         if len(runs := selected.runs()) < 2:
             raise UsageError("name two archives, or tell the sides apart, as in --a-until 12:00 --b-since 12:00")

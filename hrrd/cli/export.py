@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_archives_argument(parser)
     add_filter_arguments(parser.add_argument_group("which processes, and when"))
     add_stack_arguments(
-        parser, "a counter, samples, off-cpu or python: folded's value, and what html and pprof show first"
+        parser,
+        "a counter, samples, off-cpu or python: folded's value, and what html and pprof show first; "
+        "pprof also takes cpu or off_cpu, for Pyroscope",
     )
 
 

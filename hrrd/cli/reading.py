@@ -59,8 +59,8 @@ def open_query(selection: Selection, args: argparse.Namespace, *, is_named: bool
     resolver, progress = symbol_resolver(args), Progress()
     damage: dict[str, None] = {}
     pruned: set[int] = set()
-    remarks = []
     with selection.open() as selected:
+        remarks = list(selected.remarks)
         if not is_named and selected.where == RECORD_FOLDER and not selection.is_filtered:
             before, selected = len(selected.entries), selected.last_run()
             if len(selected.entries) < before:

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
             query.selected.require_some()
         if args.json:
             _print_json(opened, args)
-            for line in describe_pruned(opened.pruned):
+            for line in (*query.selected.remarks, *describe_pruned(opened.pruned)):
                 warn(line)
             return 0
         if args.gpu_idle:

@@ -10,8 +10,10 @@ from datetime import timedelta
 from typing import Any
 
 from hrrd.analysis.selection import Selection
-from hrrd.cli.arguments import RECORD_FOLDER, label, pattern, positive, service_folder, typed
+from hrrd.archive.read.owner_client import is_socket
+from hrrd.cli.arguments import RECORD_FOLDER, label, pattern, positive, service_paths, typed
 from hrrd.cli.times import parse_moment, parse_range_end
+from hrrd.config.options import DEFAULT_OWNER_SOCKET
 from hrrd.errors import ArchiveError
 from hrrd.host.limits import raise_open_file_limit
 from hrrd.host.users import parse_user
@@ -68,12 +70,28 @@ def _positive_duration(text: str) -> timedelta:
 def archive_path(named: str | None) -> str:
     if named is not None:
         return named
-    for path in (RECORD_FOLDER, service_folder()):
+    for path in (RECORD_FOLDER, service_folder := service_paths().folder):
         if os.path.isdir(path):
             return path
-    raise ArchiveError(
-        f"there is no {RECORD_FOLDER} here and no {service_folder()}; name an archive, or run hrrd record"
-    )
+    raise ArchiveError(f"there is no {RECORD_FOLDER} here and no {service_folder}; name an archive, or run hrrd record")
+
+
+def readable_path(named: str | None) -> str:
+    """Like `archive_path`, but for the service's archive, a user who may not read it gets the owners' socket."""
+    if os.access(named or RECORD_FOLDER, os.R_OK) or named == "":
+        return archive_path(named)
+    service = service_paths()
+    is_the_services = named is None or os.path.realpath(named) == os.path.realpath(service.folder)
+    if not is_the_services or os.access(service.folder, os.R_OK | os.X_OK):
+        return archive_path(named)
+    if is_socket(path := service.owner_socket or DEFAULT_OWNER_SOCKET):
+        return path
+    if not os.path.isdir(service.folder):
+        return archive_path(named)
+    cure = f"is hrrd running? Its owner_socket, {path}, is missing"
+    if not service.owner_socket:
+        cure = "use sudo, or ask for the setting owner_socket, with which users can read their own jobs"
+    raise ArchiveError(f"cannot read the archive {service.folder}: Permission denied; {cure}")
 
 
 def selection_from(args: argparse.Namespace, archive: str | None, prefix: str = "") -> Selection:
@@ -98,5 +116,5 @@ def selection_from(args: argparse.Namespace, archive: str | None, prefix: str = 
 
 def selection_of_archives(args: argparse.Namespace) -> Selection:
     """For a command that takes several."""
-    selection = selection_from(args, args.archives[0] if args.archives else None)
-    return replace(selection, paths=args.archives or selection.paths)
+    paths = list(map(readable_path, args.archives or [None]))
+    return replace(selection_from(args, paths[0]), paths=paths)

@@ -16,7 +16,7 @@ import tty
 from collections.abc import Iterator
 
 from hrrd.analysis.live import HottestFunctions
-from hrrd.cli.arguments import positive, service_folder, typed
+from hrrd.cli.arguments import positive, service_paths, typed
 from hrrd.errors import HrrdError
 from hrrd.printable import printable
 from hrrd.quantities import parse_duration
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     scraper = Scraper(args.url, args.ca, args.cert, args.key)
-    hottest = HottestFunctions(args.archive or service_folder())
+    hottest = HottestFunctions(args.archive or service_paths().folder)
     scraper.update()  # rates need two scrapes
     if args.count is None and sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb":
         with _whole_screen():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pwd
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -11,9 +10,12 @@ from typing import Any, Literal, NamedTuple
 from hrrd.config import budgets
 from hrrd.config.capture import STACKS, STRATEGIES, WAITS, CaptureOptions
 from hrrd.config.push import ROUTES, store_url, tenant_id
+from hrrd.host.users import parse_user
 from hrrd.quantities import parse_address, parse_duration, parse_size
 
 _MAX_PATTERN_LENGTH = 4096
+DEFAULT_OWNER_SOCKET = "/run/hrrd/owners.sock"
+
 _MAX_HOST_NAME_LENGTH = 253
 
 
@@ -77,11 +79,12 @@ def _glob(text: str) -> str:
     return path if path.startswith(("/", "*")) else f"/{path}"
 
 
-def _user(text: str) -> int:
-    try:
-        return int(text) if text.isdecimal() else pwd.getpwnam(text).pw_uid
-    except (KeyError, ValueError):
-        raise ValueError(f"there is no user {text!r}; give a name or a uid") from None
+def _socket_path(text: str) -> str | None:
+    if text.strip().lower() in ("none", ""):
+        return None
+    if not os.path.isabs(path := _path(text.strip())):
+        raise ValueError(f"{text!r} is not a whole path; give one such as {DEFAULT_OWNER_SOCKET}, or none")
+    return os.path.normpath(path)
 
 
 def _events(text: str) -> list[str]:
@@ -168,7 +171,7 @@ RECORDING = (
 MATCHERS = (
     Option("comm", "text", pattern, "REGEX", "by name", repeats=True),
     Option("cmdline", "text", pattern, "REGEX", "by command line", repeats=True),
-    Option("user", "amount", _user, "USER", "by user name or uid", "--uid", repeats=True),
+    Option("user", "amount", parse_user, "USER", "by user name or uid", "--uid", repeats=True),
     Option("cgroup", "text", _glob, "GLOB", "by cgroup, with those below it", repeats=True),
     _flag("gpu", "by whether they use a GPU"),
 )
@@ -216,6 +219,7 @@ SERVICE = (
     Option("tls_client_ca", "text", _path, "FILE", "admit only clients with a certificate from these authorities"),
     Option("series_grace", "amount", parse_duration, "TIME", "keep a dead process's series this long (1m)"),
     Option("pod_logs", "text", _path, "DIR", "the kubelet's log folders, whose names name pods (/var/log/pods)"),
+    Option("owner_socket", "text", _socket_path, "PATH", "let users read their own processes there (none)"),
     _flag("findings", "notice hangs, stragglers and deaths, and pin the time around them (yes)"),
     _flag("hold_xe", "keep Xe's events open while the GPU is unused, at a cost in power"),
     _flag("netlink", "use the process connector and taskstats, given CAP_NET_ADMIN (yes)"),

@@ -54,6 +54,7 @@ class Settings:
     max_memory: int | None = None
     max_slowdown: float | None = 0.01
     push: PushSettings | None = None
+    owner_socket: str | None = None
 
     @property
     def has_rules(self) -> bool:

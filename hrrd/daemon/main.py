@@ -25,9 +25,11 @@ from hrrd.daemon.metrics.endpoint import Endpoint, tls_context
 from hrrd.daemon.metrics.findings import FindingCollector
 from hrrd.daemon.metrics.gpu import GpuCollector
 from hrrd.daemon.metrics.health import HealthCollector, Snapshot
+from hrrd.daemon.metrics.owners import OwnerCollector
 from hrrd.daemon.metrics.process import ProcessCollector
 from hrrd.daemon.metrics.push import PushCollector
 from hrrd.daemon.metrics.totals import MetricTotals
+from hrrd.daemon.owner_socket import OwnerSocket, check_socket_path
 from hrrd.daemon.pusher_process import PusherProcess, PushTask
 from hrrd.daemon.systemd import Notifier
 from hrrd.discovery.labels import Pods
@@ -36,6 +38,7 @@ from hrrd.discovery.targets import check_apart_from_hrr, find_process
 from hrrd.errors import HrrdError, PerfError
 from hrrd.gpu.monitor import GpuMonitor
 from hrrd.gpu.processes.users import GpuUsers
+from hrrd.host.children import UnchargedChildren
 from hrrd.host.faults import fault_status
 from hrrd.host.limits import raise_open_file_limit
 from hrrd.host.privileges import Privileges
@@ -69,6 +72,8 @@ def check_settings(settings: Settings, planner: Planner | None = None) -> None:
     tls_context(settings.tls_certificate, settings.tls_key, settings.tls_client_ca)
     if settings.push:
         find_destination(settings.push)
+    if settings.owner_socket:
+        check_socket_path(settings.owner_socket)
     planner = planner or Planner()
     for rule in (None, *settings.include):
         planner.check(settings.options_for(rule))
@@ -109,8 +114,11 @@ class Daemon:
         self._health = HealthCollector(system)
         self._endpoint = Endpoint(*settings.listen, registry := CollectorRegistry(), self._health.check)
         self._store = Store(settings.output, WriterOptions(reserve=settings.reserve), settings.budget)
+        self._uncharged = uncharged = UnchargedChildren()
+        self._owner_socket: OwnerSocket | None = None
+        cleanup.callback(self._move_owner_socket, None)
         # Before the recorder, so that it is closed after it, and sends the last seconds.
-        self._pusher = cleanup.enter_context(contextlib.closing(PusherProcess()))
+        self._pusher = cleanup.enter_context(contextlib.closing(PusherProcess(uncharged)))
         self._gpu = gpu = cleanup.enter_context(GpuMonitor(interval_s=settings.gpu_interval, hold_xe=settings.hold_xe))
         # Before the recorder, so that it is closed after it, and tells of the last exits.
         self._netlink = cleanup.enter_context(contextlib.closing(Netlink(wanted=settings.netlink)))
@@ -124,11 +132,14 @@ class Daemon:
         self._gpu_users = GpuUsers(system.procfs, gpu.has_devices, gpu.named_pids, self._recorder.mapped_paths)
         self._gpu_users.start()
         cleanup.callback(self._gpu_users.stop)
-        self._policies = PolicyRunner(system, self._recorder, rules, self._planner, self._gpu_users, settings)
+        self._policies = PolicyRunner(
+            system, self._recorder, rules, self._planner, self._gpu_users, settings, uncharged
+        )
         for collector in (ProcessCollector(self._totals), self._health, GpuCollector(gpu, self._totals.comm_of)):
             registry.register(collector)
         registry.register(FindingCollector(self._incidents))
         registry.register(PushCollector(lambda: self._pusher.progress))
+        registry.register(OwnerCollector(lambda: self._owner_socket))
 
         self._mappings_status = self._follow_host_mappings()
         self._status_log = StatusLog(failure_level=logging.WARNING)
@@ -200,6 +211,7 @@ class Daemon:
         log.info("Reloaded%s", f"; a change of {', '.join(kept)} takes a restart" if kept else "", extra=_ALWAYS)
 
     def _configure(self, settings: Settings, named: list[Stat]) -> None:
+        self._move_owner_socket(settings.owner_socket)
         self._endpoint.set_tls(tls_context(settings.tls_certificate, settings.tls_key, settings.tls_client_ca))
         self._settings = settings
         self._recorder.configure(recorder_settings(settings, self._system))
@@ -212,6 +224,14 @@ class Daemon:
         self._totals.set_limits(settings.max_series, settings.series_grace)
         self._policies.configure(settings, named)
         self._store.set_memory_limit(int(self._policies.memory.limit_bytes * _ARCHIVE_SHARE_OF_MEMORY))
+
+    def _move_owner_socket(self, path: str | None) -> None:
+        """If the new one cannot be made, the old one stays."""
+        old = self._owner_socket
+        if path != (old and old.path):
+            self._owner_socket = OwnerSocket(path, self._settings.output, self._uncharged) if path else None
+            if old:
+                old.close()
 
     def _follow_host_mappings(self) -> SourceStatus:
         if self._planner.refusal or not Privileges.read().may_monitor or not kernel_hides_mappings():

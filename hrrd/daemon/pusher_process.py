@@ -9,10 +9,8 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import os
 import pickle
 import subprocess
-import sys
 import threading
 import time
 from dataclasses import replace
@@ -20,12 +18,12 @@ from typing import IO, NamedTuple
 
 from hrrd.config.push import PushSettings
 from hrrd.daemon.push_progress import PushProgress
+from hrrd.host.children import UnchargedChildren, python_command
 from hrrd.host.threads import start_supervised
 from hrrd.records import SourceStatus
 
 log = logging.getLogger(__name__)
 
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from hrrd.cli.push import run_for_daemon; run_for_daemon()"
 _STOP_PATIENCE_S = 8
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
 
@@ -41,7 +39,8 @@ class PushTask(NamedTuple):
 class PusherProcess:
     """Starts the pusher, and again whenever it ends. A thread does the waiting, so only `close` can block."""
 
-    def __init__(self) -> None:
+    def __init__(self, uncharged: UnchargedChildren) -> None:
+        self._uncharged = uncharged
         self._task: PushTask | None = None
         self._progress = PushProgress()
         self._popen: subprocess.Popen[bytes] | None = None
@@ -107,14 +106,14 @@ class PusherProcess:
 
     def _run_once(self, task: PushTask) -> int:
         popen = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)],
+            python_command("hrrd.cli.push", "run_for_daemon"),
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,
         )
         assert popen.stdin and popen.stdout
+        self._uncharged.add(popen.pid)
         try:
             with popen:
                 with contextlib.suppress(BrokenPipeError):
@@ -124,6 +123,7 @@ class PusherProcess:
                 if self._has_changed.is_set():  # while it was being started
                     popen.kill()
                 self._read_progress(popen.stdout)
+                self._uncharged.note_end(popen.pid)
         finally:
             self._popen = None
         return popen.returncode

@@ -8,8 +8,6 @@ import re
 import time
 from collections.abc import Mapping
 
-from hrrd.discovery.launch import LaunchFacts, listed_variables
-from hrrd.discovery.placement import placement_of
 from hrrd.host.files import to_text
 from hrrd.records import SLURM_JOB_LABEL, SLURM_SLUID_LABEL
 
@@ -42,12 +40,6 @@ def cgroup_labels(path: str) -> dict[str, str]:
     if labels.keys() & set(_GROUPING):
         labels.pop("unit", None)  # that would be the runtime's own unit
     return labels
-
-
-def environment_labels(environment: Mapping[bytes, bytes]) -> dict[str, str]:
-    """The rank that one environment gives. Only a `LaunchTree` can tell a launcher from a rank, and name the job."""
-    variables = listed_variables(map(b"=".join, environment.items()))
-    return placement_of(LaunchFacts(variables), {})._replace(job=None).labels()
 
 
 def workload_of(labels: Mapping[str, str]) -> str | None:

@@ -14,18 +14,18 @@ import select
 import socket
 import struct
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from hrrd.host.children import python_command
 from hrrd.host.files import SYS_ROOT, read_text
 from hrrd.host.privileges import Capability, Privileges
 from hrrd.host.procfs import ThreadUsage
 from hrrd.records import SourceStatus
 
 CONNECTOR, TASKSTATS = "process connector", "taskstats"
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from hrrd.discovery.netlink import subscribe; subscribe()"
+
 _SO_RCVBUFFORCE = 33
 _BUFFER_BYTES = 4 << 20
 _MAX_MESSAGES_AT_ONCE = 5000
@@ -126,7 +126,7 @@ class Netlink:
         ours, theirs = socket.socketpair()
         with (
             ours,
-            subprocess.Popen([sys.executable, "-I", "-S", "-c", _BOOTSTRAP, *sys.path], stdin=theirs.fileno()) as child,
+            subprocess.Popen(python_command(__name__, "subscribe"), stdin=theirs.fileno()) as child,
         ):
             theirs.close()
             ours.settimeout(60)

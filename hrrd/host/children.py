@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
+
+from hrrd.host.procfs import process_cpu_ns
 
 _POLL_S = 0.01
 
@@ -50,3 +54,31 @@ class HelperProcess:
         except ChildProcessError:  # SIGCHLD is ignored, so the kernel has reaped it
             self._is_reaped = True
         return self._is_reaped
+
+
+def python_command(module: str, function: str, *arguments: str | int) -> list[str]:
+    """Calls one of hrrd's functions in a new interpreter, which finds the same packages as this one and no others."""
+    code = (
+        "import os, sys; os.environ['OPENBLAS_NUM_THREADS'] = '1'; sys.path[:] = sys.argv[1:]; "
+        f"from {module} import {function}; {function}(*{arguments!a})"
+    )
+    return [sys.executable, "-I", "-S", "-c", code, *map(os.path.abspath, sys.path)]
+
+
+class UnchargedChildren:
+    """The children whose CPU time the daemon's budget leaves out, so that their work never cuts a capture."""
+
+    def __init__(self) -> None:
+        self.pids: frozenset[int] = frozenset()
+        self.ended_ns = 0
+        self._lock = threading.Lock()
+
+    def add(self, pid: int) -> None:
+        with self._lock:
+            self.pids |= {pid}
+
+    def note_end(self, pid: int) -> None:
+        """Call it before the child is reaped, while its clock can still be read."""
+        with self._lock:
+            self.ended_ns += process_cpu_ns(pid) or 0
+            self.pids -= {pid}

@@ -20,6 +20,7 @@ DELETED = b" (deleted)"
 """What procfs adds to the path of a file that has no name any more."""
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PF_EXITING, _PF_KTHREAD = 0x4, 0x00200000
+_CAP_SETUID = 7
 _MAX_THREADS_TRIED = 8
 _LINKS_WITH_ONE_THREAD = 3  # of /proc/PID/task
 
@@ -116,6 +117,13 @@ def process_cpu_ns(pid: int) -> int | None:
         return None
 
 
+class Credentials(NamedTuple):
+    """A process's one user, or None if its uids differ, and whether it can become another without an exec."""
+
+    uid: int | None
+    may_change: bool
+
+
 class Procfs:
     """Reads what the kernel tells of processes: their files under `root`, and their clocks.
 
@@ -209,6 +217,14 @@ class Procfs:
         if "Uid" not in status:
             return None
         return int(status["Uid"].split()[1]), int(status["Gid"].split()[1])
+
+    def credentials(self, pid: int) -> Credentials | None:
+        status = self.status(pid)
+        if "Uid" not in status:
+            return None
+        uid, *others = set(map(int, status["Uid"].split()))
+        may_set_uid = bool(int(status.get("CapPrm", "0"), 16) >> _CAP_SETUID & 1)
+        return Credentials(None if others else uid, may_set_uid or bool(others))
 
     def inner_pid(self, pid: int) -> int:
         """The pid as the process itself sees it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import pwd
 
 
@@ -20,3 +21,8 @@ def user_name(uid: int) -> str:
         return pwd.getpwuid(uid).pw_name
     except (KeyError, OverflowError):
         return str(uid)
+
+
+def describe_user(uid: int, host: str | None) -> str:
+    """Another host's uid may be another user here, so it stays a number."""
+    return user_name(uid) if host == os.uname().nodename else str(uid)

@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 
 from hrrd.archive.format.head import wall_offset_ns
 from hrrd.discovery.family import descendants
-from hrrd.discovery.labels import cgroup_labels, environment_labels
+from hrrd.discovery.family_labels import family_labels
 from hrrd.discovery.script import script_of
 from hrrd.discovery.targets import find_process
-from hrrd.host.cgroups import main_path
 from hrrd.host.memory import ProcessMemory
 from hrrd.host.off_cpu_threads import SchedulerClocks, TaskFiles
 from hrrd.host.privileges import Privileges
@@ -66,10 +65,8 @@ def dump_family(pid: int) -> list[ProcessDump]:
 
 def _describe_all(procfs: Procfs, family: list[Stat]) -> list[_FoundProcess]:
     """Each in a thread that can be left behind, as these files take the process's mmap lock."""
-    found = {
-        stat.pid: _FoundProcess(stat, cgroup_labels(main_path(procfs.cgroups(stat.pid))), problem=_BLOCKED)
-        for stat in family
-    }
+    labels = family_labels(family)
+    found = {stat.pid: _FoundProcess(stat, labels[stat.pid], problem=_BLOCKED) for stat in family}
     described: queue.SimpleQueue[_FoundProcess] = queue.SimpleQueue()
     for process in found.values():
         start_thread("describe", functools.partial(_describe, procfs, process.stat, process.labels, described))
@@ -81,7 +78,6 @@ def _describe_all(procfs: Procfs, family: list[Stat]) -> list[_FoundProcess]:
 
 
 def _describe(procfs: Procfs, stat: Stat, labels: dict[str, str], described: queue.SimpleQueue[_FoundProcess]) -> None:
-    labels = labels | environment_labels(procfs.environment(stat.pid))
     process = _FoundProcess(stat, labels, script_of(procfs.command_line(stat.pid)))
     try:
         process.mappings = procfs.executable_mappings(stat.pid)

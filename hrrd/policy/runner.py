@@ -10,6 +10,7 @@ from hrrd.capture.recorder import Recorder
 from hrrd.config.settings import Settings
 from hrrd.errors import HrrdError
 from hrrd.gpu.processes.users import GpuUsers
+from hrrd.host.children import UnchargedChildren
 from hrrd.host.faults import contain_faults
 from hrrd.host.procfs import Stat
 from hrrd.host.system import System
@@ -36,8 +37,9 @@ class PolicyRunner:
         planner: Planner,
         gpu_users: GpuUsers,
         settings: Settings,
+        uncharged: UnchargedChildren,
     ) -> None:
-        self.throttle = CpuThrottle(system, settings.max_cpu)
+        self.throttle = CpuThrottle(system, settings.max_cpu, uncharged)
         self.strategies = StrategyPolicy(system, recorder, rules, planner, settings)
         self.memory = MemoryGuard(system, recorder, self.strategies, settings)
         self.admission = Admission(system, recorder, rules, self.strategies, gpu_users, self.memory, settings)

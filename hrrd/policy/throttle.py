@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from hrrd.host.allowance import Allowance
+from hrrd.host.children import UnchargedChildren
 from hrrd.host.costs import Cause
 from hrrd.host.system import System
 from hrrd.policy.cuts import Cut, CutKind, FamilyCuts
@@ -38,8 +39,9 @@ class FamilyUse(NamedTuple):
 class CpuThrottle:
     """Measures the CPU time of the daemon and its workers. When that is over the budget, it cuts the costliest."""
 
-    def __init__(self, system: System, budget: float) -> None:
+    def __init__(self, system: System, budget: float, uncharged: UnchargedChildren) -> None:
         self.cpu_seconds = self.share = 0.0
+        self._uncharged = uncharged
         self._clock, self._procfs = system.clock, system.procfs
         self._window_s = self._updated_s = system.clock.now_s()
         self._used_before_s = self._used_s(())
@@ -148,8 +150,8 @@ class CpuThrottle:
     def _used_s(self, workers: Iterable[int]) -> float:
         """By ourselves, our living workers, and those that have ended."""
         own = self._procfs.stat(os.getpid())
-        living_ns = sum(self._procfs.cpu_ns(pid) or 0 for pid in (os.getpid(), *workers))
-        return (living_ns + (own.reaped_cpu_ns if own else 0)) / 1e9
+        living_ns = sum(self._procfs.cpu_ns(pid) or 0 for pid in {os.getpid(), *workers} - self._uncharged.pids)
+        return (living_ns + (own.reaped_cpu_ns if own else 0) - self._uncharged.ended_ns) / 1e9
 
 
 def _crowds(families: Iterable[FamilyCuts]) -> list[list[FamilyCuts]]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterable
 
 from hrrd.analysis.inventory import ListedProcess
 from hrrd.analysis.wording import describe_end
-from hrrd.host.users import user_name
+from hrrd.host.users import describe_user
 from hrrd.quantities import duration
 from hrrd.records import with_script
 from hrrd.text.terminal import table
@@ -34,10 +33,7 @@ def render_inventory(processes: Iterable[ListedProcess], *, with_host: bool) -> 
 
 
 def _user(process: ListedProcess) -> str:
-    """Another host's uid may be another user here."""
-    if (uid := process.get("uid")) is None:
-        return "-"
-    return user_name(uid) if process.get("host") == os.uname().nodename else str(uid)
+    return "-" if (uid := process.get("uid")) is None else describe_user(uid, process.get("host"))
 
 
 def _local_time(wall_ns: int) -> str:

@@ -136,10 +136,11 @@ def test_each_alert_fires_when_it_should_and_not_before(tmp_path):
     subprocess.run([require_program("promtool"), "test", "rules", tmp_path / "cases.yaml"], check=True)
 
 
-def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named, request):
+def test_the_manual_lists_every_metric_and_the_alerts_use_real_ones(serve, named, shared_path, request):
     store = StandInStore()
     request.addfinalizer(store.__exit__)
-    daemon = serve("--pid", (target := named("forever", 9000)).pid, "--push", store.url)
+    optional = ("--push", store.url, "--owner-socket", shared_path / "owners.sock")
+    daemon = serve("--pid", (target := named("forever", 9000)).pid, *optional)
     daemon.wait_for_capture(target.pid)
     wait_for(lambda: daemon.series("hrrd_push_lag_seconds"), "the pusher")
     for name in ("process_page_faults", "process_context_switches", "workload_page_faults", "process_samples"):

@@ -113,6 +113,24 @@ def test_one_expensive_moment_or_work_that_is_no_familys_cuts_nothing(fake_serve
     assert daemon.policies.throttle.share == pytest.approx(0.92)
 
 
+@pytest.mark.parametrize(("is_charged", "share"), [(True, 0.9), (False, 0)])
+def test_the_pusher_and_owners_answers_are_not_charged_alive_or_reaped(
+    fake_serve, procfs, monkeypatch, is_charged, share
+):
+    monkeypatch.setattr("hrrd.host.children.process_cpu_ns", procfs.cpu_ns)
+    daemon = fake_serve(JOBS)
+    child = procfs.spawn("python", load=0.9, parent=procfs.ourselves)
+    if not is_charged:
+        daemon.uncharged.add(child.pid)
+    daemon.run(10)
+    assert daemon.policies.throttle.share == pytest.approx(share)
+    if not is_charged:
+        daemon.uncharged.note_end(child.pid)
+    procfs.kill(child)
+    daemon.run(4)
+    assert daemon.policies.throttle.cpu_seconds == pytest.approx(10 * share, abs=0.6)
+
+
 def test_a_family_that_overflows_the_rings_is_stopped_within_a_step(fake_serve, procfs):
     flood, bystander = procfs.spawn("job", load=1), procfs.spawn("job", load=1)
     daemon = fake_serve(JOBS)

@@ -217,6 +217,7 @@ def test_a_host_with_only_the_launcher_has_no_rank(tmp_path):
     [
         ({"slurm_job": "7"}, {"slurm_job": "7"}, 0, [3], False),
         ({}, {}, 0, [3], True),
+        ({"job": "c:29500"}, {"job": "localhost:29500@0123abcd"}, 0, [3], True),
         ({"job": "x", "slurm_job": "7"}, {"job": "y", "slurm_job": "7"}, 0, [1, 2], False),
         ({"job": "x"}, {"job": "x"}, 1000, [1, 2], False),
         ({}, {}, 1000, [1, 2], True),
@@ -250,7 +251,7 @@ def test_a_bad_or_repeated_pack_is_named_and_hides_nothing(packs, tmp_path):
     shutil.copy(folder / "b.hrrd", folder / "b again.hrrd")
     (folder / "d.hrrd").touch()
     (folder / "e.hrrd").write_bytes((folder / "c.hrrd").read_bytes()[:5000])
-    (folder / "notes.txt").write_text("no pack")
+    shutil.make_archive(folder / "notes", "zip", packs)
     found = explain(folder)
     assert len(found["jobs"][0]["pids"]) == 6 and found["findings"][0]["ranks"] == [3]
     assert [

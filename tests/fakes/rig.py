@@ -12,6 +12,7 @@ from hrrd.daemon.metrics.process import ProcessCollector
 from hrrd.daemon.metrics.totals import MetricTotals
 from hrrd.gpu import GpuMonitor
 from hrrd.gpu.processes.users import GpuUsers
+from hrrd.host.children import UnchargedChildren
 from hrrd.policy.rules import RulePolicy
 from hrrd.policy.runner import PolicyRunner
 from hrrd.records import Note, ProcessInfo
@@ -134,7 +135,8 @@ class DaemonRig(RecorderRig):
         )
         super().__init__(system, kernel, rules, [*sinks, self.totals])
         self._gpu_users = GpuUsers(system.procfs, lambda: True, lambda: self.gpu_pids, lambda pid: b"")
-        self.policies = PolicyRunner(system, self.recorder, rules, planner, self._gpu_users, settings)
+        self.uncharged = UnchargedChildren()
+        self.policies = PolicyRunner(system, self.recorder, rules, planner, self._gpu_users, settings, self.uncharged)
         self.reload(config)
         self.step()
 

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 from hrrd.host.blocking_reads import BlockedError
-from hrrd.host.procfs import TICK_NS, Mapping, Procfs, Stat, ThreadUsage
+from hrrd.host.procfs import TICK_NS, Credentials, Mapping, Procfs, Stat, ThreadUsage
 from hrrd.host.system import Clock, System
 
 SECOND = 10**9
@@ -137,6 +137,10 @@ class FakeProcfs(Procfs):
 
     def effective_ids(self, pid):
         return (self.processes[pid].uid,) * 2 if pid in self.processes else None
+
+    def credentials(self, pid):
+        uid = self.processes[pid].uid if pid in self.processes else None
+        return None if uid is None else Credentials(uid, may_change=uid == 0)
 
     def cgroups(self, pid):
         return {"": self.processes[pid].cgroup} if pid in self.processes else {}

@@ -92,6 +92,18 @@ def test_the_examiner_runs_in_the_sandbox_and_pins_a_crash(host):
     assert host.path(f"/var/lib/hrrd/pid-{pid}/automatic_pins.json").exists()
 
 
+def test_once_it_is_enabled_a_user_reads_their_own_job_without_sudo(host):
+    def as_user(name, *words):
+        return host.run("setpriv", f"--reuid={name}", "--regid=nogroup", "--clear-groups", "hrrd", *words, check=False)
+
+    assert "owner_socket" in as_user("nobody", "report").stderr
+    host.path(CONFIG).write_text(f'owner_socket = "/run/hrrd/owners.sock"\n{host.path(CONFIG).read_text()}')
+    host.run("systemctl", "reload", "hrrd")
+    wait_for(host.path("/run/hrrd/owners.sock").exists, "the socket")
+    assert samples_in(json.loads(as_user("nobody", "report", "--json").stdout), "in-home", "hot") > 0
+    assert "no process of yours" in as_user("daemon", "explain").stderr
+
+
 def test_a_bad_configuration_fails_the_reload_and_changes_nothing(host):
     daemon, good = host.unit("MainPID"), host.path(CONFIG).read_text()
     host.path(CONFIG).write_text("frequncy = 5\n")

@@ -34,6 +34,7 @@ from tests.support import wait_for
 _MAPPINGS = {"labels", "counters", "total_counters", "absent_counters", "unnamed_modules", "memory_bytes", "evidence"}
 # Whether a series has these depends on where the tests run.
 _VARYING_LABELS = {"unit", "container", "pod", "pod_uid", "namespace", "slurm_job", "rank", "local_rank"}
+_VARYING_LABELS |= {"world_size", "rank_guess", "slurm_sluid"}
 
 
 def flags():

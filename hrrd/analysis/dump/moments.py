@@ -20,6 +20,7 @@ from hrrd.quantities import listed
 from hrrd.records import PYTHON_PREFIX, ProcessDump, is_own_code
 
 RECENT_NS = 300 * SECOND_NS
+_PACKED_WITHIN_NS = 3 * SECOND_NS
 _RANKS_END_WITHIN_NS, _SHUTDOWN_NS = 60 * SECOND_NS, 5 * SECOND_NS
 
 
@@ -52,7 +53,8 @@ def _moments_at(job: list[Member], at: datetime) -> dict[Member, int | None]:
 
 def _was_alive(member: Member, moment_ns: int) -> bool:
     entry = member.entry
-    return member.summary.first_ns <= moment_ns and (moment_ns <= entry.known_until_ns or entry.is_being_written)
+    last_ns = entry.known_until_ns + _PACKED_WITHIN_NS * entry.is_running
+    return member.summary.first_ns <= moment_ns and (moment_ns <= last_ns or entry.is_being_written)
 
 
 def _last_moments(query: Query, job: list[Member]) -> dict[Member, int | None]:

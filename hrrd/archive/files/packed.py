@@ -62,7 +62,11 @@ class PackedFolder:
 
     @classmethod
     def open(cls, path: str) -> PackedFolder:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
+        return cls.of_descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC), path)
+
+    @classmethod
+    def of_descriptor(cls, fd: int, path: str) -> PackedFolder:
+        """Takes the descriptor over."""
         root: dict[str, Any] = {}
         try:
             with zipfile.ZipFile(_Directory(fd, 0, os.fstat(fd).st_size)) as packed:

@@ -18,7 +18,7 @@ from hrrd.archive.format.body import (
     unpack,
 )
 from hrrd.archive.format.framing import Kind, Scan
-from hrrd.records import CaptureInfo, CounterInfo, ProcessId, ProcessInfo, SourceStatus
+from hrrd.records import CaptureInfo, CounterInfo, Ownership, ProcessId, ProcessInfo, SourceStatus
 
 _MAX_HEADS_TRIED = 4
 MAX_LABELS = 256
@@ -43,6 +43,7 @@ def process_to_json(process: ProcessInfo) -> dict[str, Any]:
         "hrr_path": process.hrr_path,
         "command_line": process.command_line,
         "sources": process.sources[:MAX_LABELS],
+        "ownership": process.ownership,
     }
 
 
@@ -66,8 +67,13 @@ def process_from_json(pid: Any, parent_pid: Any, rest: dict[str, Any]) -> Proces
     statuses = tuple(SourceStatus(*row) for row in checked_rows(sources, str, str, str)) if sources else ()
     who, parent = ProcessId(boot_id, checked(pid, int), start_ticks), checked(parent_pid, int)
     host, script = (checked(rest.get(key), str, None) for key in ("host", "script"))
-    pairs = checked_pairs(labels)
-    return ProcessInfo(who, parent, comm, uid, workload, pairs, hrr_path, command_line, statuses, host, script)
+    ownership = None
+    if rest.get("ownership") is not None:
+        [ownership] = (Ownership(*row) for row in checked_rows([rest["ownership"]], (int, None), int, bool))
+    later = (host, script, ownership)
+    return ProcessInfo(
+        who, parent, comm, uid, workload, checked_pairs(labels), hrr_path, command_line, statuses, *later
+    )
 
 
 @dataclass(frozen=True)

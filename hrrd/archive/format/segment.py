@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,7 @@ __all__ = [
     "Segment",
     "SnapshotRows",
     "WaitRows",
+    "of_threads",
     "read_segment",
 ]
 
@@ -61,6 +63,7 @@ _DATA_COLUMNS: dict[int, int] = {
 _COUNTER_TABLES: dict[int, int] = {Table.SAMPLES: Table.SAMPLE_COUNTERS, Table.COUNTS: Table.COUNT_COUNTERS}
 _TABLES = ("samples", "counts", "readings", "waits", "python_samples", "snapshots")
 _MAX_PROBLEMS = 20
+_Table = TypeVar("_Table", bound=tuple[Any, ...])
 
 
 class SampleRows(NamedTuple):
@@ -157,6 +160,24 @@ class Segment:
 
     def crash(self) -> ThreadSnapshot | None:
         return next(iter(self.thread_snapshots(np.flatnonzero(self.snapshots.state == RunState.CRASHED))), None)
+
+
+def of_threads(segment: Segment, numbers: Collection[int], *, invert: bool = False) -> Segment:
+    """Only the rows of these threads, or of the others. Readings and notes belong to the whole process, and stay."""
+
+    def keep(rows: _Table, threads: Ints) -> _Table:
+        wanted = np.isin(threads, list(numbers), invert=invert)
+        columns = ([part[wanted] for part in column] if isinstance(column, list) else column[wanted] for column in rows)
+        return type(rows)(*columns)
+
+    return replace(
+        segment,
+        samples=keep(segment.samples, segment.samples.thread),
+        counts=keep(segment.counts, segment.counts.thread),
+        waits=keep(segment.waits, segment.waits.thread),
+        python_samples=keep(segment.python_samples, segment.python_samples.thread),
+        snapshots=keep(segment.snapshots, segment.snapshots.thread),
+    )
 
 
 def read_segment(scan: Scan, window: Window, *, notes_only: bool = False) -> Segment | None:

@@ -12,7 +12,7 @@ from hrrd.archive.files.iket_results import IKET, IketResult, read_verdicts
 from hrrd.archive.files.probe import scan_file, sealed_segments, summarise
 from hrrd.archive.format import layout
 from hrrd.archive.format.framing import Scan
-from hrrd.archive.format.head import wall_offset_ns
+from hrrd.archive.format.head import Head, wall_offset_ns
 from hrrd.archive.format.hip_calls import HrrFile
 from hrrd.archive.format.layout import SegmentName
 from hrrd.archive.format.segment import Segment, read_segment
@@ -77,6 +77,15 @@ class ProcessReader:
             if segment:
                 segment.notes[:0], holes[:] = holes, []
                 yield segment.shifted(shift_ns) if shift_ns else segment
+
+    def stored_segments(self, window: Window) -> Iterator[tuple[Head, Scan]]:
+        """The good records of each segment that reaches into the window, not decoded."""
+        for path, scan in self._scans(window, []):
+            head = Head.find(scan)
+            for damage in scan.damage:
+                self._complain(f"{path}: {damage}")
+            if head and self.entry.summary and head.process.id == self.entry.summary.process.id:
+                yield head, scan
 
     def stored_bytes(self, window: Window) -> int:
         """The size of the files that a window needs, or 0 if they cannot be listed."""

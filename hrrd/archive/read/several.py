@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +14,9 @@ from hrrd.archive.read.listing import Entry, find_entries, is_process_folder, ol
 from hrrd.errors import ArchiveError
 
 MAX_ARCHIVES = 4096
-PACK_SUFFIX = ".hrrd"
+
+_PACK_SUFFIX = ".hrrd"
+_PACK_START = re.compile(rb"PK\x03\x04.{26}pid-", re.DOTALL)
 
 
 def open_roots(paths: Sequence[str], stack: contextlib.ExitStack, problems: list[str]) -> list[Tree]:
@@ -88,7 +91,10 @@ def _is_an_archive(names: list[str]) -> bool:
 
 
 def _is_a_pack(path: str) -> bool:
-    import zipfile  # slow to import
-
-    is_hidden = os.path.basename(path).startswith(".")
-    return os.path.isfile(path) and not is_hidden and (path.endswith(PACK_SUFFIX) or zipfile.is_zipfile(path))
+    """By its name, or else by that of its first member, since a checkpoint or a wheel is a zip file too."""
+    if os.path.basename(path).startswith(".") or not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if _PACK_START.match(file.read(64)):
+            return True
+    return path.endswith(_PACK_SUFFIX)

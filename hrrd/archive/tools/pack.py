@@ -9,17 +9,19 @@ from __future__ import annotations
 import shutil
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import IO, Any
+from typing import IO, Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
 from hrrd.archive.files.blobs import blob_path
 from hrrd.archive.format import framing, layout
-from hrrd.archive.format.encoder import SegmentEncoder, split
-from hrrd.archive.format.framing import Packet
+from hrrd.archive.format.body import Load
+from hrrd.archive.format.encoder import SegmentEncoder, notes_packet, split
+from hrrd.archive.format.framing import Packet, Scan
+from hrrd.archive.format.head import Head
 from hrrd.archive.format.hip_calls import HrrFile
 from hrrd.archive.format.layout import SegmentName
 from hrrd.archive.format.segment import SampleRows, Segment
@@ -27,15 +29,37 @@ from hrrd.archive.format.summary import Summary
 from hrrd.archive.format.window import FOREVER, Window
 from hrrd.archive.read.clock_error import clock_error_ns
 from hrrd.archive.read.process_reader import ProcessReader
-from hrrd.errors import ArchiveError
-from hrrd.host.new_file import new_file
 from hrrd.records import Batch, Counts, Reading, StackSample, Wait, gap
 
 _SLICE_ROWS = 8192
 
 
-def write_pack(sources: list[ProcessReader], window: Window, output: IO[bytes]) -> int:
-    """Gives the number of processes that had anything in the window. `output` need not be seekable."""
+class PackedSegment(NamedTuple):
+    """The records of one segment of a pack."""
+
+    head: Head
+    packets: list[Packet]
+
+    @property
+    def time_range(self) -> tuple[int, int]:
+        return Scan(self.packets).time_range()
+
+
+Reader = TypeVar("Reader", bound=ProcessReader)
+
+
+def encoded_anew(source: ProcessReader, window: Window) -> Iterator[PackedSegment]:
+    return encode(source, source.segments(window))
+
+
+def write_pack(
+    sources: Sequence[Reader],
+    window: Window,
+    output: IO[bytes],
+    segments_of: Callable[[Reader, Window], Iterable[PackedSegment]] = encoded_anew,
+) -> list[Reader]:
+    """Gives the processes that had anything in the window. `output` need not be seekable."""
+    written = []
     seen: Counter[int] = Counter()
     with zipfile.ZipFile(output, "w") as packed:
         for source in reversed(sources):  # the newest owner of a pid gets the plain name
@@ -49,21 +73,11 @@ def write_pack(sources: list[ProcessReader], window: Window, output: IO[bytes]) 
                 ):
                     folder = f"{folder}/{layout.INSIDE_HRR}"
             if source.entry.summary:
-                _pack_process(packed, folder, source, source.entry.summary, window)
+                _pack_process(packed, folder, source, window, segments_of(source, window))
             if len(packed.filelist) > before:
                 seen[source.entry.pid] += 1
-    if not seen.total():
-        raise ArchiveError("the chosen processes hold no data in that time; see: hrrd archive ls")
-    return seen.total()
-
-
-def write_pack_file(sources: list[ProcessReader], window: Window, path: str) -> int:
-    """Into a new private file, which appears whole or not at all."""
-    try:
-        with new_file(path, replace=False) as output:
-            return write_pack(sources, window, output)
-    except FileExistsError:
-        raise ArchiveError(f"{path} already exists; remove it, or choose another name") from None
+                written.append(source)
+    return written
 
 
 def _member(name: str) -> zipfile.ZipInfo:
@@ -90,43 +104,45 @@ def _pack_hip_calls(packed: zipfile.ZipFile, name: str, hrr: HrrFile, bounds: tu
 
 
 def _pack_process(
-    packed: zipfile.ZipFile, folder: str, source: ProcessReader, summary: Summary, window: Window
+    packed: zipfile.ZipFile, folder: str, source: ProcessReader, window: Window, segments: Iterable[PackedSegment]
 ) -> None:
+    summary = source.entry.summary
+    assert summary
     process = replace(summary.process, hrr_path=None)
-    last: tuple[SegmentEncoder, list[Packet]] | None = None
+    last: PackedSegment | None = None
     first_ns = FOREVER
-    for number, encoded in enumerate(_encode(source, window, process.command_line)):
+    for number, segment in enumerate(segments):
         if last:
-            name = SegmentName(number, last[0].first_ns, last[0].last_ns, last[0].head.wall_offset_ns)
-            packed.writestr(_member(f"{folder}/{layout.SEGMENTS}/{name}"), framing.whole_file(last[1]))
-        last, first_ns = encoded, min(first_ns, encoded[0].first_ns)
+            name = SegmentName(number, *last.time_range, last.head.wall_offset_ns)
+            packed.writestr(_member(f"{folder}/{layout.SEGMENTS}/{name}"), framing.whole_file(last.packets))
+        last, first_ns = segment, min(first_ns, segment.time_range[0])
     if last is None:
         return
-    encoder, packets = last
+    packets = last.packets
     if source.problems:
-        missing = gap(first_ns, encoder.last_ns, "damaged records were left out when this was packed")
-        packets += encoder.encode(Batch(notes=[missing]))
+        missing = gap(first_ns, last.time_range[1], "damaged records were left out when this was packed")
+        packets.append(notes_packet([missing], Load()))
+    events_first_ns, last_ns = last.time_range
     events = framing.whole_file(packets, closed=source.complete)
     packed.writestr(_member(f"{folder}/{layout.EVENTS}"), events)
     command_line = process.command_line and source.blob(process.command_line)
     if command_line and process.command_line:
         packed.writestr(_member(f"{folder}/{blob_path(process.command_line)}"), command_line)
-    times = (first_ns, encoder.last_ns, encoder.head.wall_offset_ns)
+    times = (first_ns, last_ns, last.head.wall_offset_ns)
     sizes = (len(packets), int(bool(command_line)), len(events))
     running_at_ns = source.entry.running_at_ns and min(source.entry.running_at_ns, source.bounds(window)[1])
     of_a_pack = (running_at_ns, clock_error_ns(summary))
-    manifest = Summary(process, *times, source.complete, *sizes, summary.end, encoder.first_ns, *of_a_pack).manifest()
+    manifest = Summary(process, *times, source.complete, *sizes, summary.end, events_first_ns, *of_a_pack).manifest()
     packed.writestr(_member(f"{folder}/{layout.MANIFEST}"), manifest)
     for path, file in source.attachments():
         with packed.open(_member(f"{folder}/{path}"), "w", force_zip64=True) as copy:
             shutil.copyfileobj(file, copy)
 
 
-def _encode(
-    source: ProcessReader, window: Window, command_line: str | None
-) -> Iterator[tuple[SegmentEncoder, list[Packet]]]:
+def encode(source: ProcessReader, segments: Iterable[Segment]) -> Iterator[PackedSegment]:
+    command_line = source.entry.summary.process.command_line if source.entry.summary else None
     last_ns = None
-    for segment in source.segments(window):
+    for segment in segments:
         head = replace(segment.head, process=replace(segment.head.process, hrr_path=None, command_line=command_line))
         encoder: SegmentEncoder | None = None
         packets: list[Packet] = []
@@ -137,10 +153,10 @@ def _encode(
             packets += encoder.encode(part)
             last_ns = encoder.last_ns
             if encoder.fullness >= 2:
-                yield encoder, packets + encoder.finish()
+                yield PackedSegment(head, packets + encoder.finish())
                 encoder = None
         if encoder:
-            yield encoder, packets + encoder.finish()
+            yield PackedSegment(head, packets + encoder.finish())
 
 
 def _batches(segment: Segment) -> Iterator[Batch]:

@@ -294,7 +294,9 @@ class ProcessWriter:
         return replace(self._process, command_line=name) if name else self._process
 
     def _update_description(self, is_last: bool) -> None:
-        may_write_head = is_last or self._new_heads.left >= 1
+        # Another user's rows must never lie under a head that names the last one.
+        is_urgent = is_last or self._process.ownership != self._encoder.head.process.ownership
+        may_write_head = is_urgent or self._new_heads.left >= 1
         if may_write_head:
             self._blobs.store(self._command_line, is_last=is_last)
         self._has_blobs |= bool(self._command_line)

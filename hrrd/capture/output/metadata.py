@@ -18,6 +18,7 @@ from hrrd.records import (
     JOB_LABEL,
     SLURM_JOB_LABEL,
     SLURM_SLUID_LABEL,
+    Ownership,
     ProcessId,
     ProcessInfo,
     SourceStatus,
@@ -60,7 +61,9 @@ class Describer:
         self._table.describe(process, Description(uid, cgroups, labels, workload, script, job))
         return ids is not None
 
-    def info(self, process: CapturedProcess, host_statuses: Sequence[SourceStatus]) -> ProcessInfo:
+    def info(
+        self, process: CapturedProcess, host_statuses: Sequence[SourceStatus], ownership: Ownership
+    ) -> ProcessInfo:
         statuses = (*host_statuses, *process.statuses.values())
         job = {JOB_LABEL: process.description.job} if process.description.job else {}
         return ProcessInfo(
@@ -73,6 +76,7 @@ class Describer:
             sources=tuple(status for status in statuses if status.state != "working"),
             host=self._settings.host_name or to_text(os.fsencode(os.uname().nodename)),
             script=process.description.script,
+            ownership=ownership,
         )
 
     def _with_slurm_job(self, labels: dict[str, str]) -> dict[str, str]:

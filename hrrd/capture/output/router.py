@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from hrrd.capture.events.fd_budget import FdBudget
 from hrrd.capture.interfaces import Sink
 from hrrd.capture.output.metadata import Describer
+from hrrd.capture.output.ownership import OwnershipLedger
 from hrrd.capture.output.rollups import Rollups
 from hrrd.capture.strategies.table import StrategyTable
 from hrrd.capture.strategies.unattributed import SHORT_LIVED
 from hrrd.capture.tasks.process import CapturedProcess
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.host.costs import Cause, CostLedger
-from hrrd.records import Note, SourceStatus
+from hrrd.records import Batch, Note, SourceStatus
 
 # With roll-ups, a child gets a folder once it has lived this long or crashed, while the allowance lasts. That
 # comes to fewer folders in a day than the default budget keeps. Past it, only a much longer life earns one.
@@ -34,6 +35,7 @@ class BatchRouter:
         table: ProcessTable,
         strategies: StrategyTable,
         describer: Describer,
+        owners: OwnershipLedger,
         fds: FdBudget,
         costs: CostLedger,
         sinks: Sequence[Sink],
@@ -42,7 +44,7 @@ class BatchRouter:
     ) -> None:
         self.folders_opened = self.samples = self.cpu_ns = 0
         self._table, self._strategies, self._describer, self._fds = table, strategies, describer, fds
-        self._costs, self._sinks, self._rolls_up = costs, sinks, rolls_up
+        self._owners, self._costs, self._sinks, self._rolls_up = owners, costs, sinks, rolls_up
         self._max_folders: int | None = None
         self._host_statuses: list[SourceStatus] = []
         self._folders: dict[CapturedProcess, int] = {}
@@ -83,13 +85,15 @@ class BatchRouter:
 
         Unless it ends, or `must` is set, it may be left to gather more until it is known where that belongs.
         """
+        if self._owners.check(process, now_ns) and process in self._folders:
+            self._folders[process] = _OUT_OF_DATE
         if process not in self._folders:
             may_wait = not must and end is None
             ancestor = self._ancestor_with_folder(process)
             if process.is_unverified:
                 batch = self._table.take_batch(process)
                 if ancestor:
-                    self._rollups[ancestor].add(SHORT_LIVED, batch, ancestor.batch, has_ended=end is not None)
+                    self._roll_up(process, SHORT_LIVED, batch, ancestor, has_ended=end is not None)
                 return
             lived_until_ns = now_ns if process.threads else process.last_exit_ns or now_ns
             if ancestor and not self._deserves_folder(
@@ -98,7 +102,7 @@ class BatchRouter:
                 is_undecided = not self._rolls_up or now_ns - process.start_ns < SHORT_LIFE_NS
                 if not (may_wait and is_undecided):
                     batch = self._table.take_batch(process)
-                    self._rollups[ancestor].add(process.comm, batch, ancestor.batch, has_ended=end is not None)
+                    self._roll_up(process, process.comm, batch, ancestor, has_ended=end is not None)
                 return
             if may_wait and not self.can_open(process):
                 return
@@ -111,7 +115,7 @@ class BatchRouter:
     def describe(self, process: CapturedProcess) -> None:
         """Open the process's folder, or bring its description up to date."""
         is_alive = self._describer.refresh(process)
-        info = self._describer.info(process, self._host_statuses)
+        info = self._describer.info(process, self._host_statuses, self._owners.of(process))
         if process not in self._folders:
             self.folders_opened += 1
             self._fds.add(FDS_FOR_A_FOLDER)
@@ -133,6 +137,13 @@ class BatchRouter:
     def close(self) -> None:
         for sink in self._sinks:
             sink.close()
+
+    def _roll_up(
+        self, child: CapturedProcess, name: str, batch: Batch, ancestor: CapturedProcess, *, has_ended: bool
+    ) -> None:
+        self._rollups[ancestor].add(name, batch, ancestor.batch, has_ended=has_ended)
+        if self._owners.note_rolled_up(child, ancestor) and ancestor in self._folders:
+            self._folders[ancestor] = _OUT_OF_DATE
 
     def _write(self, process: CapturedProcess, now_ns: int) -> None:
         batch = self._table.take_batch(process)

@@ -86,6 +86,8 @@ class CapturedProcess:
     is_unverified: bool = False
     """Whether it may be an excluded process. It then gets no folder, and its name is not shown."""
     exec_ns: int = 0
+    privileged_exec_ns: int = 0
+    """When it was last seen to start a set-uid program, or another that gains rights."""
     last_exit_ns: int = 0
     """When the last thread to exit did so."""
     detached_ns: int = 0

@@ -157,6 +157,9 @@ class ProcessTable:
         process.statuses.pop(_MAPPINGS, None)
         process.batch.notes.append(Note(time_ns, "exec", {"comm": comm}))
 
+    def note_privileged_exec(self, process: CapturedProcess, time_ns: int) -> None:
+        process.privileged_exec_ns = time_ns
+
     def ignore(self, process: CapturedProcess) -> None:
         if not process.is_ignored:
             self._enter(process, State.IGNORED)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import subprocess
-import sys
 from typing import NamedTuple
 
+from hrrd.host.children import python_command
 from hrrd.host.threads import start_thread
 
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from hrrd.examiner import main; main()"
 _PATIENCE_S = 120
 
 
@@ -56,11 +54,10 @@ class Examination:
     def _run(self, request: Request) -> None:
         try:
             self._popen = popen = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, *map(os.path.abspath, sys.path)],
+                python_command("hrrd.examiner", "main"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,
             )
             output, errors = popen.communicate(pickle.dumps(request), _PATIENCE_S)

@@ -29,7 +29,7 @@ from hrrd.records import (
 
 log = logging.getLogger(__name__)
 
-WORKLOAD_LABELS = ("namespace", "pod", "pod_uid", "slurm_job", "container", "unit")
+WORKLOAD_LABELS = ("namespace", "pod", "pod_uid", "slurm_job", "slurm_sluid", "container", "unit")
 OTHER = "[other]"
 # Totals besides the counters. The space keeps each from being an event's name.
 SAMPLES, LOST, CHILDREN_CPU, GPU_BUSY = " samples", " lost", " children", " gpu"
@@ -184,7 +184,7 @@ class MetricTotals(Sink):
 
     def _workload_series(self, process: CapturedProcess) -> SeriesSet:
         labels = printable_labels(process.description.labels)
-        if labels.keys() & {"pod", "pod_uid", "slurm_job"}:
+        if labels.keys() & {"pod", "pod_uid", "slurm_job", "slurm_sluid"}:
             labels.pop("container", None)
         key = tuple(labels.get(name, "") for name in WORKLOAD_LABELS)
         if key not in self.workloads:
