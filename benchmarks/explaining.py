@@ -1,7 +1,9 @@
 """`hrrd explain` on a long job, and how soon the daemon notices a hang."""
 
+import contextlib
 import itertools
 import json
+import os
 import random
 import time
 import zipfile
@@ -16,8 +18,10 @@ from hrrd.archive.format.encoder import SegmentEncoder
 from hrrd.archive.format.framing import Kind
 from hrrd.archive.format.head import Head
 from hrrd.archive.format.summary import Summary
+from hrrd.daemon.owner_socket import OwnerSocket
 from hrrd.gpu_series import ENERGY, ENGINE_BUSY, FREQUENCY, PROCESS_BUSY, SM_ACTIVE
-from hrrd.records import RESIDENT, Batch, Counts, Frame, Reading, Stack, StackSample, Thread, Wait
+from hrrd.host.children import UnchargedChildren
+from hrrd.records import RESIDENT, Batch, Counts, Frame, Ownership, Reading, Stack, StackSample, Thread, Wait
 from tests.answers.jobs import WALL_NS
 from tests.archive import synthetic
 from tests.archive.synthetic import SECOND, START_NS
@@ -89,6 +93,10 @@ def _rows_of(name, **filters):
         ), entry.pid
 
 
+def _ours(*identity, **details):
+    return replace(synthetic.process(*identity, **details), ownership=Ownership(os.geteuid(), 0))
+
+
 def _write_a_host(base, seconds, straggler=None, ending=None):
     """8 ranks, each with a GPU and 4 busy loader workers. `ending` gives a rank's last batches."""
     worker = _rows_of("vision-data-loader", comm="pt_data_worker")
@@ -96,9 +104,9 @@ def _write_a_host(base, seconds, straggler=None, ending=None):
         pid, labels = 10_000 * (rank + 1), {"rank": str(rank)}
         own = _rows_of("vision-straggler", comm="python", labels={"rank": str(int(rank == straggler))})
         batches = itertools.chain(_repeated(seconds, *own, pid, rank), ending(rank, pid) if ending else ())
-        synthetic.write(base, batches, synthetic.process(pid, "python", labels=labels), finish=not ending)
+        synthetic.write(base, batches, _ours(pid, "python", labels=labels), finish=not ending)
         for child in range(pid + 1000, pid + 1000 * (_WORKERS + 1), 1000):
-            info = synthetic.process(child, "pt_data_worker", parent_pid=pid, start_ticks=200, labels=labels)
+            info = _ours(child, "pt_data_worker", parent_pid=pid, start_ticks=200, labels=labels)
             synthetic.write(base, _repeated(seconds, *worker, child), info)
 
 
@@ -110,6 +118,10 @@ def explain_an_hour(bench):
     bench.note("MB of archive", sum(path.stat().st_size for path in bench.folder.rglob("*.bin")) / 1e6)
     timed(bench, "explain", "explain", "hour")
     timed(bench, "report", "report", "hour")
+    daemons_side = UnchargedChildren()
+    with contextlib.closing(OwnerSocket(str(bench.folder / "socket"), str(bench.folder / "hour"), daemons_side)):
+        timed(bench, "explain, through the owners' socket", "explain", "socket")
+    bench.note("the daemon's side of that: CPU s", daemons_side.ended_ns / 1e9 / len(bench.rounds))
 
 
 def _hanging(culprit):

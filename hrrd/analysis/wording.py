@@ -28,4 +28,4 @@ def describe_end(end: End | None) -> str:
 
 
 def describe_rank_guess(label: str) -> str:
-    return f"The ranks' numbers are a guess, from {label}."
+    return f"Each rank's number is a guess, from {label}."

@@ -17,6 +17,7 @@ from hrrd.archive.files.folder import Folder, describe
 from hrrd.archive.files.pins import add_pin, read_pins, write_pins
 from hrrd.archive.format import layout
 from hrrd.archive.read.listing import Entry, is_process_folder, open_root, without_collector
+from hrrd.archive.read.owner_client import is_socket
 from hrrd.archive.retention.catalog import Catalog
 from hrrd.archive.retention.policy import prune
 from hrrd.archive.tools.repair import as_its_owner, repair
@@ -224,7 +225,8 @@ def _pack(args: argparse.Namespace) -> int:
     _skipped(selected)
     where = "" if args.output == "-" else f" into {args.output}"
     _say(f"Packed {plural(len(written), 'process')}{where}", problem=True)
-    if warning := _other_users([reader.entry for reader in written], is_by_user=bool(args.uid)):
+    is_by_user = bool(args.uid) or all(map(is_socket, selected.paths))
+    if warning := _other_users([reader.entry for reader in written], is_by_user=is_by_user):
         _say(f"warning: {warning}. To pack what one user may see, add --uid USER.", problem=True)
     return 0
 

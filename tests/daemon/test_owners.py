@@ -286,6 +286,7 @@ def test_a_process_that_changes_its_user_is_the_new_users_from_then_on(host):
     host.do(process, "later 300")
     assert host.seen_by(ALICE) == ({"job"}, {"later_work"})
     assert "earlier_work" in json.dumps(report(host.daemon.out))
+    assert "warning" not in host.run(ALICE, "archive", "pack", "-o", "own.hrrd").stderr
 
 
 @pytest.mark.parametrize("way", ["capability", "set-uid", "set-uid in a cgroup"])

@@ -233,6 +233,17 @@ def test_which_hosts_are_one_job(tmp_path, labels, of_c, start_of_c_s, sizes, is
     assert any("is a guess" in remark for job in jobs for remark in job["remarks"]) == is_guess
 
 
+def test_ranks_that_each_host_has_guessed_from_0_are_told_apart_and_marked(tmp_path):
+    for name in "ab":
+        host = MadeUpHost(name, {"job": "lm", "rank_guess": "the order in which it was spawned"})
+        for rank in range(2):
+            pause = on_a_lock(60) if (name, rank) == ("b", 1) else all_reduce(60)
+            MadeUpProcess(rank, host=host).repeat(30, *step()).do(pause).write(tmp_path / name)
+    assert told(tmp_path) == [("hang", ["b"], [1], 40)] and len(dump(tmp_path)["processes"]) == 4
+    for name in ("explain", "dump", "report"):
+        assert "Each rank's number is a guess, from the order" in command(name, tmp_path).out
+
+
 def test_containers_of_one_boot_do_not_share_their_pids(tmp_path):
     for name in "ab":
         host = MadeUpHost(name, {}, boot_id="one")

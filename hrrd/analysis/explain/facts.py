@@ -162,7 +162,7 @@ class JobFacts:
     def wall_offset_ns(self) -> int:
         return self.processes[0].member.summary.wall_offset_ns
 
-    @property
+    @cached_property
     def hosts(self) -> list[Host]:
         return list(dict.fromkeys(rank.process.member.host for rank in self.ranks))
 
@@ -184,7 +184,7 @@ class JobFacts:
     def start_ns(self) -> int:
         return min(rank.process.start_ns for rank in self.ranks)
 
-    @property
+    @cached_property
     def end_ns(self) -> int:
         return max(rank.process.end_ns for rank in self.ranks)
 

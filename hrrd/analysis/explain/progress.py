@@ -85,7 +85,7 @@ def _progress(rows: ThreadTime, frames: Iterator[_Visits], end_ns: int) -> LoopP
                 longest = LoopProgress(int(times[0]), int(times[-1]), _period_ns(times), pauses)
             for pause in _pauses(visits, times, end_ns):
                 step_ns = _step_ns(rows, pause.step_ns, (pause.steady_since_ns, pause.start_ns))
-                if pause.length_ns >= max(_SHORTEST_PAUSE_NS, PAUSE_STEPS * max(step_ns, pause.step_ns)):
+                if pause.length_ns >= PAUSE_STEPS * max(step_ns, pause.step_ns):
                     _add(pauses, pause._replace(step_ns=step_ns))
     pauses.sort()
     return longest and longest._replace(step_ns=_step_ns(rows, longest.step_ns, longest[:2]))
@@ -142,7 +142,8 @@ def _is_steady(times: Ints) -> bool:
 
 
 def _period_ns(times: Ints) -> int:
-    return max(1, int(np.median(np.diff(times))))
+    steps = np.sort(times[1:] - times[:-1])  # np.median takes five times as long on so few
+    return max(1, int(steps[(len(steps) - 1) // 2] + steps[len(steps) // 2]) // 2)
 
 
 def _step_ns(rows: ThreadTime, period_ns: int, span: Span) -> int:
@@ -179,4 +180,6 @@ def _pauses(visits: _Visits, times: Ints, end_ns: int) -> Iterator[Pause]:
             moves = visits.time_ns[last:after][np.isin(visits.path[last:after], lines[counts >= _FEWEST_VISITS])]
             edges = np.concatenate(([last_ns], moves, [last_ns + gaps[at]])).tolist()
             longest = int(np.diff(edges).argmax())
-            yield Pause(edges[longest], edges[longest + 1], _period_ns(usual), int(usual[0]), max(0, int(lines.max())))
+            start_ns, resumed_ns = edges[longest : longest + 2]
+            if resumed_ns - start_ns >= _SHORTEST_PAUSE_NS:
+                yield Pause(start_ns, resumed_ns, _period_ns(usual), int(usual[0]), max(0, int(lines.max())))

@@ -262,9 +262,17 @@ def checked_pairs(rows: list[Any]) -> dict[str, str]:
 
 def checked_rows(rows: Any, *types: type | tuple[type | None, ...]) -> Iterable[Any]:
     """The rows of a JSON list of lists, with their leading fields checked. Later versions may append fields."""
-    for row in checked(rows, list):
-        if len(checked(row, list)) < len(types):
-            raise MalformedError("a JSON row is too short")
-        yield tuple(
-            [checked(v, *t) if isinstance(t, tuple) else checked(v, t) for v, t in zip(row, types, strict=False)]
-        )
+    if any(len(checked(row, list)) < len(types) for row in checked(rows, list)):
+        raise MalformedError("a JSON row is too short")
+    columns = zip(zip(*rows, strict=False), types, strict=False)
+    return zip(*(_checked_column(column, t if isinstance(t, tuple) else (t,)) for column, t in columns), strict=True)
+
+
+def _checked_column(values: Sequence[Any], types: tuple[type | None, ...]) -> Sequence[Any]:
+    """A segment names thousands of functions, so the usual columns are checked as a whole."""
+    kinds = set(map(type, values))
+    if kinds == {int} and int in types and min(values) > -(2**63) and max(values) < 2**63:
+        return values
+    if kinds == {str} and str in types and "".join(values).isascii():
+        return values
+    return [checked(value, *types) for value in values]
