@@ -8,5 +8,8 @@ metadata:
 spec:
   template:
     spec:
-      securityContext:
-        seccompProfile: {type: Localhost, localhostProfile: hrrd.json}
+      containers:
+        # Not for the whole pod: the profile has no chown, which the init container needs.
+        - name: hrrd
+          securityContext:
+            seccompProfile: {type: Localhost, localhostProfile: hrrd.json}

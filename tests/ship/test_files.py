@@ -59,8 +59,10 @@ def test_the_daemonsets_variants(tmp_path):
     assert (
         pod["runtimeClassName"] == "nvidia" and {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
     )
-    assert pod["securityContext"]["seccompProfile"] == {"type": "Localhost", "localhostProfile": "hrrd.json"}
-    context = container["securityContext"]
+    context, [init] = container["securityContext"], pod["initContainers"]
+    assert context["seccompProfile"] == {"type": "Localhost", "localhostProfile": "hrrd.json"}
+    of_init = (pod["securityContext"] | init["securityContext"])["seccompProfile"]
+    assert of_init == {"type": "RuntimeDefault"}, "the init container needs chown, which hrrd's profile refuses"
     assert context["privileged"] and context["allowPrivilegeEscalation"], "the API refuses the first without the second"
 
 
