@@ -120,7 +120,8 @@ def _folder_of(selected: Selected) -> Folder:
     if others:
         raise ArchiveError(f"{selected.where} holds several archives; name one of them")
     if not isinstance(root, Folder):
-        raise ArchiveError(f"{root.path} is a packed file, which cannot be changed")
+        what = "a socket, through which nothing can" if is_socket(root.path) else "a packed file, which cannot"
+        raise ArchiveError(f"{root.path} is {what} be changed")
     return root
 
 

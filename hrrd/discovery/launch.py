@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from hrrd.discovery.script import script_of
+from hrrd.discovery.script import is_spawned, script_of
 from hrrd.host.blocking_reads import BlockedError
 from hrrd.host.files import to_text
 from hrrd.host.procfs import Procfs
@@ -86,7 +86,7 @@ def read_launch(procfs: Procfs, pid: int, boot_id: str) -> LaunchFacts:
         is_python=is_python_interpreter(program),
         is_launcher=name in _LAUNCHERS or name in _LAUNCHERS_OF_MANY_JOBS,
         serves_many_jobs=name in _LAUNCHERS_OF_MANY_JOBS,
-        is_spawned=b"\0--multiprocessing-fork\0" in command_line,
+        is_spawned=is_spawned(command_line),
         network=hashlib.sha256(f"{boot_id} {namespace}".encode()).hexdigest()[:8],
         mpi_server=_hydra_address(procfs, pid) if "PMI_RANK" in variables else None,
     )

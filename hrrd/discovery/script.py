@@ -12,6 +12,11 @@ _MAX_CHARACTERS = 100
 _WITH_A_VALUE = re.compile(r"-[a-zA-Z]*?([cmWX])(.*)", re.DOTALL)
 
 
+def is_spawned(command_line: bytes) -> bool:
+    """Whether Python's multiprocessing has started it with the spawn method, to run a part of its parent's script."""
+    return b"\0--multiprocessing-fork\0" in command_line
+
+
 def script_of(command_line: bytes | None) -> str | None:
     """A script's file name, `-m` and a module, or `-c`. None for other programs, and for one that reads its input."""
     words = iter(map(to_text, (command_line or b"").split(b"\0")))

@@ -16,7 +16,7 @@ from hrrd.host.procfs import Procfs
 from tests import programs
 from tests.running import ask, attach
 from tests.stacks.python.interpreters import python, with_torch
-from tests.support import hrrd, require_program, wait_for
+from tests.support import hrrd, report, require_program, wait_for
 
 TITLE, SPAWNING = (programs.SOURCE.with_name(name) for name in ("title.c", "spawning.py"))
 SETS_VARIABLES = """import os, sys
@@ -113,7 +113,7 @@ def test_a_rank_that_python_sets_later_is_seen(spawn, recorded, version):
         pytest.param("torch", {"rank0": "0", "rank1": "1", "loader0": "1", "loader1": "1"}, marks=pytest.mark.slow),
     ],
 )
-def test_spawned_ranks_are_told_from_each_other_and_from_workers(spawn, recorded, kind, expected):
+def test_spawned_ranks_are_told_from_each_other_and_from_workers(spawn, recorded, tmp_path, kind, expected):
     parent = spawn(with_torch() if kind == "torch" else sys.executable, SPAWNING, kind, start_new_session=True)
     try:
         labels = recorded(parent)
@@ -126,6 +126,8 @@ def test_spawned_ranks_are_told_from_each_other_and_from_workers(spawn, recorded
 
         wait_for(lambda: ranks() == expected, "the ranks")
         assert "spawned" in labels()[pids["rank1"]]["rank_guess"] and "rank" not in labels()[parent.pid]
+        scripts = {each["pid"]: each["script"] for each in report(tmp_path / "out")["processes"]}
+        assert scripts[pids["rank1"]] == "spawning.py"
     finally:
         os.killpg(parent.pid, signal.SIGKILL)
 

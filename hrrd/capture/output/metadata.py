@@ -10,7 +10,7 @@ from hrrd.capture.sources.launches import LaunchSource
 from hrrd.capture.tasks.process import CapturedProcess, Description
 from hrrd.capture.tasks.table import ProcessTable
 from hrrd.discovery.labels import cgroup_labels, workload_of
-from hrrd.discovery.script import script_of
+from hrrd.discovery.script import is_spawned, script_of
 from hrrd.host.cgroups import UNIFIED, Cgroup, main_path
 from hrrd.host.files import to_text
 from hrrd.host.system import System
@@ -90,11 +90,11 @@ class Describer:
         return labels
 
     def _script(self, process: CapturedProcess, known: str | None) -> str | None:
-        """One that is started by its `#!` line has its own name already."""
+        """One that is started by its `#!` line has its own name already. A spawned one keeps its parent's."""
         if not is_python_interpreter(process.comm):
             return None
         command_line = self._procfs.command_line(process.pid)
-        return script_of(command_line) if command_line else known
+        return script_of(command_line) if command_line and not (known and is_spawned(command_line)) else known
 
     def _labels_of(self, cgroup_path: str) -> dict[str, str]:
         labels = cgroup_labels(cgroup_path)
