@@ -35,7 +35,7 @@ def missing_requirement():
     return missing_programs(PROGRAMS)
 
 
-def prepare(version):
+def prepare(version, more_modules=()):
     """An x86-64 kernel, with the test driver as its last module."""
     apt = Apt()
     release = current_release(apt, FLAVOURS[version])
@@ -43,7 +43,12 @@ def prepare(version):
         folder = cache / release
         if not folder.exists():
             _fetch_with_headers(apt, release, folder)
-        return Kernel.kept_in(folder, _build_driver(release, folder))
+        driver = _build_driver(release, folder)
+        if more_modules:
+            folder /= "+".join(more_modules)
+            if not folder.exists():
+                _fetch_with_modules(apt, release, more_modules, folder)
+        return Kernel.kept_in(folder, driver)
 
 
 def current_release(apt, flavour):
@@ -75,6 +80,14 @@ def _fetch_with_headers(apt, release, folder):
         (root / "usr").rename(kept / "usr")
         makefile = kept / f"usr/src/{headers}/Makefile"
         makefile.write_text(makefile.read_text().replace("/usr/src/", f"{folder}/usr/src/"))
+        kept.rename(folder)
+
+
+def _fetch_with_modules(apt, release, more_modules, folder):
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        root, kept = Path(scratch, "root"), Path(scratch, "kept")
+        apt.unpack([f"linux-image-{release}"], root)
+        keep_kernel(release, (*_MODULES, *more_modules), root, kept)
         kept.rename(folder)
 
 

@@ -27,7 +27,10 @@ def _build_initramfs(kernel, command, environment, folder):
 
 
 def boot(kernel, command, **options):
-    """Run `command` as the guest's root, in the present folder, and give its exit code."""
+    """Run `command` as the guest's root, in the present folder, and give its exit code.
+
+    The option `hardware` holds more arguments for QEMU, such as a disk, and `kernel_options` more for the kernel.
+    """
     for _ in range(2):
         try:
             return _boot(kernel, command, **options)
@@ -39,15 +42,16 @@ def boot(kernel, command, **options):
     return _boot(kernel, command, **options)
 
 
-def _boot(kernel, command, *, environment=None, **options):
+def _boot(kernel, command, *, environment=None, hardware=(), kernel_options="", **options):
     with tempfile.TemporaryDirectory(prefix="hrrd-lab-") as scratch:
         machine = [
             *("qemu-system-x86_64", "-M", "q35", "-cpu", "Nehalem"),
             *("-serial", "chardev:log", "-serial", "chardev:job", "-serial", "chardev:result"),
             *("-kernel", kernel.image, "-initrd", _build_initramfs(kernel, command, environment or {}, Path(scratch))),
-            *("-append", f"console=ttyS0 pcie_port_pm=off {KERNEL_OPTIONS}"),
+            *("-append", f"console=ttyS0 pcie_port_pm=off {KERNEL_OPTIONS} {kernel_options}"),
             *("-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap"),
             *("-device", "virtio-9p-pci,fsdev=host,mount_tag=host,addr=08.0"),
             *_cards(),
+            *hardware,
         ]
         return emulate(machine, Path(scratch), **options)
