@@ -38,7 +38,7 @@ def main():
     results, logs = Results(), Path(tempfile.mkdtemp(prefix="hrrd-kubernetes-logs-"))
     results.say(f"Building the images and starting the cluster. Logs and packs go to {logs}")
     try:
-        with tempfile.TemporaryDirectory(prefix="hrrd-") as scratch, cluster(Path(scratch), logs) as (kubectl, _):
+        with tempfile.TemporaryDirectory(prefix="hrrd-") as scratch, cluster(Path(scratch), logs) as kubectl:
             versions = kubectl.get("nodes")["items"][0]["status"]["nodeInfo"]
             results.say(
                 "Kubernetes {kubeletVersion}, {containerRuntimeVersion}, Linux {kernelVersion}".format(**versions)

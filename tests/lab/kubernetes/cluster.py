@@ -10,10 +10,10 @@ from tests.lab.kubernetes.node import node
 
 @contextlib.contextmanager
 def cluster(scratch, logs):
-    """Gives kubectl, and the input of a shell on the node."""
+    """Gives kubectl, once the node is ready for pods."""
     programs, [port] = supplies.kubernetes_programs(), free_ports(1)
     (private := scratch / "control-plane").mkdir(0o700)
     make_credentials(private)
     kubectl = Kubectl(programs, write_kubeconfig(private / "kubeconfig", f"127.0.0.1:{port}"), logs)
-    with control_plane(programs, kubectl, port), node(programs, scratch, kubectl, port) as shell:
-        yield kubectl, shell
+    with control_plane(programs, kubectl, port), node(programs, scratch, kubectl, port):
+        yield kubectl

@@ -66,7 +66,7 @@ def _hardware(disk, api_port, kubelet_port):
 
 @contextlib.contextmanager
 def node(programs, scratch, kubectl, api_port):
-    """Gives the input of a shell on the node, once the node offers its GPU. The shell's output goes to node.log."""
+    """Waits until the node offers its GPU. What the guest prints goes to node.log."""
     shared, disk, [kubelet_port] = scratch / "shared", scratch / "disk", free_ports(1)
     kernel = kernels.prepare("6.12", _MODULES)
     _fill(shared, scratch, programs, kubectl.config.parent, kubelet_port)
@@ -95,7 +95,7 @@ def node(programs, scratch, kubectl, api_port):
         kubectl.node_has_ended = guest.done
         try:
             kubectl.wait_for(offers_its_gpu, "the node's registration")
-            yield shell
+            yield
         finally:
             print("exit", file=shell)
             guest.result()
