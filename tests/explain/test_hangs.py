@@ -251,3 +251,8 @@ def test_a_job_that_never_got_going_says_that_it_was_not_checked(tmp_path):
     found = explain(MadeUpProcess().do(forward(0.3), backward(0.3), on_a_lock(100)).write(tmp_path))
     assert found["findings"] == []
     assert "hrrd dump" in next(each["reason"] for each in found["not_checked"] if each["kind"] == "hang")
+
+
+def test_a_thread_that_gets_little_cpu_is_not_blocked(tmp_path):
+    trained(has_waits=False).repeat(60, running(0.1, "train:14"), asleep(0.9, "train:14")).write(tmp_path)
+    assert "hang" not in [kind for kind, *_ in told(tmp_path)]

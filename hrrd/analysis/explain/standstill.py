@@ -75,6 +75,8 @@ def examine(rank: Rank, pause: Pause, *, has_peers: bool) -> Standstill:
     if on_cpu_share >= _BUSY or time.share(Mark.PREEMPTED) >= _MOSTLY:
         is_spin = _spins(rank, time, pause, has_peers=has_peers)
         return Standstill(rank, Doing.SPINNING if is_spin else Doing.WORKING, time)
+    if _share_of(span, rank.time.within(span).on_cpu().total_ns) >= _TRACE and not time.has(Mark.ASLEEP).any():
+        return Standstill(rank, Doing.UNKNOWN, time)  # it may only get little CPU
     return _asleep(rank, time, pause)
 
 
