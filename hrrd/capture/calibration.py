@@ -19,6 +19,8 @@ from hrrd.host.threads import start_thread
 from hrrd.perf import Attr, Group
 
 _TRIES = 7  # whatever else happens on the host makes a try longer, so the shortest counts
+# A slow spell of the CPU can cover all the tries without events. They would then seem free, and no job would be spared.
+_MOST_ATTEMPTS, _LEAST_LIKELY_RATIO = 3, 1.15
 _ROUND_TRIPS = 40
 _CLOCK_READINGS, _PERIOD_NS = 50_000, 500_000
 _GROUPS_FOR_A_BIRTH = 8
@@ -46,6 +48,21 @@ def measure_unit_costs(plan: Plan) -> UnitCosts:
         os.sched_setaffinity(0, {cpu})
     group = [attr for _, attr in plan.members(cpu, on_exec=False)]
     copy_ns = _copy_ns(plan.options.stack_bytes) if plan.unwinds else 0
+    for _ in range(_MOST_ATTEMPTS):
+        bare_ns, counted_ns, followed_ns = _switch_times(plan, cpu)
+        if counted_ns >= _LEAST_LIKELY_RATIO * bare_ns:
+            break
+    return UnitCosts(
+        switch_ns=max(0, counted_ns - bare_ns),
+        wait_ns=max(0, followed_ns - counted_ns) + copy_ns * plan.has_wait_stacks,
+        sample_ns=_sample_ns(group, cpu) + copy_ns,
+        inherited_event_ns=_inherited_event_ns(group, cpu),
+    )
+
+
+def _switch_times(plan: Plan, cpu: int) -> tuple[float, float, float]:
+    """Without events, with the plan's counters, and with its events for waits too."""
+    group = [attr for _, attr in plan.members(cpu, on_exec=False)]
     with _echo() as (tid, switch_ns), contextlib.ExitStack() as events:
         bare_ns = _least(switch_ns)
         for each in (0, tid):
@@ -54,13 +71,7 @@ def measure_unit_costs(plan: Plan) -> UnitCosts:
         counted_ns = _least(switch_ns)
         for each in (0, tid):
             _open(events, each, cpu, [[attr] for attr in plan.switch_events(on_exec=False)])
-        followed_ns = _least(switch_ns)
-    return UnitCosts(
-        switch_ns=max(0, counted_ns - bare_ns),
-        wait_ns=max(0, followed_ns - counted_ns) + copy_ns * plan.has_wait_stacks,
-        sample_ns=_sample_ns(group, cpu) + copy_ns,
-        inherited_event_ns=_inherited_event_ns(group, cpu),
-    )
+        return bare_ns, counted_ns, _least(switch_ns)
 
 
 def _least(measure: Callable[[], float]) -> float:

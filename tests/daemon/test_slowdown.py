@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -218,3 +219,10 @@ def test_record_moves_it_too(workload, tmp_path, stolen_ns):
     used_ns = process["end"]["rusage_cpu_ns"]
     assert process["capture"]["strategy"] == "part-time" and function(process, "volley")["total_samples"] > 50
     assert COUNTED_SHARE * used_ns < process["counters"]["task-clock"] < 1.05 * used_ns + stolen_ns()
+
+
+def test_a_calibration_in_which_events_seem_free_is_repeated(monkeypatch, may_count_kernel):
+    times = iter([(3100, 2600, 3000), (1700, 2700, 3000)])
+    monkeypatch.setattr("hrrd.capture.calibration._switch_times", lambda plan, cpu: next(times))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(measure_unit_costs, make_plan(CaptureOptions())).result().switch_ns == 1000

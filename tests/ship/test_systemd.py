@@ -99,7 +99,7 @@ def test_once_it_is_enabled_a_user_reads_their_own_job_without_sudo(host):
     assert "owner_socket" in as_user("nobody", "report").stderr
     host.path(CONFIG).write_text(f'owner_socket = "/run/hrrd/owners.sock"\n{host.path(CONFIG).read_text()}')
     host.run("systemctl", "reload", "hrrd")
-    wait_for(host.path("/run/hrrd/owners.sock").exists, "the socket")
+    wait_for(lambda: host.run("test", "-S", "/run/hrrd/owners.sock", check=False).returncode == 0, "the socket")
     assert samples_in(json.loads(as_user("nobody", "report", "--json").stdout), "in-home", "hot") > 0
     assert "no process of yours" in as_user("daemon", "explain").stderr
 
