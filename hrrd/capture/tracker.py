@@ -176,6 +176,9 @@ class Tracker:
             return
         if isinstance(record, Mmap):
             self._table.add_mapping(process, record)
+            if process.had_exited_by(time_ns):
+                # A set-uid exec is reported as an exit (fs/exec.c, begin_new_exec), and a cgroup's events go on.
+                self._table.note_privileged_exec(process, time_ns)
         elif isinstance(record, Comm):
             self._on_comm(time_ns, process, tid, record)
         elif isinstance(record, Throttle):
@@ -260,8 +263,6 @@ class Tracker:
         if record.is_exec and time_ns - process.exec_ns > _SAME_EXEC_NS:
             if process.plan.options.until_exec and process.state not in (State.STARTING, State.PAST_EXEC):
                 process = self._end_at_exec(process, tid, time_ns)
-            if process.all_threads_exited:  # the kernel reports an exit first (fs/exec.c, begin_new_exec)
-                self._table.note_privileged_exec(process, time_ns)
             self._table.note_exec(process, name, time_ns)
             self._hand_over_pid(process, time_ns)
         if thread := process.threads.get(tid):

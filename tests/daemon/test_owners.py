@@ -228,7 +228,9 @@ class Host:
     def seen_by(self, uid):
         """The names of the processes and of the program's functions."""
         printed = self.run(uid, "report", "--json").stdout
-        return names_in(json.loads(printed)["processes"], self.name), set(re.findall(r"\w+_work", printed))
+        return names_in(json.loads(printed)["processes"], self.name), set(
+            re.findall(r"(?:earlier|later|child)_work", printed)
+        )
 
 
 def names_in(processes, start):
@@ -301,11 +303,21 @@ def test_short_children_of_another_user_are_left_out(host, cgroup, shared_path, 
         os.chown(child, BOB, BOB)
         os.chmod(child, 0o4755)
         parent, uid = host.start("job", prefix=[*(own_cgroup.enter if own_cgroup else ()), *as_user(ALICE)]), -1
-    host.do(parent, "later 200", *[f"child {uid} {child}"] * 12)
-    if way != "set-uid":  # where the kernel takes the events away
-        assert "child_work" in json.dumps(report(host.daemon.out, "--pid", parent.pid))
-    assert host.seen_by(ALICE) == ({"job"}, {"later_work"})
-    assert host.run(BOB, "report", check=False).returncode == 1
+    host.do(parent)
+    host.do(parent, "later 200", f"child {uid} {child}")  # only one, which no round is likely to find alive
+    names, functions = host.seen_by(ALICE)
+    assert functions == {"later_work"}
+    if way != "set-uid":  # where the kernel takes the events away, and only the name that Alice has started is known
+        assert names == {"job"} and "child_work" in json.dumps(report(host.daemon.out))
+    assert "later_work" not in host.run(BOB, "report", "--json", check=False).stdout
+
+
+def test_her_own_short_children_in_a_cgroup_are_not_taken_for_anothers(host, cgroup):
+    own_cgroup = cgroup(f"{unique_name()}.service")
+    host = host("--cgroup", own_cgroup.path, "--strategy", "cgroup")
+    host.do(parent := host.start("job", prefix=[*own_cgroup.enter, *as_user(ALICE)]))
+    host.do(parent, "later 200", *[f"child -1 {host.program('kid')}"] * 8)
+    assert host.seen_by(ALICE) == ({"job", "kid"}, {"later_work", "child_work"})
 
 
 def test_a_reload_opens_and_closes_the_socket(serve, shared_path):

@@ -100,3 +100,8 @@ class CapturedProcess:
     @property
     def all_threads_exited(self) -> bool:
         return all(thread.exit_ns for thread in self.threads.values())
+
+    def had_exited_by(self, time_ns: int) -> bool:
+        """By the records of all its threads."""
+        exits = (thread.exit_ns for thread in self.threads.values())
+        return all(exit_ns and exit_ns <= time_ns for exit_ns in exits) and self.last_exit_ns <= time_ns
