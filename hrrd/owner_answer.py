@@ -12,7 +12,6 @@ import re
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 from typing import IO
 
 from hrrd.analysis.selection import Selection
@@ -32,6 +31,7 @@ from hrrd.archive.read.listing import Entry, find_entries, open_root
 from hrrd.archive.read.owner_reader import OwnerReader
 from hrrd.archive.tools.pack import PackedSegment, encode, write_pack
 from hrrd.errors import ArchiveError, HrrdError, UsageError
+from hrrd.host.limits import offer_to_oom_killer
 from hrrd.quantities import plural, size
 from hrrd.records import CPU_TIME, CaptureInfo, CounterInfo
 
@@ -41,8 +41,7 @@ _NOT_CAPTURED = CaptureInfo("", (CounterInfo(CPU_TIME, is_time=True),), "none")
 
 
 def main(archive: str, uid: int) -> None:
-    with contextlib.suppress(OSError):  # it goes before the recorder does, and gives way to the jobs
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    offer_to_oom_killer()
     with contextlib.suppress(OSError):
         os.nice(10)
     with socket.socket(fileno=0) as connection, contextlib.suppress(ConnectionError, TimeoutError):

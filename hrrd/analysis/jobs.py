@@ -6,10 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from hrrd.archive.format.summary import Summary
-from hrrd.archive.read.listing import Entry, children_of
+from hrrd.archive.read.listing import Entry, Host, children_of, hosts_of
 from hrrd.records import (
     JOB_LABEL,
     RANK_GUESS_LABEL,
@@ -22,16 +21,6 @@ from hrrd.records import (
 
 _SAME_ON_EVERY_HOST = (JOB_LABEL, SLURM_JOB_LABEL, SLURM_SLUID_LABEL)
 _OF_ONE_HOST = re.compile(r"@[0-9a-f]{8}$")  # how a job is named whose master's address is a loopback one
-
-
-class Host(NamedTuple):
-    """One boot of a machine or, since its pids are its own, a container with a name of its own."""
-
-    name: str | None
-    boot_id: str
-
-    def __str__(self) -> str:
-        return self.name or f"boot {self.boot_id[:8]}"
 
 
 @dataclass(eq=False)
@@ -68,12 +57,8 @@ def find_jobs(entries: list[Entry]) -> list[list[Member]]:
 
 
 def jobs_on_each_host(entries: list[Entry]) -> list[list[Member]]:
-    processes = {at: entry.summary.process for at, entry in enumerate(entries) if entry.summary}
-    names = {process.id.boot_id: process.host for process in processes.values() if process.host}
-    members = {
-        at: Member(entries[at], process, Host(process.host or names.get(process.id.boot_id), process.id.boot_id))
-        for at, process in processes.items()
-    }
+    hosts = hosts_of(entries)
+    members = {at: Member(entry, entry.summary.process, hosts[at]) for at, entry in enumerate(entries) if entry.summary}
     for parent, children in children_of(entries).items():
         members[parent].children = [members[child] for child in children]
     have_parents = {child for member in members.values() for child in member.children}

@@ -1,8 +1,10 @@
 """Wording that every output shares."""
 
 import signal
+from collections.abc import Iterable, Mapping
 
 from hrrd.analysis.results import End
+from hrrd.records import RANK_GUESS_LABEL
 
 PYTHON_MISSING = (
     "This is a Python interpreter, but no Python function was captured. That takes full stacks, no --no-python, "
@@ -27,5 +29,7 @@ def describe_end(end: End | None) -> str:
     return texts.get(end["reason"], "the recorder died before it did")
 
 
-def describe_rank_guess(label: str) -> str:
-    return f"Each rank's number is a guess, from {label}."
+def describe_rank_guesses(all_labels: Iterable[Mapping[str, str]]) -> list[str]:
+    """A sentence for each way in which the ranks of these processes were guessed."""
+    guesses = dict.fromkeys(labels.get(RANK_GUESS_LABEL) for labels in all_labels)
+    return [f"Each rank's number is a guess, from {guess}." for guess in guesses if guess]

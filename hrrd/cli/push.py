@@ -23,6 +23,7 @@ from hrrd.config.push import OTLP, PushSettings
 from hrrd.daemon.push_progress import PushProgress
 from hrrd.daemon.pusher_process import PushTask
 from hrrd.errors import HrrdError, UsageError
+from hrrd.host.limits import offer_to_oom_killer
 from hrrd.host.signals import Signals
 from hrrd.push.pace import Pace
 from hrrd.push.reporter import PushReporter
@@ -120,10 +121,9 @@ def run_for_daemon() -> None:
 
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the daemon's thread had them all blocked
     signals, reporter = Signals([signal.SIGINT, signal.SIGTERM]), PushReporter(publish)
-    # When memory runs out, this process is the first to go, since that loses nothing.
-    for name, value in (("comm", "hrrd-push"), ("oom_score_adj", "1000")):
-        with contextlib.suppress(OSError):
-            Path("/proc/self", name).write_text(value)
+    offer_to_oom_killer()
+    with contextlib.suppress(OSError):
+        Path("/proc/self/comm").write_text("hrrd-push")
     log_to_stderr(without_repeats=True)
     task: PushTask = pickle.load(sys.stdin.buffer)
     pace = Pace([signals.fileno(), sys.stdin.fileno()], task.cpu_share)

@@ -57,7 +57,7 @@ class SeriesLimit:
         other = _cleaned({SERVICE: OTHER_SERVICE, HOST: process.host or self._host, **self._common})
         is_own = labels in used or len(used.keys() - {other}) < self._max_series - 1
         labels = labels if is_own else other
-        used[labels] = max(used.get(labels, 0), summary.last_ns + summary.wall_offset_ns)
+        used[labels] = max(used.get(labels, 0), summary.wall_span[1])
         return labels, is_own
 
     def _own_labels(self, process: ProcessInfo) -> Labels:

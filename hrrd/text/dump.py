@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 from hrrd.analysis.dump.groups import DumpedMember, ThreadGroup, address_of
 from hrrd.analysis.dump.results import DumpedProcess
-from hrrd.analysis.wording import describe_rank_guess, signal_name
+from hrrd.analysis.wording import describe_rank_guesses, signal_name
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, listed, number_ranges, plural
-from hrrd.records import RANK_GUESS_LABEL, with_script
+from hrrd.records import with_script
 from hrrd.text.job_title import whereabouts
 from hrrd.text.stack import stack_lines
 
@@ -116,8 +116,7 @@ def _left_out(groups: list[ThreadGroup], more_stacks: int) -> Iterator[str]:
 def _problems(job: list[DumpedProcess], with_hosts: bool) -> Iterator[str]:
     for problem in dict.fromkeys(problem for process in job for problem in process["problems"]):
         yield f"{_pids([process for process in job if problem in process['problems']], with_hosts)}: {problem}"
-    guesses = (process["labels"].get(RANK_GUESS_LABEL) for process in job)
-    yield from map(describe_rank_guess, dict.fromkeys(filter(None, guesses)))
+    yield from describe_rank_guesses(process["labels"] for process in job)
 
 
 def _names(members: list[DumpedMember]) -> str:

@@ -9,11 +9,11 @@ from hrrd.analysis.explain.results import FindingResult
 from hrrd.analysis.names import module_name, shorten
 from hrrd.analysis.overview import JobOverview, ProcessGroup
 from hrrd.analysis.results import ROLLUP_PID, ProcessReport
-from hrrd.analysis.wording import PYTHON_MISSING, describe_rank_guess
+from hrrd.analysis.wording import PYTHON_MISSING, describe_rank_guesses
 from hrrd.archive.format.window import to_datetime
 from hrrd.printable import printable
 from hrrd.quantities import duration, plural, size
-from hrrd.records import PYTHON_FRAMES, RANK_GUESS_LABEL
+from hrrd.records import PYTHON_FRAMES
 from hrrd.text.attachments import hip_calls, iket_verdicts
 from hrrd.text.findings import headline, wrapped
 from hrrd.text.functions import MODULE_WIDTH, function_table
@@ -47,8 +47,8 @@ class Remarks:
         if process["python_frames_missing"] and process["samples"] > ROWS:
             has_reason = any(source["source"] == PYTHON_FRAMES for source in process["sources"])
             self._lines |= {} if has_reason else {PYTHON_MISSING: None}
-        if guess := process["labels"].get(RANK_GUESS_LABEL):
-            self._lines = {describe_rank_guess(guess): None} | self._lines
+        if guesses := describe_rank_guesses([process["labels"]]):
+            self._lines = dict.fromkeys(guesses) | self._lines
         self._stack_ends.update(process["stack_ends"])
         self._lost += process["lost"]
         self._incomplete += not (process["complete"] or process["running"] or process["pid"] == ROLLUP_PID)

@@ -16,10 +16,11 @@ from hrrd.analysis.explain.progress import LoopProgress, Pause, find_progress
 from hrrd.analysis.explain.thread_time import Span, ThreadTime, share_inside
 from hrrd.analysis.gpu_idle.evidence import Evidence
 from hrrd.analysis.gpu_idle.use import Use, assign_gpus
-from hrrd.analysis.jobs import Host, Member, with_descendants
+from hrrd.analysis.jobs import Member, with_descendants
 from hrrd.analysis.marks import TRAINING, Mark
 from hrrd.analysis.query import SECOND_NS, Query
 from hrrd.archive.format.window import to_datetime
+from hrrd.archive.read.listing import Host
 from hrrd.records import WORLD_SIZE_LABEL, Series, is_python_interpreter
 
 RECURRING = 3

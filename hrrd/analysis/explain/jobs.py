@@ -16,10 +16,10 @@ from hrrd.analysis.explain.results import ExaminedJob, Explanation, FindingResul
 from hrrd.analysis.hosts import Joining, describe_joining, on_one_clock
 from hrrd.analysis.jobs import Member, by_host, job_label, labels_of_job, rank_leaders
 from hrrd.analysis.query import SECOND_NS, Query
-from hrrd.analysis.wording import describe_end, describe_rank_guess
+from hrrd.analysis.wording import describe_end, describe_rank_guesses
 from hrrd.archive.format.window import Window, to_datetime
 from hrrd.quantities import duration, listed, number_ranges
-from hrrd.records import JOB_LABELS, RANK_GUESS_LABEL
+from hrrd.records import JOB_LABELS
 
 HOUR_NS = 3600 * SECOND_NS
 USUAL_NS, LONGEST_NS = 2 * HOUR_NS, 24 * HOUR_NS
@@ -100,8 +100,7 @@ def _examined(job: JobFacts, joining: Joining, remarks: list[str]) -> ExaminedJo
 def _remarks_on_ranks(job: JobFacts) -> Iterator[str]:
     if missing := job.missing_ranks:
         yield f"Of the job's ranks, these were not read: {listed(number_ranges(missing))}."
-    guesses = (rank.process.member.process.labels.get(RANK_GUESS_LABEL) for rank in job.ranks)
-    yield from map(describe_rank_guess, dict.fromkeys(filter(None, guesses)))
+    yield from describe_rank_guesses(rank.process.member.process.labels for rank in job.ranks)
 
 
 def _result(query: Query, job: JobFacts, job_pid: int, finding: Finding) -> FindingResult:

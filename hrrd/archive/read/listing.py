@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
+from typing import NamedTuple
 
 from hrrd.archive.files.folder import Folder, Tree, describe
 from hrrd.archive.files.probe import derive_summary, holds_upstream_capture, stated_summary
@@ -25,6 +26,16 @@ HOST_LABEL = "host"
 
 _WRITTEN_WITHIN_NS = 2 * 10**9
 _PARENT_SLACK_NS = 10 * 10**9  # a child's capture may begin a while after its birth
+
+
+class Host(NamedTuple):
+    """One boot of a machine or, since its pids are its own, a container with a name of its own."""
+
+    name: str | None
+    boot_id: str
+
+    def __str__(self) -> str:
+        return self.name or f"boot {self.boot_id[:8]}"
 
 
 @dataclass(frozen=True)
@@ -106,27 +117,28 @@ def _has_label(process: ProcessInfo, key: str, value: str) -> bool:
     return process.labels.get(key) == value or (key == JOB_LABEL and process.labels.get(SLURM_JOB_LABEL) == value)
 
 
+def hosts_of(entries: Sequence[Entry]) -> dict[int, Host]:
+    """By position in `entries`. The first archives have no host's name, and get the one that their boot has since."""
+    processes = {at: entry.summary.process for at, entry in enumerate(entries) if entry.summary}
+    names = {process.id.boot_id: process.host for process in processes.values() if process.host}
+    return {at: Host(each.host or names.get(each.id.boot_id), each.id.boot_id) for at, each in processes.items()}
+
+
 def children_of(entries: Sequence[Entry]) -> dict[int, list[int]]:
     """For each position in `entries`, the positions of that process's children.
 
     Pids are reused, so the parent is the last owner of the parent's pid to start before the child did. If that one
-    had ended long before, the real parent was never captured. Containers share a boot, but not their pids or their
-    host's name. The first archives have no such name.
+    had ended long before, the real parent was never captured.
     """
-    summaries = {at: entry.summary for at, entry in enumerate(entries) if entry.summary}
-    names = {each.process.id.boot_id: each.process.host for each in summaries.values() if each.process.host}
-
-    def key(process: ProcessInfo, pid: int) -> tuple[str, str | None, int]:
-        return process.id.boot_id, process.host or names.get(process.id.boot_id), pid
-
-    owners: dict[tuple[str, str | None, int], list[tuple[int, int]]] = defaultdict(list)
+    summaries, hosts = {at: entry.summary for at, entry in enumerate(entries) if entry.summary}, hosts_of(entries)
+    owners: dict[tuple[Host, int], list[tuple[int, int]]] = defaultdict(list)
     for at, summary in summaries.items():
-        owners[key(summary.process, summary.process.id.pid)].append((summary.process.id.start_ticks, at))
+        owners[hosts[at], summary.process.id.pid].append((summary.process.id.start_ticks, at))
     for starts in owners.values():
         starts.sort()
     children: dict[int, list[int]] = defaultdict(list)
     for at, child in summaries.items():
-        starts = owners.get(key(child.process, child.process.parent_pid), [])
+        starts = owners.get((hosts[at], child.process.parent_pid), [])
         if earlier := bisect.bisect_right(starts, child.process.id.start_ticks, key=itemgetter(0)):
             parent_at = starts[earlier - 1][1]
             parent = summaries[parent_at]

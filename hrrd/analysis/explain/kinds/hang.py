@@ -21,7 +21,7 @@ from hrrd.records import PYTHON_FRAMES, SLEEPING_THREADS
 KIND = "hang"
 SHORTEST_NS = 10 * SECOND_NS
 
-_MOST_TRIES = 8
+_MOST_TRIES = 8  # of one pause; to try every rank's copy on all ranks would take too long in a large job
 _AT_FAULT = {Doing.STOPPED: "stopped by a signal", Doing.BLOCKED: "blocked", Doing.SPINNING: "spinning"}
 _WAITS = {
     Mark.STORAGE: ("storage", "Check the filesystem or its server, and the kernel's log."),
@@ -50,7 +50,7 @@ def find(job: JobFacts) -> Iterator[Finding]:
 
 
 def _is_like(span: Span, pause: Pause) -> bool:
-    """Every rank has its own copy of a pause, and to try each on all ranks would take too long in a large job."""
+    """Whether a span covers most of a pause, as another rank's copy of that pause does."""
     return 2 * (min(span[1], pause.end_ns) - max(span[0], pause.start_ns)) > pause.length_ns
 
 
@@ -62,9 +62,11 @@ def _to_the_end(job: JobFacts, rank: Rank, pause: Pause) -> Pause:
 
 def _explain_common_part(job: JobFacts, pause: Pause, pauses: list[Pause]) -> Finding | None:
     """Where hosts' clocks differ, the edges of one's pause hold the steps of another."""
+    if len(job.hosts) == 1:
+        return None
     alike = [other for other in pauses if _is_like(other.span, pause)]
     common = pause._replace(start_ns=max(each.start_ns for each in alike), end_ns=min(each.end_ns for each in alike))
-    return _explain(job, common) if len(job.hosts) > 1 and common.length_ns >= SHORTEST_NS else None
+    return _explain(job, common) if common.length_ns >= SHORTEST_NS else None
 
 
 def _unusual(rank: Rank, pauses: list[Pause]) -> Iterator[Pause]:
@@ -160,9 +162,10 @@ def _unrecorded(
     if not (cut_off := [process for process in unrecorded if not process.member.entry.is_running]):
         text = f"From {job.clock(pause.start_ns)}, {_names(waiting)} waited; the other packs were made before that."
         return _finding(pause, [], text, None, evidence, f"Pack {names_of(unrecorded)} again.")
-    text = f"was last recorded at {job.clock(cut_off[0].end_ns)}, with no exit{_others(waiting)}."
+    verb = "were" if len(cut_off) > 1 else "was"
+    text = f"{verb} last recorded at {job.clock(cut_off[0].end_ns)}, with no exit{_others(waiting)}."
     advice = "See whether that host went down or lost its network then, or whether only its recorder stopped."
-    finding = _finding(pause, cut_off, text.replace("was", "were", len(cut_off) > 1), None, evidence, advice)
+    finding = _finding(pause, cut_off, text, None, evidence, advice)
     finding.is_guess = True
     return finding
 
