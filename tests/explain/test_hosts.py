@@ -352,6 +352,6 @@ def test_a_torchrun_job_on_two_hosts_hangs_on_one(spawn, shared_path, privileged
     line = next(number for number, text in enumerate(script.read_text().splitlines(), 1) if "the stuck line" in text)
     assert (hang["hosts"], hang["ranks"], hang["function"], hang["line"]) == (["node1"], [3], "refresh_cache", line)
     assert "ranks 0-2 on node0 and node1 waited for it" in hang["summary"]
-    shown = hrrd("explain", packs).stdout
-    assert "2 hosts  4 ranks" in shown and "is a guess" not in shown and "wall clocks" in shown
-    print(shown)
+    [job] = explain(packs)["jobs"]
+    assert not hang["is_guess"] and ["wall clocks" in remark for remark in job["remarks"]] == [True]
+    assert "2 hosts  4 ranks" in hrrd("explain", packs).stdout
